@@ -1,0 +1,77 @@
+"""What the engine needs from a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from pydantic import ConfigDict, Field
+
+from teamtape.schema.base import Json, Record
+from teamtape.schema.chat import ModelReply, ModelRequest, Usage
+
+OnText = Callable[[str], None]
+
+
+class Prices(Record):
+    """What a million tokens cost, in the currency that `Limits.max_cost` uses."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    input: float = Field(ge=0, allow_inf_nan=False)
+    output: float = Field(ge=0, allow_inf_nan=False)
+    cached_input: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+
+    def cost(self, usage: Usage) -> float:
+        cached = self.input if self.cached_input is None else self.cached_input
+        fresh_tokens = usage.input_tokens - usage.cached_tokens
+        return (fresh_tokens * self.input + usage.cached_tokens * cached + usage.output_tokens * self.output) / 1e6
+
+
+class Model(ABC):
+    """A model makes single attempts. Retries, fallbacks and budgets are the engine's, which can count them.
+
+    Models are pickled to reach the actors, so they hold no connection.
+    """
+
+    id: str
+    prices: Prices | None = None
+    retries: int = 3
+    """Further attempts after a transient fault."""
+    retry_delay: float = 0.5
+    """Seconds before the first retry. It doubles with each, with jitter."""
+    fallbacks: Sequence["Model"] = ()
+    """Tried in order once this model has failed for good."""
+    max_concurrency: int | None = None
+    """The most requests that all actors together may have open at this model's endpoint."""
+    max_output_tokens: int | None = None
+
+    @abstractmethod
+    async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
+        """Make exactly one attempt, or raise `ModelError`. With `on_text`, pass it the text as it is written."""
+
+    @property
+    def endpoint(self) -> str:
+        """Names the server, without secrets. Models with one endpoint share `max_concurrency`."""
+        return self.id
+
+    def describe(self) -> dict[str, Json]:
+        """Everything that shapes a reply, and no secret. It is stored, and tells whether a reply can be reused."""
+        return {"type": type(self).__name__, "id": self.id}
+
+    def resolved(self) -> Self:
+        """This model with what it takes from the environment filled in, since actors do not see the driver's.
+
+        Raises `ConfigurationError` if something is missing.
+        """
+        return self
+
+    def secrets(self) -> tuple[str, ...]:
+        """Strings that must never be stored or shown."""
+        return ()
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do slow imports ahead of the first call. Runs in a thread."""
+
+    @classmethod  # noqa: B027
+    async def close_connections(cls) -> None:
+        """Close whatever models of this class opened on the running event loop."""

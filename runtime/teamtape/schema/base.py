@@ -1,0 +1,43 @@
+"""What every record shares: immutability, valid text, and stable digests."""
+
+import hashlib
+import json
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+# Any value that JSON can hold. pydantic's JsonValue would check it again at every hop.
+Json = Any
+
+
+class Record(BaseModel):
+    # Validators are built on first use, so that commands which only read start quickly.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+def valid_text(text: str) -> str:
+    """Replace what UTF-8 or a database cannot hold: lone surrogates and NUL."""
+    if not text.isascii():
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text.replace("\0", "\ufffd")
+
+
+def valid_json(value: Json) -> Json:
+    """A copy of the value with `valid_text` applied to every string in it."""
+    if isinstance(value, str):
+        return valid_text(value)
+    if isinstance(value, dict):
+        return {valid_json(key): valid_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [valid_json(item) for item in value]
+    return value
+
+
+def as_text(value: Json) -> str:
+    """How a JSON value is shown to a model: text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def digest(*values: Json) -> str:
+    """A short name for JSON values that is the same in every process and release."""
+    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=10).hexdigest()

@@ -1,0 +1,81 @@
+"""What is said to a model, and what it says back, whoever serves it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from teamtape.schema.base import Json, Record
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Text(Record):
+    text: str
+
+
+class Image(Record):
+    """A picture for a model to look at. `url` is an http(s) address or a `data:` URL."""
+
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+Part = Annotated[Text | Image, Field(union_mode="left_to_right")]
+
+
+class ToolCall(Record):
+    id: str
+    name: str
+    arguments: str
+    """The model's own text, which need not be valid JSON."""
+    provider_data: dict[str, Json] | None = None
+
+
+class Message(Record):
+    role: Role
+    parts: tuple[Part, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    provider_data: dict[str, Json] | None = None
+    """Whatever the server wants back with this turn, such as reasoning. Only its model's adapter reads it."""
+
+    @classmethod
+    def of(cls, role: Role, text: str, tool_call_id: str | None = None) -> "Message":
+        return cls(role=role, parts=(Text(text=text),), tool_call_id=tool_call_id)
+
+    @property
+    def content(self) -> str | None:
+        texts = [part.text for part in self.parts if isinstance(part, Text)]
+        return "".join(texts) if texts else None
+
+
+class ToolSpec(Record):
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Json] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+class Usage(Record):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    """How many of the input tokens came from the provider's cache."""
+    estimated: bool = False
+
+
+class ModelRequest(Record):
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    tool_choice: Literal["auto", "none"] = "auto"
+    output_schema: dict[str, Json] | None = None
+    """The JSON Schema that a reply without tool calls should follow."""
+
+
+class ModelReply(Record):
+    message: Message
+    finish: Literal["stop", "length", "content_filter", "refusal"] = "stop"
+    """`stop` is a whole reply, with or without tool calls."""
+    usage: Usage | None = None
+    """None if the server reported none."""

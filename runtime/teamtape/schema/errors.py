@@ -1,0 +1,69 @@
+"""Every exception that teamtape raises on purpose."""
+
+from typing import Literal
+
+
+class TeamtapeError(Exception):
+    """The base of teamtape's own errors."""
+
+
+class ConfigurationError(TeamtapeError, ValueError):
+    """A team, model, tool or file is set up in a way that cannot work."""
+
+
+class StorageError(TeamtapeError):
+    """The database cannot be read or written."""
+
+
+class ClusterError(TeamtapeError):
+    """Ray, or an actor on it, cannot be started or reached."""
+
+
+class OverloadedError(TeamtapeError):
+    """Too many runs are in flight and waiting. Nothing was stored; try again later."""
+
+
+class SessionNotFoundError(TeamtapeError, LookupError):
+    """There is no such session, or it is another user's."""
+
+
+class RunNotFoundError(TeamtapeError, LookupError):
+    """There is no such run, or it is another user's."""
+
+
+class RunNotContinuableError(TeamtapeError, ValueError):
+    """The run exists, but cannot go on or be forked as asked."""
+
+
+class RunFailedError(TeamtapeError):
+    """Raised by `raise_for_status()` for a run that has no answer."""
+
+
+class StopRun(TeamtapeError):
+    """Raise this in a hook or a tool to stop the run, with the message as its reason."""
+
+
+class InputCheckError(StopRun):
+    """A pre-hook refuses the input."""
+
+
+class OutputCheckError(StopRun):
+    """A post-hook refuses the answer."""
+
+
+ModelFault = Literal["transient", "rate_limit", "context", "fatal", "invalid"]
+
+
+class ModelError(TeamtapeError):
+    """One attempt to call a model failed. `fault` says what is worth doing about it.
+
+    - `transient`, `rate_limit`: try again, after `retry_after` seconds if the server named a time.
+    - `context`: the request is too long for the model.
+    - `fatal`: no request will work until a person acts (the key, the quota, the address, the model's name).
+    - `invalid`: this request will not work, though others may.
+    """
+
+    def __init__(self, message: str, fault: ModelFault = "invalid", retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.retry_after = retry_after

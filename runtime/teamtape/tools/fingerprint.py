@@ -1,0 +1,297 @@
+"""Digests of code and data, which tell whether a definition has changed."""
+
+import contextlib
+import dataclasses
+import datetime
+import dis
+import enum
+import functools
+import hashlib
+import numbers
+import os
+import re
+import sys
+import sysconfig
+import types
+import typing
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+# Each level takes up to four frames, which must stay well within Python's recursion limit.
+_MAX_DEPTH = 100
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, type(...)})
+_KNOWN_BY_REPR = (
+    *(str, bytes, bytearray, numbers.Number, range, PurePath, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
+)
+_MUTABLE = (list, dict, set, deque, bytearray)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
+_TEAMTAPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def fingerprint(value: Any, *, identity: bool = False) -> str:
+    """A digest that is the same in every process, wherever the code's file is and whichever line it starts on.
+
+    A function counts by its code, defaults and closure, and by the globals it names, so the user's own functions
+    and classes are followed in turn. An object counts by what its `describe()` returns, or else by its type
+    and attributes. Data counts as it is now: a function that appends to a global list changes its own digest.
+
+    It cannot see files, environment variables, databases or the network; the code of installed libraries (unless
+    `value` itself is such a function); modules imported inside a function; names looked up with `getattr`; the
+    inside of a library's objects, such as clients and locks; or data nested more than 100 deep. Another minor
+    version of Python compiles to other code, and so gives other digests.
+
+    With `identity`, each object that it cannot look into is unlike any other, within this process.
+    """
+    return _Walk(value, identity).digest(value)
+
+
+def sharing_key(factory: Any) -> str:
+    """Equal for two factories only if what one of them opened can stand in for what the other would.
+
+    Unlike a fingerprint, it tells apart objects that differ only in a secret, and ignores changes inside a
+    global list or object, which is where a factory keeps count of what it opened.
+    """
+    return _SharingWalk(factory, identity=True).digest(factory)
+
+
+class _Walk:
+    def __init__(self, root: Any, identity: bool) -> None:
+        self._root = root
+        self._identity = identity
+        self._depth = 0
+        # Holding each value keeps its id from being given to another during the walk.
+        self._seen: dict[int, tuple[Any, str]] = {}
+
+    def digest(self, value: Any) -> str:
+        if type(value) in _ATOMS:
+            return _hash([_atom(value)])
+        if id(value) in self._seen:
+            return self._seen[id(value)][1]
+        if self._depth >= _MAX_DEPTH:
+            return _hash(self._opaque(value))
+        self._seen[id(value)] = (value, f"cycle at {self._depth}")
+        self._depth += 1
+        try:
+            parts = self._parts(value)
+        except Exception:  # Proxies and half-built objects can raise on any access.
+            parts = self._opaque(value)
+        self._depth -= 1
+        self._seen[id(value)] = (value, _hash(parts))
+        return self._seen[id(value)][1]
+
+    def _each(self, *values: Any) -> list[str]:
+        return [_atom(value) if type(value) in _ATOMS else self.digest(value) for value in values]
+
+    def _parts(self, value: Any) -> list[str]:
+        if typing.get_origin(value) is not None:
+            return ["generic", *self._each(typing.get_origin(value), *typing.get_args(value))]
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.CodeType):
+            layout = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags)
+            names = (value.co_name, value.co_names, value.co_varnames, value.co_freevars)
+            return self._each(value.co_code, value.co_exceptiontable, value.co_consts, layout, names)
+        if isinstance(value, types.ModuleType):
+            return ["module", "" if _is_own_module(value) else value.__name__]
+        if (wrapped := _wrapped_by(value)) is not None:
+            return [type(value).__name__, *self._each(*wrapped)]
+        return self._data(value)
+
+    def _data(self, value: Any) -> list[str]:
+        if isinstance(value, enum.Enum):
+            return self._each(type(value), value.name, value.value)
+        if isinstance(value, _KNOWN_BY_REPR):
+            return [type(value).__name__, repr(value)]
+        if isinstance(value, re.Pattern):
+            return ["pattern", *self._each(value.pattern, value.flags)]
+        if isinstance(value, list | tuple | deque):
+            return self._each(type(value), *value)
+        if isinstance(value, set | frozenset):
+            return ["set", *sorted(self._each(*value))]
+        if isinstance(value, dict | types.MappingProxyType):
+            return ["dict", *sorted(map(str.__add__, self._each(*value), self._each(*value.values())))]
+        if isinstance(value, Secret | SecretStr | SecretBytes):
+            return ["secret", *self._each(value.get_secret_value() if self._identity else None)]
+        return self._object(value)
+
+    def _object(self, value: Any) -> list[str]:
+        kind = type(value)
+        # A library's `describe` may be anything: pandas computes statistics.
+        if _is_own_class(kind) or kind.__module__.startswith("teamtape."):
+            return self._described(value) or self._each(kind, _attributes(value))
+        if isinstance(value, BaseModel | types.SimpleNamespace) or dataclasses.is_dataclass(value):
+            return self._each(kind, _attributes(value))
+        with contextlib.suppress(TypeError, ValueError), memoryview(value) as array:
+            if "O" not in array.format:  # An array of objects holds their addresses.
+                return ["array", array.format, str(array.shape), hashlib.blake2b(array.tobytes()).hexdigest()]
+        return self._opaque(value)
+
+    def _described(self, value: Any) -> list[str]:
+        try:
+            return ["described", self.digest(value.describe())]
+        except Exception:  # It has none, or one that means something else.
+            return []
+
+    def _opaque(self, value: Any) -> list[str]:
+        return [_full_name(type(value)), _serial_number(value) if self._identity else ""]
+
+    def _function(self, function: types.FunctionType) -> list[str]:
+        code = function.__code__
+        closure = self._each(*map(_contents, function.__closure__ or ()))
+        if not _is_own_file(code.co_filename):
+            # Its closure holds what a library's decorator or factory was given.
+            return [_full_name(function), *closure, *self._each(code if function is self._root else None)]
+        parts = [*self._each(code, function.__defaults__, function.__kwdefaults__), *closure]
+        global_names, all_names = _names_in(code)
+        used = [function.__globals__[name] for name in global_names if name in function.__globals__]
+        reachable = [*used, *map(_contents, function.__closure__ or ())]
+        return [*parts, *map(self._global, [*used, *_module_members(reachable, all_names)])]
+
+    def _global(self, value: Any) -> str:
+        return self.digest(value)
+
+    def _class(self, kind: type) -> list[str]:
+        if not _is_own_class(kind):
+            return [_full_name(kind)]
+        members = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
+        parts = self._each(kind.__name__, kind.__doc__, kind.__bases__, members)
+        if issubclass(kind, enum.Enum):
+            parts += self._each({name: member.value for name, member in kind.__members__.items()})
+        if issubclass(kind, BaseModel):
+            parts += self._each([(name, field.annotation) for name, field in kind.model_fields.items()])
+            with contextlib.suppress(Exception):  # Not every model has a JSON Schema.
+                parts += self._each(kind.model_json_schema())
+            return parts
+        return [*parts, *self._each(getattr(kind, "__annotations__", None))]
+
+
+class _SharingWalk(_Walk):
+    def _described(self, value: Any) -> list[str]:
+        return []
+
+    def _global(self, value: Any) -> str:
+        has_state = isinstance(value, _MUTABLE) or (_is_own_class(type(value)) and not isinstance(value, type))
+        return _serial_number(value) if has_state else self.digest(value)
+
+
+def _hash(parts: Iterable[str]) -> str:
+    return hashlib.blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=10).hexdigest()
+
+
+def _atom(value: Any) -> str:
+    # Python refuses to write a very large integer in decimal.
+    return f"{value:#x};" if type(value) is int else repr(value)
+
+
+def _full_name(value: Any) -> str:
+    return f"{value.__module__}.{value.__qualname__}"
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not assigned yet.
+        return None
+
+
+def _wrapped_by(value: Any) -> tuple[Any, ...] | None:
+    """What a method, partial or similar wrapper is made of."""
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__qualname__, value.__self__
+    if isinstance(value, functools.partial | functools.partialmethod):
+        return value.func, value.args, value.keywords
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, functools.cached_property):
+        return (value.func,)
+    if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+        return (value.__wrapped__,)
+    return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, BaseModel):
+        return {**dict(value), **(value.__pydantic_private__ or {})}
+    members = [(name, member) for kind in type(value).__mro__ for name, member in vars(kind).items()]
+    slots = {name: getattr(value, name, None) for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+    cached = {name for name, member in members if isinstance(member, functools.cached_property)}
+    return {name: item for name, item in {**slots, **getattr(value, "__dict__", {})}.items() if name not in cached}
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class's member is its author's, and not the bookkeeping of Python, pydantic or pickle."""
+    if isinstance(member, types.FunctionType | staticmethod | classmethod | property):
+        return True
+    is_bookkeeping = name.startswith(("__", "_abc_")) or (name.startswith("_") and name.endswith("_"))
+    return not is_bookkeeping and not isinstance(member, types.MemberDescriptorType | enum.Enum)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that the code reads, and all its names, attributes included."""
+    global_names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    all_names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner_globals, inner_names = _names_in(constant)
+            global_names.update(inner_globals)
+            all_names.update(inner_names)
+    return tuple(sorted(global_names)), tuple(sorted(all_names))
+
+
+def _module_members(values: list[Any], names: tuple[str, ...]) -> list[Any]:
+    """What `helpers.clean` or `app.helpers.clean` may refer to, in those of the values that are the user's modules."""
+    found: list[Any] = []
+    visited: set[int] = set()
+    pending = list(values)
+    while pending:
+        module = pending.pop()
+        if isinstance(module, types.ModuleType) and id(module) not in visited and _is_own_module(module):
+            visited.add(id(module))
+            members = [vars(module)[name] for name in names if name in vars(module)]
+            found += members
+            pending += members
+    return found
+
+
+def _is_own_file(path: str) -> bool:
+    return not (path.startswith((_STANDARD_LIBRARY, _TEAMTAPE)) or _INSTALLED.search(path))
+
+
+def _is_own_module(module: types.ModuleType) -> bool:
+    path = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    return path is not None and _is_own_file(path)
+
+
+def _is_own_class(kind: type) -> bool:
+    # In an actor, `__main__` is Ray's, and the module of a class that was pickled by value may be missing.
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ == "__main__" or module is None or _is_own_module(module)
+
+
+_serial_numbers: dict[int, tuple[str, Any]] = {}
+
+
+def _serial_number(value: Any) -> str:
+    """Like `id()`, but never given to another object, after this one's death or in another process."""
+    key = id(value)
+    if key not in _serial_numbers:
+        try:
+            keeper = weakref.ref(value, lambda _: _serial_numbers.pop(key, None))
+        except TypeError:  # Its death cannot be observed, so it is kept alive.
+            keeper = value
+        _serial_numbers.setdefault(key, (uuid.uuid4().hex, keeper))
+    return _serial_numbers[key][0]

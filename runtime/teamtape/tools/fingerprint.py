@@ -151,7 +151,8 @@ class _Walk:
         closure = self._each(*map(_contents, function.__closure__ or ()))
         if not _is_own_file(code.co_filename):
             # Its closure holds what a library's decorator or factory was given.
-            return [_full_name(function), *closure, *self._each(code if function is self._root else None)]
+            name = f"{function.__module__}.{code.co_qualname}"
+            return [name, *closure, *self._each(code if function is self._root else None)]
         parts = [*self._each(code, function.__defaults__, function.__kwdefaults__), *closure]
         global_names, all_names = _names_in(code)
         used = [function.__globals__[name] for name in global_names if name in function.__globals__]
@@ -194,8 +195,8 @@ def _atom(value: Any) -> str:
     return f"{value:#x};" if type(value) is int else repr(value)
 
 
-def _full_name(value: Any) -> str:
-    return f"{value.__module__}.{value.__qualname__}"
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _contents(cell: types.CellType) -> Any:

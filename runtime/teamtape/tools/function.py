@@ -1,0 +1,222 @@
+"""Tools: functions that a model may call, and the rules under which they run."""
+
+import contextlib
+import copy
+import difflib
+import functools
+import inspect
+import math
+import re
+import sys
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack, overload
+
+from teamtape.schema.base import Json, digest, valid_text
+from teamtape.schema.chat import ToolSpec
+from teamtape.schema.errors import ConfigurationError
+from teamtape.tools.arguments import parse_arguments
+from teamtape.tools.calling import UserFunction, Wrapper, call_by_name, call_user, is_async, name_of
+from teamtape.tools.context import RunContext
+from teamtape.tools.conversion import check_length, take_all, to_json
+from teamtape.tools.fingerprint import fingerprint
+from teamtape.tools.hooks import HookedCall
+from teamtape.tools.resources import Resource
+from teamtape.tools.signature import Signature, signature_of
+
+_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    idempotent: bool
+    """It is safe to run again with the same `idempotency_key`, so a crash need not wait for a person."""
+    requires_confirmation: bool
+    external_execution: bool
+    """The run pauses, and its caller provides the result."""
+    permission: str | None
+    """Only a run that was given this permission may call it."""
+    timeout: float | None
+    """In seconds."""
+
+
+class Tool(Wrapper):
+    """A function with its schema and its rules. Calling a `Tool` calls the function, with no checks."""
+
+    def __init__(self, function: UserFunction, **options: Unpack[ToolOptions]) -> None:
+        if not callable(function):
+            raise ConfigurationError(f"A tool must be a function, but this is a {type(function).__name__}.")
+        _check_options(options)
+        self.function = function
+        self.name = options.get("name") or name_of(function)
+        self.idempotent = options.get("idempotent", False)
+        self.requires_confirmation = options.get("requires_confirmation", False)
+        self.external_execution = options.get("external_execution", False)
+        self.permission = options.get("permission")
+        self.timeout = options.get("timeout")
+        self.blocking = not is_async(function)
+        """It runs on a thread, and so cannot be cancelled."""
+        self.resources: Mapping[str, Resource] = {}
+        """What must be opened, and added to the context's dependencies, before `call`."""
+        self._description = options.get("description")
+        self.__name__ = name_of(function)
+        self.__doc__ = function.__doc__
+
+    # Not read at once, since an annotation may name a class that is defined further down.
+    @functools.cached_property
+    def _signature(self) -> Signature:
+        return signature_of(self.function)
+
+    @functools.cached_property
+    def spec(self) -> ToolSpec:
+        description = self._signature.description if self._description is None else valid_text(self._description)
+        return ToolSpec(name=self.name, description=description, parameters=self._signature.schema)
+
+    @property
+    def description(self) -> str:
+        return self.spec.description
+
+    @property
+    def takes_context(self) -> bool:
+        return bool(self._signature.context_names)
+
+    def describe(self) -> dict[str, Any]:
+        return {**self._rules(), "function": self.function}
+
+    def fingerprint(self) -> str:
+        """Changes with the tool's schema, rules or code. It is computed afresh each time."""
+        return digest(self._rules(), fingerprint(self.function))
+
+    def _rules(self) -> dict[str, Json]:
+        names = ("idempotent", "requires_confirmation", "external_execution", "permission", "timeout")
+        return {"spec": self.spec.model_dump(), **{name: getattr(self, name) for name in names}}
+
+    def check(self, arguments: str) -> dict[str, Json]:
+        """The model's text as valid arguments, in JSON form. Raises `ArgumentError`."""
+        return self._signature.check(parse_arguments(arguments))
+
+    async def call(self, arguments: dict[str, Json], context: RunContext, hooks: Sequence[UserFunction] = ()) -> Json:
+        """Run the tool inside the hooks, of which the first is outermost. `timeout` is for the caller to apply."""
+        if not hooks:
+            return to_json(await self._run(arguments, context))
+        run = functools.partial(self._run, context=context)
+        confirmed = arguments if self.requires_confirmation else None
+        return to_json(await HookedCall(self.name, run, hooks, context, self.idempotent, confirmed).run(arguments))
+
+    async def _run(self, arguments: dict[str, Json], context: RunContext) -> Any:
+        offered = self._signature.convert(arguments) | dict.fromkeys(self._signature.context_names, context)
+        result = await call_by_name(self.function, offered)
+        # A generator's body is the tool's work, so it must run inside the hooks, and off the loop if it blocks.
+        if inspect.isasyncgen(result):
+            return await call_user(_collect, result)
+        return await call_user(take_all, result) if inspect.isgenerator(result) else result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """A decorated method becomes a tool of its instance."""
+        if instance is None or not isinstance(self.function, types.FunctionType):
+            return self
+        bound = object.__new__(type(self))
+        vars(bound).update({name: value for name, value in vars(self).items() if name not in ("_signature", "spec")})
+        bound.function = types.MethodType(self.function, instance)
+        return bound
+
+    def __getstate__(self) -> dict[str, Any]:
+        with contextlib.suppress(ConfigurationError):  # It is raised again wherever the schema is needed.
+            _ = self.spec
+        _make_importable(getattr(self.function, "__func__", self.function))
+        return vars(self)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name})"
+
+
+async def _collect(generator: types.AsyncGeneratorType[Any, Any]) -> list[Any]:
+    items = []
+    async with contextlib.aclosing(generator):
+        async for item in generator:
+            items.append(item)
+            check_length(items)
+    return items
+
+
+def _make_importable(function: Any) -> None:
+    """Tell pickle where a decorated function is, now that its name belongs to the `Tool`.
+
+    Otherwise it would be sent by value, with a private copy of each global it uses, locks and clients included.
+    """
+    if isinstance(function, types.FunctionType):
+        found: Any = sys.modules.get(function.__module__)
+        for name in function.__qualname__.split("."):
+            found = getattr(found, name, None)
+        if isinstance(found, Tool) and found.function is function:
+            function.__qualname__ += ".function"
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    known = list(ToolOptions.__annotations__)
+    for option, value in options.items():
+        if option not in known:
+            nearest = difflib.get_close_matches(option, known, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(known)}."
+            raise ConfigurationError(f"A tool has no option {option!r}. {advice}")
+        if option == "timeout":
+            wanted = "a positive number of seconds"
+            fits = value is None or (type(value) in (int, float) and 0 < value < math.inf)
+        elif option in ("name", "description", "permission"):
+            wanted = "text"
+            fits = value is None or (isinstance(value, str) and (value != "" or option == "description"))
+        else:
+            wanted, fits = "True or False", isinstance(value, bool)
+        if not fits:
+            raise ConfigurationError(f"A tool's {option} must be {wanted}, not {value!r}.")
+
+
+@overload
+def tool(function: UserFunction, /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[UserFunction], Tool]: ...
+def tool(function: UserFunction | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a function a tool with rules: `@tool(requires_confirmation=True)`. See `ToolOptions`.
+
+    Given a tool, it returns a copy in which only these options differ.
+    """
+    _check_options(options)
+    if function is None:
+        return lambda decorated: tool(decorated, **options)
+    if not isinstance(function, Tool):
+        return Tool(function, **options)
+    changed = copy.copy(function)
+    vars(changed).update({"_description" if key == "description" else key: value for key, value in options.items()})
+    changed.name = changed.name or function.name
+    vars(changed).pop("spec", None)
+    return changed
+
+
+class ToolSet(ABC):
+    """Several tools that come from one place, such as a server."""
+
+    @abstractmethod
+    def tools(self) -> Sequence[Tool]:
+        """Called whenever a team is built, so whatever is slow should be remembered."""
+
+
+def as_tools(items: Iterable[UserFunction | ToolSet] | None) -> tuple[Tool, ...]:
+    """What a user gave as `tools=`, checked. Raises `ConfigurationError`."""
+    if items is None:
+        return ()
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise ConfigurationError("`tools` must be a list, such as tools=[get_weather].")
+    by_name: dict[str, Tool] = {}
+    for item in items:
+        for each in item.tools() if isinstance(item, ToolSet) else [item if isinstance(item, Tool) else Tool(item)]:
+            if not _VALID_NAME.fullmatch(each.name):
+                raise ConfigurationError(
+                    f"{each.name!r} cannot be a tool's name, which is up to 64 ASCII letters, digits, '_' and '-'. "
+                    'Name it with tool(function, name="...").'
+                )
+            if each.name in by_name:
+                raise ConfigurationError(f'Two tools are named {each.name!r}. Rename one with tool(..., name="...").')
+            by_name[each.spec.name] = each  # Reading the spec checks the annotations.
+    return tuple(by_name.values())

@@ -1,6 +1,7 @@
 """Repairs to tool calls, so that a server's slips reach neither the engine nor the next request."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import count
 
@@ -67,3 +68,8 @@ def _fresh_ids(transcript: Sequence[Message], taken: set[str]) -> Iterator[str]:
     # Derived from the request, so that the same request gives the same ids in every process.
     stem = digest([message.content for message in transcript])[:8]
     return (name for number in count(1) if (name := f"call_{stem}_{number}") not in taken)
+
+
+def sendable_name(name: str) -> str:
+    """A model may call a tool by a name that the server refuses when it comes back."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"

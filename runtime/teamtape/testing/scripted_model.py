@@ -10,6 +10,7 @@ from teamtape.models.options import ModelOptions
 from teamtape.schema.base import Json
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.testing.script import Script, checked, play, words
+from teamtape.tools.fingerprint import fingerprint
 
 
 class ScriptedModel(Model):
@@ -44,8 +45,6 @@ class ScriptedModel(Model):
         return reply.model_copy(update={"message": reply.message.model_copy(update={"tool_calls": calls})})
 
     def describe(self) -> dict[str, Json]:
-        from teamtape.tools.fingerprint import fingerprint
-
         return super().describe() | {"script": fingerprint(self.script)}
 
     def resolved(self) -> Self:

@@ -1,0 +1,189 @@
+"""What the adapters for OpenAI's two APIs share: settings, secrets, and the single attempt."""
+
+import asyncio
+import copy
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from teamtape.models.base import Model, OnText
+from teamtape.models.calls import without_repeated_ids
+from teamtape.models.environment import CA_VARIABLES, first_set, proxy_variable
+from teamtape.models.faults import Complaint, quoted
+from teamtape.models.http_options import HttpOptions
+from teamtape.models.refusals import Features
+from teamtape.models.replies import ReplyReader
+from teamtape.models.route import Route, redact, secrets_in, tls_context, without_secrets
+from teamtape.models.structured import native_format, with_instruction
+from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import Message, ModelReply, ModelRequest
+from teamtape.schema.errors import ConfigurationError, ModelError
+
+OPENAI_URL = "https://api.openai.com/v1"
+
+_urls_that_answered: set[str] = set()
+
+
+class HttpModel(Model):
+    _options_type: ClassVar[type[HttpOptions]] = HttpOptions
+    _key_variable: ClassVar[str] = "OPENAI_API_KEY"
+    _path: ClassVar[str]
+    _reader: ClassVar[type[ReplyReader]]
+
+    def __init__(self, id: str, **options: Any) -> None:
+        self._options = given = self._options_type.parse(type(self).__name__, {"id": id, **options})
+        given.apply_to(self)
+        caps = [cap for cap in (given.max_output_tokens, given.max_completion_tokens, given.max_tokens) if cap]
+        if len(caps) > 1:
+            raise ConfigurationError("Give only one of max_output_tokens, max_completion_tokens and max_tokens.")
+        self.max_output_tokens = caps[0] if caps else None
+        self._route: Route | None = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(id={self.id!r}, endpoint={self.endpoint!r})"
+
+    @property
+    def endpoint(self) -> str:
+        return without_secrets(self._options.base_url or OPENAI_URL)
+
+    def describe(self) -> dict[str, Json]:
+        options = self._options
+        settings = {
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "seed": options.seed,
+            "reasoning_effort": options.reasoning_effort,
+            "max_output_tokens": self.max_output_tokens,
+            "structured_output": None if options.structured_output == "auto" else options.structured_output,
+            # Some gateways take credentials in the body.
+            "extra_body": digest(options.extra_body) if options.extra_body else None,
+        }
+        return super().describe() | without_none(settings)
+
+    def secrets(self) -> tuple[str, ...]:
+        options = self._options
+        found = secrets_in(self._keys(), (options.base_url, options.proxy), options.headers.values())
+        return tuple(sorted(found.union(*(fallback.secrets() for fallback in self.fallbacks))))
+
+    def resolved(self) -> Self:
+        if self._route is not None:
+            return self
+        model = copy.copy(self)
+        model._fill_in_server()
+        base_url = model._options.base_url or OPENAI_URL
+        model._fill_in(proxy=proxy_variable(base_url))
+        if base_url.startswith("https:"):
+            model._fill_in(ca_bundle=first_set(CA_VARIABLES))
+        options = model._options
+        headers = model._credentials() | options.headers
+        model._route = Route.to(model._api_root(base_url), self._path, headers, options.proxy, options.ca_bundle)
+        model.fallbacks = tuple(fallback.resolved() for fallback in self.fallbacks)
+        return model
+
+    def warm_up(self) -> None:
+        from teamtape.models import network_faults, transport  # noqa: F401
+
+        if self._route is not None and self._route.url.startswith("https:"):
+            tls_context(self._route.authority)
+
+    @classmethod
+    async def close_connections(cls) -> None:
+        from teamtape.models import transport
+
+        await transport.close_pool()
+
+    async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
+        from teamtape.models import network_faults, transport
+
+        if (route := self._route) is None:
+            return await self.resolved().respond(request, on_text)
+        who = f"Model {self.id!r} at {route.shown_url}"
+        features = Features(who, request.output_schema)
+        body = self._full_body(request, features, streamed=on_text is not None)
+        try:
+            async with asyncio.timeout(self._options.timeout):
+                reply = await transport.exchange(route, body, self._reader(request, self._owner, on_text))
+        except Complaint as complaint:
+            error = self._explain(complaint, who, features)
+        except network_faults.BREAKDOWNS as breakdown:
+            fault, cause = network_faults.diagnose(breakdown, route.shown_url in _urls_that_answered, self._redact)
+            error = ModelError(f"{who} {cause}", fault)
+        else:
+            _urls_that_answered.add(route.shown_url)
+            return reply
+        # Raised out here, the error has no context, in which a traceback would show the request's secrets.
+        raise error
+
+    @abstractmethod
+    def _body(
+        self, request: ModelRequest, messages: Sequence[Message], format: Json, features: Features, streamed: bool
+    ) -> dict[str, Json]:
+        """The fields in which the APIs differ. Those that are None are left out."""
+
+    def _full_body(self, request: ModelRequest, features: Features, streamed: bool) -> dict[str, Json]:
+        options, messages, format = self._options, without_repeated_ids(request.messages), None
+        if (schema := request.output_schema) is not None:
+            mode = options.structured_output
+            if mode == "native" or (mode == "auto" and features.use("native output schemas")):
+                format = native_format(schema)
+            else:
+                messages = with_instruction(messages, schema)
+        shared = {
+            "model": self.id,
+            "stream": streamed or None,
+            "tool_choice": "none" if request.tools and request.tool_choice == "none" else None,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+        }
+        body = shared | self._body(request, messages, format, features, streamed)
+        for name, value in (options.extra_body or {}).items():
+            ours = body.get(name)
+            body[name] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
+        return without_none(body)
+
+    def _explain(self, complaint: Complaint, who: str, features: Features) -> ModelError:
+        error = complaint.as_error(who, self._key_variable, self._redact)
+        if error.fault != "context" and (feature := features.learn_from(complaint)):
+            quote = quoted(self._redact(complaint.words))
+            return ModelError(f"{who} refuses {feature}: {quote}. The next attempt goes without.", "transient", 0)
+        return error
+
+    def _redact(self, text: str) -> str:
+        return redact(text, self.secrets())
+
+    @property
+    def _owner(self) -> str:
+        """Tags provider data, which only the same model behind the same API can use."""
+        return f"{type(self).__name__}:{self.id}"
+
+    def _fill_in(self, **variables: str | None) -> None:
+        """Set each option that was not given from its environment variable."""
+        for name, variable in variables.items():
+            if variable and getattr(self._options, name) is None and (value := os.environ.get(variable, "").strip()):
+                if name == "proxy" and "://" not in value:
+                    value = f"http://{value}"
+                owner = f"From {variable}, {type(self).__name__}"
+                checked = self._options_type.parse(owner, {"id": self.id, name: value})
+                self._options = self._options.model_copy(update={name: getattr(checked, name)})
+
+    def _fill_in_server(self) -> None:
+        self._fill_in(base_url="OPENAI_BASE_URL", api_key=self._key_variable)
+        if self.endpoint == OPENAI_URL and not (self._options.api_key or "authorization" in self._options.headers):
+            raise ConfigurationError(
+                f"Model {self.id!r} has no API key. Set OPENAI_API_KEY or pass api_key=, "
+                "or pass base_url= for a server that needs none."
+            )
+
+    def _keys(self) -> tuple[str | None, ...]:
+        return (self._options.api_key,)
+
+    def _credentials(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self._options.api_key}"} if self._options.api_key else {}
+
+    def _api_root(self, base_url: str) -> str:
+        return base_url
+
+
+def without_none(fields: dict[str, Json]) -> dict[str, Json]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,43 @@
+"""Optional features that a server has refused, so that the next attempt from this process goes without them."""
+
+import re
+from typing import Literal
+
+from teamtape.models.faults import Complaint
+from teamtape.schema.base import Json, digest
+
+Feature = Literal["native output schemas", "usage in streams", "encrypted reasoning"]
+
+_SIGNS: dict[Feature, str] = {
+    "native output schemas": r"response_format|json_schema|text\.format|json mode|response.mime.type|grammar",
+    "usage in streams": r"stream_options|include_usage",
+    "encrypted reasoning": r"encrypted content is not supported|reasoning\.encrypted_content|\binclude\b(['\"`]| enc)",
+}
+_refused: set[tuple[str, Feature, str | None]] = set()
+
+
+class Features:
+    """The optional features of one request to one model."""
+
+    def __init__(self, model: str, schema: dict[str, Json] | None) -> None:
+        self._model, self._schema = model, schema
+        self._used: list[Feature] = []
+
+    def use(self, feature: Feature) -> bool:
+        """Whether the request should use the feature."""
+        if _refused and any((self._model, feature, scope) in _refused for scope in (None, digest(self._schema))):
+            return False
+        self._used.append(feature)
+        return True
+
+    def learn_from(self, complaint: Complaint) -> Feature | None:
+        """The feature of this request that the server complains of, if any."""
+        if complaint.status not in (400, 422, 500, 501):
+            return None
+        for feature in self._used:
+            if re.search(_SIGNS[feature], complaint.gist):
+                # A server that dislikes one schema may well take others.
+                scope = digest(self._schema) if "invalid schema" in complaint.gist else None
+                _refused.add((self._model, feature, scope))
+                return feature
+        return None

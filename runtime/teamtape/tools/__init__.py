@@ -2,14 +2,17 @@
 
 from teamtape.tools.calling import call_by_name, call_user, check_parameters, declares, is_async, name_of, to_json
 from teamtape.tools.context import RunContext
-from teamtape.tools.errors import ArgumentError, OutcomeUnknown, ToolHookError
+from teamtape.tools.errors import ArgumentError, MCPToolError, OutcomeUnknown, ToolHookError
 from teamtape.tools.fingerprint import fingerprint
 from teamtape.tools.function import Tool, ToolSet, as_tools, tool
 from teamtape.tools.hooks import check_tool_hook
+from teamtape.tools.mcp import MCPTools
 from teamtape.tools.resources import Resource, ResourcePool
 
 __all__ = [
     "ArgumentError",
+    "MCPToolError",
+    "MCPTools",
     "OutcomeUnknown",
     "Resource",
     "ResourcePool",

@@ -13,3 +13,7 @@ class OutcomeUnknown(TeamtapeError):
 
 class ToolHookError(TeamtapeError):
     """A hook tried to run a tool in a way that its confirmation, or its being run only once, forbids."""
+
+
+class MCPToolError(TeamtapeError):
+    """An MCP server could not be reached, or answered that the call failed."""

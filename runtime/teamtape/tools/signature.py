@@ -180,7 +180,8 @@ def _resolve(function: UserFunction, parameter: Parameter) -> Any:
         return RunContext
     written = inspect.unwrap(_innermost(function))
     if not inspect.isroutine(written):
-        written = inspect.unwrap(written.__init__ if isinstance(written, type) else type(written).__call__)
+        kind: Any = written if isinstance(written, type) else type(written)
+        written = inspect.unwrap(kind.__init__ if kind is written else kind.__call__)
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
         return typing.get_type_hints(holder, getattr(written, "__globals__", {}), include_extras=True)["it"]

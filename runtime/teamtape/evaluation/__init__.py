@@ -1,0 +1,1 @@
+"""Measuring a team on a data set: reading rows, scoring answers, and comparing the scores."""

@@ -1,0 +1,80 @@
+"""Writing results to a file, one record at a time. A file that was there is replaced only by a whole new one."""
+
+import contextlib
+import csv
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from teamtape.schema.base import as_text
+from teamtape.tools import to_json
+
+Records = Iterable[Mapping[str, Any]]
+
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9]\d{0,10}|-?(0|[1-9]\d{0,5})\.\d{0,4}[1-9]", re.ASCII)
+_FORMULA = re.compile(r"['\t\r\n]|\s*[=+\-@＝＋－＠]")
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?"
+)
+_NUMBER_OR_DATE = re.compile(rf"(?=\D*\d)([\d\s.,:/%$€£()e+-]|[ap]m|{_MONTH})+|true|false", re.IGNORECASE)
+_LONGEST_DATE = 64
+
+
+def write_jsonl(path: str | os.PathLike[str], records: Records) -> int:
+    """Write one JSON object a line, with every value as it is. Returns how many."""
+    count = 0
+    with _replacing(path, "utf-8") as file:
+        for record in records:
+            line = json.dumps(to_json(record), ensure_ascii=False)
+            # Some readers take these for line ends.
+            file.write(re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+            count += 1
+    return count
+
+
+def write_csv(path: str | os.PathLike[str], records: Records, columns: Sequence[str]) -> int:
+    """Write a table for a spreadsheet, and return its number of rows. Nested values are written as JSON.
+
+    Text that a spreadsheet would run as a formula, or change (007, 1/2, MAR1), gets a leading apostrophe. So does
+    text that starts with one, so taking one off always gives the original. For programs, prefer JSON Lines.
+    """
+    count = 0
+    # Without the byte order mark, Excel does not read UTF-8.
+    with _replacing(path, "utf-8-sig") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, columns))
+        for record in records:
+            writer.writerow(_cell(record.get(column)) for column in columns)
+            count += 1
+    return count
+
+
+def _cell(value: Any) -> str | float:
+    value = to_json(value)
+    if value is None or isinstance(value, int | float):
+        return "" if value is None else value
+    text = as_text(value)
+    is_converted = len(text) <= _LONGEST_DATE and _NUMBER_OR_DATE.fullmatch(text)
+    return f"'{text}" if (is_converted or _FORMULA.match(text)) and not _PLAIN_NUMBER.fullmatch(text) else text
+
+
+@contextlib.contextmanager
+def _replacing(path: str | os.PathLike[str], encoding: str) -> Iterator[TextIO]:
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():  # A pipe or a device must be written to, and not replaced.
+        with target.open("w", encoding=encoding, newline="") as file:
+            yield file
+        return
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("w", encoding=encoding, newline="") as file:
+            yield file
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,132 @@
+"""Means, and paired differences, with their uncertainty.
+
+Repeats of one item are not independent evidence about other items, so each item counts once, by its mean.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from teamtape.schema.errors import ConfigurationError
+
+Scores = Iterable[tuple[Hashable, float]]
+"""Pairs of an item's id and a score. An item's repeats share its id, in any order."""
+
+_ALPHA = 0.05
+
+Method = Literal["exact McNemar", "paired t", "sign"]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    stderr: float
+    """NaN for fewer than two items."""
+    items: int
+
+    def __str__(self) -> str:
+        return f"{self.mean:.3f} ± {self.stderr:.3f}"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The second's scores minus the first's, over the items that both have. `low` to `high` is the 95% interval."""
+
+    difference: float
+    stderr: float
+    low: float
+    high: float
+    p_value: float
+    method: Method
+    wins: int
+    """The items on which the second scored higher."""
+    losses: int
+    items: int
+    unpaired: int
+    """The items left out, because only one side has them."""
+
+    @property
+    def significant(self) -> bool:
+        return self.p_value < _ALPHA
+
+    def sentence(self, first: str = "the first", second: str = "the second") -> str:
+        interval = f"95% interval {self.low:+.3g} to {self.high:+.3g}, " if self.items > 1 else ""
+        evidence = f"{interval}p = {self.p_value:.2g}; wins {self.wins}, losses {self.losses}, items {self.items}"
+        if self.unpaired:
+            evidence += f"; {self.unpaired} more left out, which only one side has"
+        if not self.significant:
+            return f"The data cannot tell {second} from {first}: the difference is {self.difference:+.3g} ({evidence})."
+        direction = "higher" if self.difference > 0 else "lower"
+        return f"Scores are {direction} for {second} than for {first}, by {abs(self.difference):.3g} ({evidence})."
+
+    def __str__(self) -> str:
+        return self.sentence()
+
+
+def estimate(scores: Scores) -> Estimate:
+    """The mean over items. Of no scores at all, it is NaN."""
+    return _estimate(list(_item_means(scores).values()))
+
+
+def paired_difference(first: Scores, second: Scores) -> Difference:
+    """Compare two sets of scores item by item.
+
+    The p-value is McNemar's exact one where every item's mean is 0 or 1, and otherwise the paired t-test's. The
+    interval is Student's, which is too narrow when only a handful of items differ: trust the p-value there.
+    """
+    stats = _scipy_stats()
+    before, after = _item_means(first), _item_means(second)
+    pairs = [(before[item], after[item]) for item in before if item in after]
+    if not pairs:
+        raise ValueError("The two evaluations have no scored item in common, so they cannot be compared.")
+    # The same repeats, summed in another order, can differ in the last digit.
+    changes = [0.0 if math.isclose(old, new, rel_tol=1e-12) else new - old for old, new in pairs]
+    change = _estimate(changes)
+    wins, losses = sum(each > 0 for each in changes), sum(each < 0 for each in changes)
+    is_binary = all(value in (0, 1) for pair in pairs for value in pair)
+    varies = not math.isclose(min(changes), max(changes), rel_tol=1e-9)
+
+    method: Method = "exact McNemar" if is_binary else "paired t" if varies else "sign"
+    if method == "paired t":
+        p_value = 2 * stats.t.sf(abs(change.mean) / change.stderr, change.items - 1)
+    else:
+        p_value = min(1, 2 * stats.binom.cdf(min(wins, losses), wins + losses, 0.5))
+    if is_binary and not varies:
+        low, high = _interval_if_all_alike(change)
+    else:
+        margin = float(stats.t.isf(_ALPHA / 2, change.items - 1)) * change.stderr
+        low, high = change.mean - margin, change.mean + margin
+    unpaired = len(before) + len(after) - 2 * len(pairs)
+    return Difference(change.mean, change.stderr, low, high, float(p_value), method, wins, losses, len(pairs), unpaired)
+
+
+def _interval_if_all_alike(change: Estimate) -> tuple[float, float]:
+    """A standard error of zero is no certainty: a share of other items may still differ, in either direction."""
+    unseen = 1 - (_ALPHA / 2) ** (1 / change.items)
+    return change.mean - unseen * (change.mean + 1), change.mean + unseen * (1 - change.mean)
+
+
+def _item_means(scores: Scores) -> dict[Hashable, float]:
+    totals: dict[Hashable, tuple[float, int]] = {}
+    for item, score in scores:
+        if not math.isfinite(score):
+            raise ValueError(f"The score of item {item!r} is {score}.")
+        total, count = totals.get(item, (0.0, 0))
+        totals[item] = (total + score, count + 1)
+    return {item: total / count for item, (total, count) in totals.items()}
+
+
+def _estimate(values: Sequence[float]) -> Estimate:
+    count = len(values)
+    mean = math.fsum(values) / count if count else math.nan
+    variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1) if count > 1 else math.nan
+    return Estimate(mean, math.sqrt(variance / max(count, 1)), count)
+
+
+def _scipy_stats() -> Any:
+    try:
+        from scipy import stats
+    except ImportError:
+        raise ConfigurationError("Comparing needs SciPy: pip install 'teamtape[eval]'.") from None
+    return stats

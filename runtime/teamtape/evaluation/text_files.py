@@ -1,0 +1,103 @@
+"""A data file as lines of text, whatever its encoding and line ends."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from teamtape.evaluation.rows import DatasetError
+
+MAX_ROW_CHARS = 32_000_000
+"""The longest row. A file may have any number of them."""
+
+_PIECE_CHARS = 1 << 16
+_GZIP = b"\x1f\x8b"
+# UTF-32 comes first, because its mark starts with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip file",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class TextFile:
+    """Each reading starts again from the top."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path = path
+        self.name = str(path)
+        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        try:
+            if path.exists() and not path.is_file():
+                raise DatasetError(f"{path} is not a regular file. Give a file's path, or the rows themselves.")
+            with path.open("rb") as file:
+                self._is_compressed = file.read(2) == _GZIP
+            with self._open() as content:
+                head = content.read(8)
+        except (OSError, EOFError, zlib.error) as error:
+            raise DatasetError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+        for start, kind in _NOT_TEXT.items():
+            if head.startswith(start):
+                raise DatasetError(f"{path} is {kind}. Save it as CSV, or load it yourself and pass the rows.")
+        try:
+            self._encoding = codecs.lookup(_encoding_shown_by(head) or encoding or "utf-8").name
+        except LookupError:
+            raise DatasetError(f"There is no encoding called {encoding!r}.") from None
+
+    def error(self, line: int, problem: str) -> DatasetError:
+        return DatasetError(f"{self.name}, line {line}: {problem}")
+
+    def too_long(self, line: int) -> DatasetError:
+        return self.error(line, f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters.")
+
+    def pieces(self) -> Iterator[str]:
+        """Its lines, each ending in "\\n", with long ones cut into several pieces."""
+        line = 1
+        try:
+            with self._open() as content, io.TextIOWrapper(content, self._encoding, "surrogateescape") as text:
+                while piece := text.readline(_PIECE_CHARS):
+                    if not piece.isascii() and _UNDECODED.search(piece):
+                        raise UnicodeError
+                    # Files that were joined have a byte order mark inside, and DOS ends a file with Ctrl-Z.
+                    yield piece.removeprefix("\ufeff").removesuffix("\x1a")
+                    line += piece.endswith("\n")
+        except UnicodeError:
+            advice = 'Save it as UTF-8, or name its encoding: Excel on Western Windows writes encoding="cp1252".'
+            raise self.error(line, f"the text is not valid {self._encoding.upper()}. {advice}") from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise self.error(line, f"the file cannot be read further: {error}.") from None
+
+    def lines(self) -> Iterator[str]:
+        number, line = 1, ""
+        for piece in self.pieces():
+            line += piece
+            if len(line) > MAX_ROW_CHARS:
+                raise self.too_long(number)
+            if line.endswith("\n"):
+                yield line
+                number, line = number + 1, ""
+        if line:
+            yield line
+
+    def _open(self) -> gzip.GzipFile | io.BufferedReader:
+        return gzip.open(self._path) if self._is_compressed else self._path.open("rb")
+
+
+def _encoding_shown_by(head: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, the zero half of an ASCII character gives UTF-16 away.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(head.find(b"\0"))

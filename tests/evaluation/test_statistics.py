@@ -1,0 +1,100 @@
+import math
+import random
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from scipy import stats
+
+from teamtape.evaluation.datasets import read_rows
+from teamtape.evaluation.scorers import number
+from teamtape.evaluation.statistics import estimate, paired_difference
+from teamtape.schema.errors import ConfigurationError
+
+GSM8K = Path(__file__).resolve().parents[3] / "shared" / "data" / "gsm8k"
+
+
+@pytest.mark.skipif(not GSM8K.is_dir(), reason="shared data: GSM8K is not in ../shared/data/gsm8k")
+def test_the_recorded_figures_of_gsm8k_are_reproduced():
+    published = {
+        "6b_finetuning": (106, 0.01830),
+        "6b_verification": (200, 0.02193),
+        "175b_finetuning": (174, 0.02132),
+        "175b_verification": (278, 0.02224),
+    }
+    correct = number(after="A:")
+    rows = list(read_rows(GSM8K / "model_solutions.jsonl"))
+    scores = {
+        model: [
+            (row.line, correct(SimpleNamespace(content=row[model]["solution"]), row["ground_truth"])) for row in rows
+        ]
+        for model in published
+    }
+
+    for model, (right, stderr) in published.items():
+        assert [score for _, score in scores[model]] == [row[model]["is_correct"] for row in rows]
+        found = estimate(scores[model])
+        assert (found.items, found.mean, round(found.stderr, 5)) == (500, right / 500, stderr)
+    change = paired_difference(scores["175b_finetuning"], scores["6b_verification"])
+    assert (change.wins, change.losses, change.difference) == (78, 52, 0.052)
+    assert (round(change.stderr, 5), round(change.p_value, 5), change.method) == (0.02271, 0.02794, "exact McNemar")
+    assert sum(1 for _ in read_rows(GSM8K / "test.jsonl", columns=["question", "answer"])) == 1319
+
+
+def test_repeating_the_same_answers_adds_no_certainty():
+    once = list(enumerate([1, 0, 0, 1]))
+    assert estimate(once).stderr == pytest.approx(math.sqrt(1 / 12))
+    assert estimate(once * 10) == estimate(once)
+    assert estimate([("a", 1), ("b", 0), ("a", 1)]).mean == 0.5
+
+
+def test_graded_scores_agree_with_scipys_paired_test():
+    first, second = [0.1, 0.5, 0.4, 0.9, 0.3], [0.4, 0.6, 0.3, 1.0, 0.8]
+    expected = stats.ttest_rel(second, first)
+    change = paired_difference(enumerate(first), reversed(list(enumerate([*second, 0.5]))))
+    assert (change.p_value, change.low, change.high) == pytest.approx(
+        (expected.pvalue, *expected.confidence_interval())
+    )
+    assert (change.wins, change.losses, change.unpaired) == (4, 1, 1)
+
+
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_for_equal_teams_the_interval_covers_zero_95_times_in_100(repeats):
+    chance = random.Random(repeats)
+
+    def team():
+        # Each team has its own strong and weak items, so treating repeats as independent would cover too seldom.
+        skills = [chance.choice((0.1, 0.9)) for _ in range(60)]
+        return [(item, chance.random() < skill) for item, skill in enumerate(skills) for _ in range(repeats)]
+
+    changes = [paired_difference(team(), team()) for _ in range(1000)]
+    assert 930 <= sum(change.low <= 0 <= change.high for change in changes) <= 970
+    assert sum(change.significant for change in changes) <= 70
+
+
+def test_the_sentence_says_whether_the_data_can_tell():
+    def sentence(wins):
+        better = [item < wins for item in range(20)]
+        return paired_difference(enumerate([False] * 20), enumerate(better)).sentence("base", "terse")
+
+    assert sentence(5).startswith("The data cannot tell terse from base")
+    assert sentence(6).startswith("Scores are higher for terse than for base, by 0.3")
+
+
+def test_too_little_data_claims_no_certainty():
+    same = paired_difference(enumerate([1, 0, 1]), enumerate([1, 0, 1]))
+    assert same.p_value == 1
+    assert same.low < -0.5 < 0.5 < same.high
+    assert paired_difference(enumerate([0.1, 0.2]), enumerate([0.2, 0.3])).p_value == 0.5
+    assert not paired_difference([("a", 0.2)], [("a", 0.9)]).significant
+    assert math.isnan(estimate([("a", 1)]).stderr)
+    with pytest.raises(ValueError, match="no scored item in common"):
+        paired_difference([("a", 1)], [("b", 1)])
+
+
+def test_only_comparing_needs_scipy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    assert estimate([("a", 1)]).mean == 1
+    with pytest.raises(ConfigurationError, match=r"teamtape\[eval\]"):
+        paired_difference([("a", 1)], [("a", 1)])

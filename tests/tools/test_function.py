@@ -7,7 +7,7 @@ import threading
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator
 
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools import ArgumentError, RunContext, ToolHookError, as_tools, check_tool_hook, tool
@@ -102,6 +102,7 @@ async def test_checking_and_then_calling_converts_only_once():
         ('{"size": "S", "price": NaN}', "finite"),
         ('{"size": "S", "price": "inf"}', "finite"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param('{"size":' + "[" * 70 + "]" * 70 + "}", "nested too deeply", id="too deep to store"),
     ],
 )
 def test_wrong_arguments_say_what_to_fix(arguments, message):
@@ -109,6 +110,13 @@ def test_wrong_arguments_say_what_to_fix(arguments, message):
 
     with pytest.raises(ArgumentError, match=message):
         tool(order).check(arguments)
+
+
+def test_a_validator_that_crashes_is_an_argument_error():
+    def look_up(city: Annotated[str, AfterValidator(lambda name: {}[name])]): ...
+
+    with pytest.raises(ArgumentError, match="KeyError: 'Atlantis'"):
+        tool(look_up).check('{"city": "Atlantis"}')
 
 
 async def test_the_context_is_found_by_annotation_and_cannot_be_forged():

@@ -19,8 +19,9 @@ Dataset = str | os.PathLike[str] | Iterable[Any]
 def read_rows(source: Dataset, *, columns: Sequence[str] = (), encoding: str | None = None) -> Iterator[Row]:
     """The rows of a JSON Lines, JSON, CSV or TSV file, gzipped or not, or of an iterable of mappings or records.
 
-    Every row must have `columns`. Name those that you will read: they also show which line of a table is its
-    header, which otherwise is judged by its shape. UTF-8 and UTF-16 are recognised; others need `encoding`.
+    There must be a row, and each must have `columns`. Name those that you will read: they also show which
+    line of a table is its header, which otherwise is judged by its shape.
+    UTF-8 and UTF-16 are recognised; others need `encoding`.
 
     A row may have up to 32 million characters, and a file any number of rows, except that a JSON object which
     wraps them all counts as one row. Raises `DatasetError`, naming the line, on reaching a fault, so read the
@@ -28,12 +29,18 @@ def read_rows(source: Dataset, *, columns: Sequence[str] = (), encoding: str | N
     """
     if isinstance(source, str | os.PathLike):
         file = TextFile(Path(source).expanduser(), encoding)
+        name = file.name
         rows = json_rows(file, columns) if _is_json(file) else table_rows(file, columns)
     else:
+        name = "The data set (an iterator can be read only once)" if isinstance(source, Iterator) else "The data set"
         rows = _given_rows(source)
+    is_empty = True
     for row in rows:
         row.require(columns)
+        is_empty = False
         yield row
+    if is_empty:
+        raise DatasetError(f"{name} has no rows.")
 
 
 def _is_json(file: TextFile) -> bool:

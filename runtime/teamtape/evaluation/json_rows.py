@@ -78,12 +78,12 @@ class _Scanner:
         self._position += count
 
     def peek(self) -> str:
-        """The first character of whatever follows the blanks, commas and comment lines; "" at the end."""
+        """The first character of whatever follows the blanks, commas, comments and Markdown fences; "" at the end."""
         while self._position < len(self._text) or self._read_more():
             filler = _FILLER.match(self._text, self._position)
             self.advance(len(filler[0]) if filler else 0)
             first = self._text[self._position : self._position + 1]
-            if first in ("#", "/"):
+            if first in ("#", "/", "`"):
                 self._skip_line()
             elif first:
                 return first

@@ -13,6 +13,7 @@ from teamtape.evaluation.rows import DatasetError, Row, column_key
 from teamtape.evaluation.text_files import TextFile
 
 _DELIMITERS = ",\t;|"
+_FENCE = re.compile(r"```\w*")  # Left by copying from a chat.
 _SAMPLE_RECORDS = 100
 """The header must be among this many rows at the top."""
 
@@ -76,7 +77,7 @@ def _records(file: TextFile, layout: _Layout, strict: bool = True) -> Iterator[_
     line = layout.header_line
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
                 yield line, cells
             line = skipped + reader.line_num + 1
     except csv.Error as error:

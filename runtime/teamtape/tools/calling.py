@@ -72,14 +72,12 @@ def is_async(function: UserFunction) -> bool:
 class Wrapper:
     """An object that, when called, only calls its function."""
 
-    function: UserFunction
+    def _wrap(self, function: UserFunction) -> None:
+        self.function = function
+        self.__wrapped__ = function  # Where `inspect.signature` looks.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
-
-    @property
-    def __wrapped__(self) -> UserFunction:
-        return self.function
 
 
 def name_of(function: UserFunction) -> str:

@@ -17,7 +17,7 @@ from teamtape.schema.base import Json, as_text, valid_json
 from teamtape.schema.sizes import MAX_RESULT_CHARS
 
 # pydantic refuses to write or read JSON that is nested much deeper.
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 # Python refuses to write an integer of more than 4,300 digits.
 _MAX_INTEGER_BITS = 14_000
 # Each item takes a character and a comma, so more could never be stored.
@@ -54,7 +54,7 @@ def _convert(value: Any, parents: tuple[int, ...]) -> Json:
         return float(value) if math.isfinite(value) else json.dumps(value)
     if id(value) in parents:
         return "<circular reference>"
-    if len(parents) >= _MAX_DEPTH:
+    if len(parents) >= MAX_DEPTH:
         return "<nested too deeply>"
     parents = (*parents, id(value))
     if isinstance(value, Mapping):

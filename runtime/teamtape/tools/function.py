@@ -49,7 +49,7 @@ class Tool(Wrapper):
         if not callable(function):
             raise ConfigurationError(f"A tool must be a function, but this is a {type(function).__name__}.")
         _check_options(options)
-        self.function = function
+        self._wrap(function)
         self.name = options.get("name") or name_of(function)
         self.idempotent = options.get("idempotent", False)
         self.requires_confirmation = options.get("requires_confirmation", False)
@@ -119,7 +119,7 @@ class Tool(Wrapper):
             return self
         bound = object.__new__(type(self))
         vars(bound).update({name: value for name, value in vars(self).items() if name not in ("_signature", "spec")})
-        bound.function = types.MethodType(self.function, instance)
+        bound._wrap(types.MethodType(self.function, instance))
         return bound
 
     def __getstate__(self) -> dict[str, Any]:

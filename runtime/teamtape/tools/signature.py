@@ -93,6 +93,8 @@ class Signature:
             values = vars(self._model.model_validate_json(json.dumps(arguments))).values()
         except ValidationError as error:
             problems += [(problem["loc"], problem["msg"]) for problem in error.errors()]
+        except Exception as error:  # pydantic passes on a validator's other exceptions.
+            problems.append(((), f"{type(error).__name__}: {error}"))
         if problems:
             raise refusal(problems)
         pairs = zip(self._inputs, values, strict=True)

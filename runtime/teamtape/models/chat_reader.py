@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from teamtape.models.base import OnText
-from teamtape.models.faults import Complaint
+from teamtape.models.faults import Complaint, is_error
 from teamtape.models.replies import CutShort, Finish, ReplyReader, read_usage
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
@@ -82,7 +82,7 @@ class ChatReader(ReplyReader):
         return self._reply("".join(self._text), calls, reasoning, finish, self._usage)
 
     def _read_envelope(self, body: Json) -> Json:
-        if body.get("error") or body.get("object") == "error":
+        if is_error(body):
             raise Complaint.from_body(body)
         # Where every chunk has usage it is a running total, so the last one counts.
         self._usage = read_usage(body.get("usage"), "prompt_tokens", "completion_tokens") or self._usage

@@ -94,6 +94,11 @@ class Complaint(Exception):
         return "invalid", "refuses the request", ""
 
 
+def is_error(body: Json) -> bool:
+    """Whether a body or an event that came with status 200 reports an error."""
+    return bool(body.get("error")) or "error" in (body.get("object"), body.get("type"))
+
+
 def quoted(text: str) -> str:
     """A server's words on one short line, without a page's markup."""
     text = text[:20_000]

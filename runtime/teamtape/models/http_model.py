@@ -111,6 +111,7 @@ class HttpModel(Model):
             error = ModelError(f"{who} {cause}", fault)
         else:
             _urls_that_answered.add(route.shown_url)
+            features.learn_from_reply(reply)
             return reply
         # Raised out here, the error has no context, in which a traceback would show the request's secrets.
         raise error
@@ -127,7 +128,7 @@ class HttpModel(Model):
             mode = options.structured_output
             if mode == "native" or (mode == "auto" and features.use("native output schemas")):
                 format = native_format(schema)
-            else:
+            if format is None or (mode == "auto" and features.ignores_schemas):
                 messages = with_instruction(messages, schema)
         shared = {
             "model": self.id,
@@ -144,7 +145,7 @@ class HttpModel(Model):
 
     def _explain(self, complaint: Complaint, who: str, features: Features) -> ModelError:
         error = complaint.as_error(who, self._key_variable, self._redact)
-        if error.fault != "context" and (feature := features.learn_from(complaint)):
+        if error.fault != "context" and (feature := features.learn_from_complaint(complaint)):
             quote = quoted(self._redact(complaint.words))
             return ModelError(f"{who} refuses {feature}: {quote}. The next attempt goes without.", "transient", 0)
         return error

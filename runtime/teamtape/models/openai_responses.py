@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from teamtape.models.base import OnText
 from teamtape.models.calls import sendable_arguments, sendable_name
 from teamtape.models.http_model import HttpModel
 from teamtape.models.refusals import Features
 from teamtape.models.replies import own_data
 from teamtape.models.responses_reader import ResponsesReader
 from teamtape.schema.base import Json
-from teamtape.schema.chat import Image, Message, ModelRequest, Part, ToolCall, ToolSpec
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall, ToolSpec
 from teamtape.schema.errors import ConfigurationError
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4")
@@ -25,6 +26,14 @@ class OpenAIResponses(HttpModel):
         super().__init__(id, **options)
         if self._options.seed is not None:
             raise ConfigurationError("The Responses API has no seed. Leave it out, or use OpenAIChat.")
+
+    async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
+        reply = await super().respond(request, on_text)
+        # llama.cpp calls a response completed even when the cap cut it off.
+        if reply.finish == "stop" and reply.usage and reply.usage.output_tokens == self.max_output_tokens:
+            message = reply.message.model_copy(update={"tool_calls": ()})
+            return ModelReply(message=message, finish="length", usage=reply.usage)
+        return reply
 
     def _body(
         self, request: ModelRequest, messages: Sequence[Message], format: Json, features: Features, streamed: bool

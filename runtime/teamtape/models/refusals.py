@@ -1,10 +1,12 @@
-"""Optional features that a server has refused, so that the next attempt from this process goes without them."""
+"""What a server has shown that it cannot do, so that the next attempt from this process does not rely on it."""
 
+import json
 import re
 from typing import Literal
 
 from teamtape.models.faults import Complaint
 from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import ModelReply
 
 Feature = Literal["native output schemas", "usage in streams", "encrypted reasoning"]
 
@@ -14,6 +16,7 @@ _SIGNS: dict[Feature, str] = {
     "encrypted reasoning": r"encrypted content is not supported|reasoning\.encrypted_content|\binclude\b(['\"`]| enc)",
 }
 _refused: set[tuple[str, Feature, str | None]] = set()
+_ignoring_schemas: set[str] = set()
 
 
 class Features:
@@ -30,7 +33,20 @@ class Features:
         self._used.append(feature)
         return True
 
-    def learn_from(self, complaint: Complaint) -> Feature | None:
+    @property
+    def ignores_schemas(self) -> bool:
+        return self._model in _ignoring_schemas
+
+    def learn_from_reply(self, reply: ModelReply) -> None:
+        """A server that enforces a schema sends only JSON. Others take the field and never tell the model."""
+        is_answer = reply.finish == "stop" and not reply.message.tool_calls
+        if "native output schemas" in self._used and is_answer and (text := reply.message.content):
+            try:
+                json.loads(text)
+            except (ValueError, RecursionError):
+                _ignoring_schemas.add(self._model)
+
+    def learn_from_complaint(self, complaint: Complaint) -> Feature | None:
         """The feature of this request that the server complains of, if any."""
         if complaint.status not in (400, 422, 500, 501):
             return None

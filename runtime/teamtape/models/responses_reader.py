@@ -1,7 +1,7 @@
 """Reads a reply of the Responses API."""
 
 from teamtape.models.base import OnText
-from teamtape.models.faults import Complaint
+from teamtape.models.faults import Complaint, is_error
 from teamtape.models.replies import CutShort, Finish, ReplyReader, TooLarge, read_usage
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.chat import ModelReply, ModelRequest
@@ -17,7 +17,7 @@ class ResponsesReader(ReplyReader):
         self._streamed: list[str] = []
 
     def read_whole(self, body: Json) -> None:
-        if body.get("error") or body.get("object") == "error":
+        if is_error(body):
             raise Complaint.from_body(body)
         if (status := body.get("status")) in ("failed", "cancelled", "queued", "in_progress"):
             raise Complaint(200, f"the response's status is {status}")
@@ -43,7 +43,7 @@ class ResponsesReader(ReplyReader):
                 response = event["response"]
                 defaults = {"status": response.get("status") or kind.removeprefix("response.")}
                 self.read_whole(response | defaults | {"output": response.get("output") or []})
-            case kind if kind == "error" or event.get("error"):
+            case _ if is_error(event):
                 raise Complaint.from_body(event)
             case kind if kind.endswith(".delta"):
                 self._count(len(event.get("delta") or ""))

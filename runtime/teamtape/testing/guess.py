@@ -77,8 +77,8 @@ class _Guesser:
         return _FORMATS.get(schema.get("format", ""), text)
 
     def _number(self, schema: dict[str, Json]) -> float:
-        low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
-        high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
+        low: Json = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
+        high: Json = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
         candidates = (next(self.numbers, 1.0), (low + high) / 2, low + 1, high - 1)
         return float(next((number for number in candidates if low < number < high), low))
 

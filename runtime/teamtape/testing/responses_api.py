@@ -47,8 +47,8 @@ def whole(reply: ModelReply, body: dict[str, Json]) -> dict[str, Json]:
 
 def events(reply: ModelReply, body: dict[str, Json]) -> Iterator[Json]:
     response = whole(reply, body)
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    stream = [{"type": "response.created", "response": begun}]
+    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    stream: list[Json] = [{"type": "response.created", "response": begun}]
     for index, item in enumerate(response["output"]):
         stream += [event | {"output_index": index} for event in _item_events(item)]
     stream.append({"type": f"response.{response['status']}", "response": response})
@@ -58,7 +58,7 @@ def events(reply: ModelReply, body: dict[str, Json]) -> Iterator[Json]:
 def _add_item(messages: list[Message], item: dict[str, Json]) -> None:
     match item.get("type", "message"):
         case "message":
-            role = "system" if item["role"] == "developer" else item["role"]
+            role: Json = "system" if item["role"] == "developer" else item["role"]
             messages.append(Message(role=role, parts=_parts(item["content"])))
         case "function_call":
             call = ToolCall(id=item["call_id"], name=item["name"], arguments=item["arguments"])

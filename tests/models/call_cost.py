@@ -52,7 +52,7 @@ async def compare(url: str) -> None:
         "SDK, low-level post": lambda: sdk.post("/chat/completions", body=body, cast_to=object),
         "bare aiohttp": bare,
         "OpenAIChat": lambda: chat.respond(request),
-        "OpenAIChat, streamed": lambda: chat.respond(request, print),
+        "OpenAIChat, streamed": lambda: chat.respond(request, lambda text: None),
         "OpenAIResponses": lambda: responses.respond(request),
     }
     async with sdk, aiohttp.ClientSession() as session:

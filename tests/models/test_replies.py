@@ -173,3 +173,20 @@ async def test_a_response_that_ends_exactly_at_the_cap_was_cut_off(raw, ask, wri
     raw.handler = response(call_item(*HALF), usage={"input_tokens": 1, "output_tokens": written})
     reply = await ask(OpenAIResponses("m", base_url=raw.url, max_output_tokens=20))
     assert (reply.finish, bool(reply.message.tool_calls)) == (finish, finish == "stop")
+
+
+async def test_reasoning_that_is_refused_is_left_out_of_that_session_only(raw, ask):
+    model, sessions = OpenAIResponses("m", base_url=raw.url), {}
+    for id in ("rs_stale", "rs_good"):
+        raw.handler = response(reasoning(id), call_item("a", "get_weather", PARIS, id="fc_1"))
+        sessions[id] = after(await ask(model))
+    raw.handler = wire.fixed({"error": {"code": "invalid_encrypted_content", "message": "Not verified."}}, 400)
+    error = await ask.error(model, sessions["rs_stale"])
+    assert (error.fault, error.retry_after) == ("transient", 0)
+    raw.handler = wire.says("Sunny.")
+    for request in sessions.values():
+        await ask(model, request)
+    assert [[item["id"] for item in body["input"] if "id" in item] for body in raw.bodies[-2:]] == [
+        [],
+        ["rs_good", "fc_1"],
+    ]

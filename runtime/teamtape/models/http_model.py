@@ -99,7 +99,7 @@ class HttpModel(Model):
         if (route := self._route) is None:
             return await self.resolved().respond(request, on_text)
         who = f"Model {self.id!r} at {route.shown_url}"
-        features = Features(who, request.output_schema)
+        features = Features(who)
         body = self._full_body(request, features, streamed=on_text is not None)
         try:
             async with asyncio.timeout(self._options.timeout):
@@ -126,7 +126,7 @@ class HttpModel(Model):
         options, messages, format = self._options, without_repeated_ids(request.messages), None
         if (schema := request.output_schema) is not None:
             mode = options.structured_output
-            if mode == "native" or (mode == "auto" and features.use("native output schemas")):
+            if mode == "native" or (mode == "auto" and features.use("native output schemas", schema)):
                 format = native_format(schema)
             if format is None or (mode == "auto" and features.ignores_schemas):
                 messages = with_instruction(messages, schema)

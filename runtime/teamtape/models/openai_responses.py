@@ -40,8 +40,13 @@ class OpenAIResponses(HttpModel):
     ) -> dict[str, Json]:
         effort = self._options.reasoning_effort
         may_reason = not self.id.startswith(_WITHOUT_REASONING) and features.use("encrypted reasoning")
+        items = [item for message in messages for item in _items(message, self._owner)]
+        # Encrypted reasoning is bound to an account, so a stored session can outlive it.
+        oldest = next((item for item in items if item["type"] == "reasoning"), None)
+        if oldest and not features.use("stored reasoning", oldest):
+            items = [item for message in messages for item in _items(message, owner="")]
         return {
-            "input": [item for message in messages for item in _items(message, self._owner)],
+            "input": items,
             "tools": [_tool(tool) for tool in request.tools] or None,
             "text": format and {"format": {"type": "json_schema"} | format},
             "reasoning": effort and {"effort": effort},

@@ -8,12 +8,13 @@ from teamtape.models.faults import Complaint
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import ModelReply
 
-Feature = Literal["native output schemas", "usage in streams", "encrypted reasoning"]
+Feature = Literal["native output schemas", "usage in streams", "encrypted reasoning", "stored reasoning"]
 
 _SIGNS: dict[Feature, str] = {
     "native output schemas": r"response_format|json_schema|text\.format|json mode|response.mime.type|grammar",
     "usage in streams": r"stream_options|include_usage",
     "encrypted reasoning": r"encrypted content is not supported|reasoning\.encrypted_content|\binclude\b(['\"`]| enc)",
+    "stored reasoning": r"invalid_encrypted_content|item with id .{0,200} not found|without its required",
 }
 _refused: set[tuple[str, Feature, str | None]] = set()
 _ignoring_schemas: set[str] = set()
@@ -22,15 +23,15 @@ _ignoring_schemas: set[str] = set()
 class Features:
     """The optional features of one request to one model."""
 
-    def __init__(self, model: str, schema: dict[str, Json] | None) -> None:
-        self._model, self._schema = model, schema
-        self._used: list[Feature] = []
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._used: dict[Feature, Json] = {}
 
-    def use(self, feature: Feature) -> bool:
-        """Whether the request should use the feature."""
-        if _refused and any((self._model, feature, scope) in _refused for scope in (None, digest(self._schema))):
+    def use(self, feature: Feature, subject: Json = None) -> bool:
+        """Whether the request should use the feature. A refusal may concern only this `subject`."""
+        if _refused and any((self._model, feature, scope) in _refused for scope in (None, digest(subject))):
             return False
-        self._used.append(feature)
+        self._used[feature] = subject
         return True
 
     @property
@@ -48,12 +49,12 @@ class Features:
 
     def learn_from_complaint(self, complaint: Complaint) -> Feature | None:
         """The feature of this request that the server complains of, if any."""
-        if complaint.status not in (400, 422, 500, 501):
+        if complaint.status not in (400, 404, 422, 500, 501):
             return None
-        for feature in self._used:
+        for feature, subject in self._used.items():
             if re.search(_SIGNS[feature], complaint.gist):
-                # A server that dislikes one schema may well take others.
-                scope = digest(self._schema) if "invalid schema" in complaint.gist else None
-                _refused.add((self._model, feature, scope))
+                # A server that dislikes one schema, or one session's reasoning, may well take others.
+                is_particular = feature == "stored reasoning" or "invalid schema" in complaint.gist
+                _refused.add((self._model, feature, digest(subject) if is_particular else None))
                 return feature
         return None

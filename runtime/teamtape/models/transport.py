@@ -99,8 +99,9 @@ async def _read_whole(response: aiohttp.ClientResponse, reader: ReplyReader) -> 
 
 async def _read_stream(response: aiohttp.ClientResponse, reader: ReplyReader) -> None:
     # llama.cpp hangs up after a stream without saying so, and a prompt next request would be lost.
-    if response.headers.get("Server") == "llama.cpp" and response.connection and response.connection.protocol:
-        response.connection.protocol.force_close()
+    protocol = response.connection.protocol if response.connection else None
+    if protocol is not None and response.headers.get("Server") == "llama.cpp":
+        protocol.force_close()
     stream = EventStream()
     while not reader.ended:
         piece = await response.content.readany()

@@ -53,7 +53,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, config: dict[str, Any], tokenizer:
 def tensors(weights: bytes, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
-    for name, stored in safetensors.deserialize(weights):
+    for name, stored in sorted(safetensors.deserialize(weights)):
         if stored["dtype"] != "BF16":
             raise ValueError(f"{name} is {stored['dtype']}, not BF16")
         # numpy has no bfloat16, which is the upper half of a float32.

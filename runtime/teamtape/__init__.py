@@ -1,0 +1,104 @@
+"""Teams of LLM agents on Ray actors, with every step on a tape."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from teamtape.agent import Agent
+    from teamtape.models import AzureOpenAI, Model, OpenAIChat, OpenAIResponses, Prices
+    from teamtape.schema.chat import Image, Message
+    from teamtape.schema.errors import (
+        ClusterError,
+        ConfigurationError,
+        InputCheckError,
+        ModelError,
+        OutputCheckError,
+        OverloadedError,
+        RunFailedError,
+        RunNotContinuableError,
+        RunNotFoundError,
+        SessionNotFoundError,
+        StopRun,
+        StorageError,
+        TeamtapeError,
+    )
+    from teamtape.schema.events import RunStatus
+    from teamtape.schema.limits import Limits
+    from teamtape.schema.outputs import Requirement, RunInput, RunOutput, TeamRunOutput
+    from teamtape.schema.steps import Brief, Decision, Verdict
+    from teamtape.stores.db import SqliteDb
+    from teamtape.team.connection import actor_processes, connect, disconnect
+    from teamtape.team.team import Team
+    from teamtape.tools import MCPTools, OutcomeUnknown, Resource, RunContext, tool
+
+# Names are imported on first use, so that an actor or a command loads only the parts that it needs.
+_HOMES = {
+    "agent": "Agent",
+    "models": "AzureOpenAI Model OpenAIChat OpenAIResponses Prices",
+    "schema.chat": "Image Message",
+    "schema.errors": "ClusterError ConfigurationError InputCheckError ModelError OutputCheckError OverloadedError "
+    "RunFailedError RunNotContinuableError RunNotFoundError SessionNotFoundError StopRun StorageError TeamtapeError",
+    "schema.events": "RunStatus",
+    "schema.limits": "Limits",
+    "schema.outputs": "Requirement RunInput RunOutput TeamRunOutput",
+    "schema.steps": "Brief Decision Verdict",
+    "stores.db": "SqliteDb",
+    "team.connection": "actor_processes connect disconnect",
+    "team.team": "Team",
+    "tools": "MCPTools OutcomeUnknown Resource RunContext tool",
+}
+
+__all__ = [
+    "Agent",
+    "AzureOpenAI",
+    "Brief",
+    "ClusterError",
+    "ConfigurationError",
+    "Decision",
+    "Image",
+    "InputCheckError",
+    "Limits",
+    "MCPTools",
+    "Message",
+    "Model",
+    "ModelError",
+    "OpenAIChat",
+    "OpenAIResponses",
+    "OutcomeUnknown",
+    "OutputCheckError",
+    "OverloadedError",
+    "Prices",
+    "Requirement",
+    "Resource",
+    "RunContext",
+    "RunFailedError",
+    "RunInput",
+    "RunNotContinuableError",
+    "RunNotFoundError",
+    "RunOutput",
+    "RunStatus",
+    "SessionNotFoundError",
+    "SqliteDb",
+    "StopRun",
+    "StorageError",
+    "Team",
+    "TeamRunOutput",
+    "TeamtapeError",
+    "Verdict",
+    "actor_processes",
+    "connect",
+    "disconnect",
+    "tool",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = value = getattr(importlib.import_module(f"teamtape.{home}"), name)
+            return value
+    raise AttributeError(f"module 'teamtape' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,93 @@
+"""Joining Ray, or starting one of our own that is quiet and stays on this machine."""
+
+import concurrent.futures
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray._private import node, ray_constants
+
+from teamtape.schema.errors import ClusterError
+
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes loopback the node's address anywhere.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+# Mail is nearly always small enough to travel inside its call.
+_OBJECT_STORE_BYTES = 400_000_000
+
+
+def start(address: str | None) -> bool:
+    """Returns whether this process has a Ray to shut down afterwards."""
+    if ray.is_initialized():
+        return False
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    started: concurrent.futures.Future[None] = concurrent.futures.Future()
+    # Ray's processes die with the thread that started them, so that thread lives as long as we do.
+    # Off the main thread, Ray also leaves the SIGTERM handler alone.
+    threading.Thread(target=_start_and_stay, args=(address, started), name="teamtape-ray", daemon=True).start()
+    try:
+        started.result()
+    except Exception as error:
+        what = "start" if address == "local" else f"be reached at {address}"
+        raise ClusterError(f"Ray could not {what}: {error}") from None
+    return True
+
+
+def _start_and_stay(address: str, started: "concurrent.futures.Future[None]") -> None:
+    try:
+        if address == "local":
+            with _embedded():
+                ray.init(
+                    address,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                )
+        else:
+            ray.init(address, logging_level=logging.ERROR)
+    except BaseException as error:
+        started.set_exception(error)
+        return
+    started.set_result(None)
+    threading.Event().wait()
+
+
+@contextlib.contextmanager
+def _embedded() -> Iterator[None]:
+    """These are Ray's private names. A test watches every connection, in case a release moves them."""
+    before = {name: os.environ.get(name) for name in _EMBEDDED_ENVIRONMENT}
+    os.environ.update(_EMBEDDED_ENVIRONMENT)
+    try:
+        with (
+            _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # Under `uv run`, Ray would copy the working folder and start each worker through uv.
+            _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
+            _replaced(node.Node, "start_api_server", lambda *_, **__: None),
+            # One node has nothing to autoscale.
+            _replaced(node.Node, "start_monitor", lambda *_, **__: None),
+        ):
+            yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

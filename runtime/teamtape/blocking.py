@@ -1,0 +1,115 @@
+"""The one bridge between callers and the event loop on which a driver's side of teamtape runs.
+
+That loop has a thread of its own, so blocking calls work in notebooks and from any thread, and async calls
+work from any loop.
+"""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any, Generic, ParamSpec, TypeVar
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_CLEAN_UP_SECONDS = 5
+_lock = threading.Lock()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def home_loop() -> asyncio.AbstractEventLoop:
+    # Keyed by process, since a forked child has none of its parent's threads.
+    with _lock:
+        if (loop := _loops.get(os.getpid())) is None:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="teamtape", daemon=True).start()
+    return loop
+
+
+def _at_home() -> bool:
+    try:
+        return asyncio.get_running_loop() is _loops.get(os.getpid())
+    except RuntimeError:
+        return False
+
+
+class _Errand(Generic[T]):
+    """A coroutine on the home loop. Unlike run_coroutine_threadsafe's, its future waits for a cancelled one's end."""
+
+    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+        self.future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self.future.set_running_or_notify_cancel()
+        self._loop = home_loop()
+        self._loop.call_soon_threadsafe(self._start, work)
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> None:
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(self._finish)
+
+    def _finish(self, task: "asyncio.Task[T]") -> None:
+        if task.cancelled():
+            self.future.set_exception(concurrent.futures.CancelledError())
+        elif error := task.exception():
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(task.result())
+
+    def cancel(self) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    """Block until the work is done. Ctrl-C cancels it, and gives it a moment to clean up."""
+    if _at_home():
+        work.close()
+        raise RuntimeError("A blocking teamtape call inside an async tool would wait for ever. Await its async form.")
+    errand = _Errand(work)
+    try:
+        return errand.future.result()
+    except BaseException:
+        if not errand.future.done():
+            errand.cancel()
+            concurrent.futures.wait([errand.future], _CLEAN_UP_SECONDS)
+        raise
+
+
+async def at_home(work: Coroutine[Any, Any, T]) -> T:
+    """Await the work from any loop. Cancelling the caller cancels it, and gives it a moment to clean up."""
+    if _at_home():
+        return await work
+    errand = _Errand(work)
+    result = asyncio.wrap_future(errand.future)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        errand.cancel()
+        result.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([result], timeout=_CLEAN_UP_SECONDS)
+        raise
+
+
+def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """The blocking form of an async function whose name starts with `a`."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return wait(method(*args, **kwargs))
+
+    call.__name__ = method.__name__[1:]
+    call.__qualname__ = method.__qualname__.removesuffix(method.__name__) + call.__name__
+    return call
+
+
+def each(items: AsyncIterator[T]) -> Iterator[T]:
+    """The blocking form of an async iterator."""
+
+    async def following() -> T:
+        return await anext(items)
+
+    with suppress(StopAsyncIteration):
+        while True:
+            yield wait(following())

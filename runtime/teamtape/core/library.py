@@ -1,0 +1,66 @@
+"""Folds the runs of a bundle on demand."""
+
+from teamtape.core.fold import apply, begin
+from teamtape.core.ids import split_id
+from teamtape.core.state import Origin, RunState
+from teamtape.schema import events as ev
+from teamtape.schema.codec import Bundle, Row, decode_rows
+from teamtape.schema.errors import StorageError
+
+
+class Library:
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self.rows: dict[str, list[Row]] = {tape.run_id: decode_rows(tape) for tape in bundle.tapes}
+        self._folded: dict[tuple[str, int], RunState | None] = {}
+        # Oldest first, so that a long chain of forks needs no deep recursion.
+        for run_id in self.rows:
+            started = self.rows[run_id][0].events[0]
+            if isinstance(started, ev.Started) and started.fork:
+                self.find(started.fork.base, started.fork.position)
+
+    @property
+    def top(self) -> RunState:
+        """The run that the bundle was read for."""
+        return self.run(self.bundle.tapes[-1].run_id)
+
+    def position(self, run_id: str) -> int:
+        """The end of the tape that holds this run."""
+        return self.rows[split_id(run_id)[0]][-1].position
+
+    def run(self, run_id: str, position: int | None = None) -> RunState:
+        if found := self.find(run_id, position):
+            return found
+        raise StorageError(f"Run {run_id} is missing from the tape, though another run refers to it.")
+
+    def child(self, origin: Origin) -> RunState | None:
+        return self.find(origin.child, origin.position)
+
+    def find(self, run_id: str, position: int | None = None) -> RunState | None:
+        top, path = split_id(run_id)
+        if top not in self.rows:
+            return None
+        end = self.position(top)
+        key = (run_id, end if position is None else min(position, end))
+        if key not in self._folded:
+            self._folded[key] = self._fold(run_id, self.rows[top], path, key[1])
+        return self._folded[key]
+
+    def begin(self, run_id: str, started: ev.Started, at: float) -> RunState:
+        fork = started.fork
+        return begin(run_id, started, at, self.run(fork.base, fork.position) if fork else None)
+
+    def _fold(self, run_id: str, rows: list[Row], path: str, position: int) -> RunState | None:
+        run = None
+        for row in rows:
+            if row.position > position:
+                break
+            if row.path == path:
+                for event in row.events:
+                    if isinstance(event, ev.Started):
+                        run = self.begin(run_id, event, row.at)
+                    elif run:
+                        apply(run, event, row.at)
+            if run and row.path.startswith(path) and not isinstance(row.events[0], ev.Settled | ev.ToolEnded):
+                run.last_active = row.at
+        return run

@@ -1,0 +1,39 @@
+"""What a listener is told of an event. Call it with the state that the event has been applied to."""
+
+from collections.abc import Iterator
+
+from teamtape.core.state import RunState
+from teamtape.schema import events as ev
+from teamtape.schema import live
+from teamtape.schema.base import Json
+from teamtape.schema.steps import SELF
+
+
+def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
+    who: dict[str, Json] = {"run_id": run.run_id, "member": run.name}
+    match event:
+        case ev.Started() | ev.Resumed():
+            yield live.RunStarted(**who)
+        case ev.Decided():
+            for plan in event.plans:
+                if plan.member != SELF:
+                    yield live.Routed(**who, to=plan.member, task=plan.task, reason=plan.reason, round=plan.round)
+        case ev.AttemptFailed():
+            yield live.TextDiscarded(**who, reason=event.error)
+        case ev.Discarded():
+            yield live.TextDiscarded(**who, reason=event.reason)
+        case ev.ToolStarted():
+            call = run.steps[event.step].calls[event.call]
+            yield live.ToolCallStarted(**who, tool_name=call.call.name, tool_args=call.arguments or {})
+        case ev.ToolEnded():
+            name = run.steps[event.step].calls[event.call].call.name
+            yield live.ToolCallCompleted(**who, tool_name=name, result=event.output, error=event.error)
+        case ev.ToolHeld():
+            name = run.steps[event.step].calls[event.call].call.name
+            yield live.Paused(**who, kind=event.kind, tool_name=name, tool_args=event.arguments)
+        case ev.Answered() | ev.Reused():
+            step = run.steps[event.step].public(run.run_id)
+            if step.verdict and step.member:
+                yield live.Reviewed(**who, reviewer=step.member, verdict=step.verdict)
+        case ev.Ended():
+            yield live.RunEnded(**who, status=event.status, content=event.output, error=event.error)

@@ -1,0 +1,289 @@
+"""A folded run as the output that callers hold."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from teamtape.core import transcript
+from teamtape.core.advance import answer_step
+from teamtape.core.checkpoint import cuts
+from teamtape.core.fold import begin
+from teamtape.core.ids import parent_id
+from teamtape.core.library import Library
+from teamtape.core.state import CallState, Exchange, RunState, StepState
+from teamtape.protocols.interface import is_work, verdict_on
+from teamtape.schema.base import Json
+from teamtape.schema.events import Ended, Fork, RunStatus
+from teamtape.schema.outputs import Checkpoint, Metrics, Requirement, RunOutput, Spend, TeamRunOutput, ToolExecution
+from teamtape.schema.steps import SUPERVISOR, Step, Verdict
+
+
+@dataclass(slots=True)
+class _Tally:
+    model_calls: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    duration: float = 0
+    estimated: bool = False
+
+    def add(self, other: "_Tally | Spend") -> None:
+        self.model_calls += other.model_calls
+        self.tool_calls += other.tool_calls
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        self.estimated |= other.estimated
+        if other.cost is not None:
+            self.cost = (self.cost or 0) + other.cost
+
+    def add_reply(self, exchange: Exchange) -> None:
+        replied, usage = exchange.replied, exchange.replied.usage
+        calls = max(1, exchange.attempts)
+        self.add(_Tally(calls, 0, usage.input_tokens, usage.output_tokens, replied.cost, 0, usage.estimated))
+
+    def fields(self) -> dict[str, Json]:
+        tallied = {name: getattr(self, name) for name in self.__slots__}
+        return tallied | {"total_tokens": self.input_tokens + self.output_tokens}
+
+
+def output_of(library: Library, run: RunState | None = None) -> RunOutput:
+    """The output of the bundle's run, or of one of its members' runs."""
+    top = library.top
+    return _output(library, run or top, None if run in (None, top) else top.ended)
+
+
+def children(library: Library, run: RunState) -> Iterator[tuple[StepState, RunState]]:
+    """Each member's run, wherever it was paid for."""
+    for step in run.steps:
+        if step.is_member and (child := library.child(step.origin) or (step.resumes and library.child(step.resumes))):
+            yield step, child
+
+
+def family(library: Library, run: RunState) -> Iterator[RunState]:
+    """The run and its descendants."""
+    yield run
+    for _, child in children(library, run):
+        yield from family(library, child)
+
+
+def held_calls(library: Library, run: RunState) -> Iterator[tuple[RunState, CallState]]:
+    """The calls that wait for a person."""
+    for step in run.outstanding():
+        yield from ((run, call) for call in step.calls if call.held)
+        if step.is_member and (child := library.child(step.origin)):
+            yield from held_calls(library, child)
+
+
+def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunOutput:
+    # A member that was cut off has no end of its own: it shares its team's.
+    ended = run.ended or (_cut_off(parent_ended) if parent_ended else None)
+    members = _member_outputs(library, run, ended)
+    steps, turn, fork = run.public_steps(), run.started.turn, run.fork
+    status = ended.status if ended else RunStatus.running
+    answered = status is RunStatus.completed
+    verdict = _verdict(run, steps)
+    source = fork.source or fork.base if fork and turn and fork.mode != "reuse" else None
+    if answered and library.bundle.replaced and run.run_id == library.bundle.tapes[-1].run_id:
+        status = RunStatus.regenerated
+    fields = {
+        "run_id": run.run_id,
+        "session_id": library.bundle.session_id,
+        "parent_run_id": parent_id(run.run_id),
+        "name": run.name,
+        "kind": run.definition.outline.kind,
+        "user_id": turn.user_id if turn else None,
+        "metadata": turn.metadata if turn else {},
+        "created_at": run.created_at,
+        "turn": turn.number if turn else None,
+        "status": status,
+        "stop_reason": ended.stop_reason if ended else None,
+        "input": run.input,
+        "content": ended.output if ended and answered else None,
+        "partial": None if answered else _partial(run, steps, members),
+        "error": ended.error if ended else None,
+        "messages": transcript.messages(run),
+        "steps": _with_stops(run, steps),
+        "rounds": run.round,
+        "verdict": verdict,
+        "approved": verdict.approved if verdict else None,
+        "metrics": _metrics(run, members),
+        "forked_from_run_id": source,
+        "forked_from_message_index": fork.message_index if fork and source else None,
+        "regenerated_from": source if fork and fork.mode == "regenerate" else None,
+        "session_state": run.session_state(),
+        "requirements": [] if status is RunStatus.cancelled else _requirements(library, run),
+        "tools": _executions(run),
+    }
+    if run.definition.outline.kind != "team":
+        return RunOutput.model_validate(fields)
+    by_supervisor = {number for number in members if run.steps[number].plan.member == SUPERVISOR}
+    fields["member_responses"] = [output for number, output in members.items() if number not in by_supervisor]
+    fields["supervisor_responses"] = [output for number, output in members.items() if number in by_supervisor]
+    return TeamRunOutput.model_validate(fields)
+
+
+def _cut_off(parent: Ended) -> Ended:
+    if parent.status is RunStatus.completed:
+        return Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
+    return parent
+
+
+def _member_outputs(library: Library, run: RunState, ended: Ended | None) -> dict[int, RunOutput]:
+    outputs = {}
+    for step, child in children(library, run):
+        failure = step.result.error if step.result else None
+        lost = Ended(status=RunStatus.error, stop_reason="error", error=failure) if failure else ended
+        outputs[step.id] = _output(library, child, lost)
+    for step in run.steps:
+        if step.is_member and step.result and step.id not in outputs:
+            # A person's correction, or a member that could not even start.
+            outline = run.definition.outline.members.get(step.plan.member or "")
+            failed = step.result.error is not None
+            outputs[step.id] = RunOutput(
+                run_id=step.origin.child,
+                session_id=library.bundle.session_id,
+                parent_run_id=step.origin.run_id,
+                name=step.plan.member or "",
+                kind=outline.kind if outline else "function",
+                status=RunStatus.error if failed else RunStatus.completed,
+                stop_reason="error" if failed else "finished",
+                content=step.result.output,
+                error=step.result.error,
+                metadata={"corrected": True} if step.result.corrected else {},
+            )
+    return dict(sorted(outputs.items()))
+
+
+def _verdict(run: RunState, steps: tuple[Step, ...]) -> Verdict | None:
+    if run.definition.reviewer is None:
+        return None
+    chosen = answer_step(run)
+    if chosen is None and not run.regenerating:
+        chosen = next((step.id for step in reversed(steps) if is_work(step, run.definition.reviewer)), None)
+    return None if chosen is None else verdict_on(steps, chosen)
+
+
+def _partial(run: RunState, steps: tuple[Step, ...], members: dict[int, RunOutput]) -> Json:
+    if run.ended and run.ended.stop_reason == "aborted" and answer_step(run) is not None:
+        return None  # A post-hook refused it.
+    for step in reversed(steps):
+        if is_work(step, run.definition.reviewer):
+            return step.output
+    for state in reversed(run.steps):
+        if state.id in members and members[state.id].partial is not None:
+            return members[state.id].partial
+        for exchange in reversed(state.exchanges):
+            if text := exchange.replied.message.content:
+                return text
+            if results := [call.ended.output for call in exchange.calls if call.ended and call.ended.error is None]:
+                return results[-1]
+    return None
+
+
+def _with_stops(run: RunState, steps: tuple[Step, ...]) -> list[Step]:
+    listed = list(steps)
+    for count, ended in reversed(run.stops):
+        if ended.stop_reason is not None:
+            by_protocol = ended.stop_reason in ("finished", "aborted") and not run.regenerating
+            reason = ended.error or (run.finishing.reason if run.finishing else "") or ended.stop_reason
+            stop = Step(
+                id=-1,
+                kind="stop",
+                decided_by="protocol" if by_protocol else transcript.ENGINE,
+                reason=reason,
+                round=steps[count - 1].round if count else 1,
+                output=ended.stop_reason,
+                error=ended.error,
+            )
+            listed.insert(count, stop)
+    return listed
+
+
+def _metrics(run: RunState, members: dict[int, RunOutput]) -> Metrics:
+    own, reused = _Tally(duration=run.duration), _Tally()
+    for step in run.steps:
+        paid_here = step.origin.run_id == run.run_id
+        own.model_calls += step.attempts if paid_here else 0
+        for exchange in step.exchanges:
+            (own if exchange.run_id == run.run_id and not exchange.replied.reused else reused).add_reply(exchange)
+            for call in exchange.calls:
+                (own if call.run_id == run.run_id else reused).tool_calls += call.attempts
+        if member := members.get(step.id):
+            paid_here = member.parent_run_id == run.run_id
+            (own if paid_here else reused).add(member.metrics)
+            reused.add(member.metrics.reused)
+            reused.duration += member.metrics.reused.duration + (0 if paid_here else member.metrics.duration)
+    return Metrics(**own.fields(), reused=Spend(**reused.fields()))
+
+
+def _executions(run: RunState) -> list[ToolExecution]:
+    return [
+        ToolExecution(
+            run_id=call.run_id,
+            member=run.name,
+            tool_call_id=call.call.id,
+            tool_name=call.call.name,
+            tool_args=call.arguments or {},
+            idempotency_key=call.idempotency_key,
+            attempts=call.attempts,
+            done=call.ended is not None,
+            result=call.ended.output if call.ended else None,
+            error=call.ended.error if call.ended else None,
+            resolution=call.resolution,
+            resolved_at=call.resolved_at,
+        )
+        for step in run.steps
+        for call in step.calls
+        if call.ended or call.attempts or call.holds
+    ]
+
+
+def _requirements(library: Library, run: RunState) -> list[Requirement]:
+    return [
+        Requirement(
+            id=call.requirement_id(call.holds),
+            kind=call.held.kind,
+            member=holder.name,
+            tool_name=call.call.name,
+            tool_args=json.loads(json.dumps(call.held.arguments)),
+            idempotency_key=call.idempotency_key,
+            reason=call.held.reason,
+            earlier=_earlier_calls(library, call.call.name),
+        )
+        for holder, call in held_calls(library, run)
+        if call.held
+    ]
+
+
+def _earlier_calls(library: Library, tool: str) -> list[ToolExecution]:
+    found = {
+        execution.idempotency_key: execution
+        for tape in library.bundle.tapes[:-1]
+        for run in family(library, library.run(tape.run_id))
+        for execution in _executions(run)
+        if execution.tool_name == tool and execution.attempts
+    }
+    return list(found.values())
+
+
+def checkpoints_of(library: Library) -> list[Checkpoint]:
+    source = library.top
+    said = transcript.messages(source)
+    found: list[Checkpoint] = []
+    for index, cut in cuts(source).items():
+        fork = Fork(mode="regenerate", base=source.run_id, position=library.position(source.run_id), cut=cut)
+        kept = begin("", source.started.model_copy(update={"fork": fork}), 0, source)
+        members = _member_outputs(library, kept, None)
+        names = [call.call.name for step in kept.steps for call in step.calls if call.ended]
+        names += [output.name for output in members.values()]
+        last = said[index - 1]
+        if index == min(cuts(source)):
+            label = "after the question"
+        elif last.role == "tool":
+            new = names[len(found[-1].reuses) :] if found else names
+            label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
+        else:
+            label = "after the answer" if last.role == "assistant" else "after the instruction"
+        found.append(Checkpoint(message_index=index, label=label, reuses=names, reused=_metrics(kept, members).reused))
+    return found

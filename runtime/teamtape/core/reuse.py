@@ -1,0 +1,128 @@
+"""Which recorded results a run may take instead of paying again."""
+
+from teamtape.core.state import Origin, RunState, StepState
+from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import Image, ModelRequest
+from teamtape.schema.events import Answered, Replied, Reused
+from teamtape.schema.steps import SELF
+
+
+def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
+    """A result of the fork's base that answers this ask, or a person's correction of it."""
+    fork, base, member = run.fork, run.base, step.plan.member
+    if fork is None or base is None or fork.mode not in ("rerun", "reuse") or member in fork.rerun or step.reopened:
+        return None
+    by_content = fork.mode == "reuse"
+    if by_content and (member == SELF or _holds_forced(run, step)):
+        return None
+    if member == SELF and fork.model:
+        return None if not _decided_calls(run, base, step) else _match(run, base, step, by_content)
+    if found := _match(run, base, step, by_content):
+        return found
+    corrected = any(other.plan.member == member and other.result and other.result.corrected for other in _own(run))
+    if member in fork.outputs and not corrected:
+        return Answered(step=step.id, output=fork.outputs[member], corrected=True)
+    return None
+
+
+def _own(run: RunState) -> list[StepState]:
+    return [step for step in run.steps if step.origin.run_id == run.run_id]
+
+
+def _decided_calls(run: RunState, base: RunState, step: StepState) -> bool:
+    """With another model, the leader's delegations are still kept; only its answer is that model's to write."""
+    found = _match(run, base, step, by_content=False)
+    result = base.steps[found.source].result if found else None
+    return bool(result and result.moves)
+
+
+def _holds_forced(run: RunState, step: StepState) -> bool:
+    assert run.fork is not None
+    waiting = [run.definition.outline.members[step.plan.member or ""]]
+    while waiting:
+        outline = waiting.pop()
+        if outline.name in run.fork.rerun:
+            return True
+        waiting += outline.members.values()
+    return False
+
+
+def _match(run: RunState, base: RunState, step: StepState, by_content: bool) -> Reused | None:
+    assert run.fork is not None
+    member = step.plan.member
+    candidates = [old for old in base.steps if old.plan.member == member and old.result]
+    # A member's last word is asked for again if it was a failure, or is being corrected.
+    if candidates and (member in run.fork.outputs or _failed(candidates[-1])):
+        candidates.pop()
+    taken = {other.reused_from for other in run.steps}
+    key = _key(run, step, by_content)
+    for old in candidates:
+        if old.id not in taken and not (by_content and _failed(old)) and _key(base, old, by_content) == key:
+            return Reused(step=step.id, source=old.id)
+    return None
+
+
+def _failed(step: StepState) -> bool:
+    return step.result is not None and step.result.error is not None
+
+
+def _key(run: RunState, step: StepState, by_content: bool) -> str:
+    plan = step.plan
+    seen = run.steps[: step.batch] if plan.member == SELF else [run.steps[number] for number in plan.sees]
+    asked = (plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary)
+    context = (as_images(run), run.input, run.session_state(step.batch))
+    if not by_content:
+        return digest(asked, context, [_identity(other) for other in seen])
+    member = run.definition.outline.members.get(plan.member or "")
+    return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
+
+
+def as_images(run: RunState) -> list[str]:
+    return [image.url for image in run.started.images]
+
+
+def _identity(step: StepState) -> Json:
+    return step.plan.reason if step.plan.member is None else (step.origin.run_id, step.origin.step)
+
+
+def _content(step: StepState) -> Json:
+    result = step.result
+    moves = [(move.name, move.arguments) for move in result.moves] if result else []
+    return (step.plan.member, step.plan.task, step.plan.reason, result and (result.output, result.error), moves)
+
+
+def counterpart(run: RunState, step: StepState) -> Origin | None:
+    """Where the same member did the same turn in the run being reused. Its unchanged calls can still be taken."""
+    fork, base = run.fork, run.base
+    if fork is None or base is None or fork.mode != "reuse" or step.plan.member in fork.rerun:
+        return None
+    turn = sum(other.plan.member == step.plan.member for other in run.steps[: step.id])
+    old = [other.origin for other in base.steps if other.plan.member == step.plan.member][turn : turn + 1]
+    return old[0]._replace(position=old[0].position or fork.position) if old else None
+
+
+def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
+    said = [
+        (
+            message.role,
+            [part.url if isinstance(part, Image) else part.text for part in message.parts],
+            [(call.name, call.arguments) for call in message.tool_calls],
+        )
+        for message in request.messages
+    ]
+    tools = [(spec.name, spec.description, spec.parameters) for spec in request.tools]
+    return digest(model, said, tools, request.tool_choice, request.output_schema)
+
+
+def recorded_reply(run: RunState, step: StepState, request: str) -> Replied | None:
+    """The reused run's reply to this very request. Each is taken once, so repeated requests stay separate samples."""
+    if run.fork is None or run.base is None or run.fork.mode != "reuse" or run.name in run.fork.rerun:
+        return None
+    taken = sum(exchange.replied.request == request for own in run.steps for exchange in own.exchanges)
+    old = [
+        exchange.replied
+        for other in run.base.steps
+        for exchange in other.exchanges
+        if exchange.replied.request == request and (exchange.discarded is None or exchange.discarded.retort)
+    ]
+    return old[taken].model_copy(update={"step": step.id, "reused": True}) if taken < len(old) else None

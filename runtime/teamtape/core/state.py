@@ -1,0 +1,262 @@
+"""A run, as its events leave it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from teamtape.core.ids import child_id, split_id
+from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import Message, ToolCall
+from teamtape.schema.events import (
+    NO_CHANGE,
+    Answered,
+    Checked,
+    Definition,
+    Delta,
+    Discarded,
+    Ended,
+    Finishing,
+    Fork,
+    Plan,
+    Replied,
+    Resolution,
+    RunStatus,
+    Started,
+    Terms,
+    ToolEnded,
+    ToolHeld,
+)
+from teamtape.schema.steps import SELF, Step, Verdict
+
+
+class Origin(NamedTuple):
+    """The step that paid for a result. `position` pins how much of its tape counts, if it is another run's."""
+
+    run_id: str
+    step: int
+    position: int | None = None
+
+    @property
+    def child(self) -> str:
+        return child_id(self.run_id, self.step)
+
+
+@dataclass(slots=True)
+class CallState:
+    """One tool call in a model's reply."""
+
+    call: ToolCall
+    number: int
+    run_id: str
+    step: int
+    attempts: int = 0
+    open: bool = False
+    """An intent is on the tape, and no outcome."""
+    holds: int = 0
+    held: ToolHeld | None = None
+    resolution: Resolution | None = None
+    resolved_at: float | None = None
+    resolved_kind: str | None = None
+    """Set from a person's decision until it is acted on."""
+    confirmed: bool = False
+    shown: dict[str, Json] | None = None
+    """The arguments that a person was last shown. A confirmation covers exactly these."""
+    ended: ToolEnded | None = None
+    inherited_key: str | None = None
+    """Set if the fork's source began this call. Completing it is the same call, not a new one."""
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.inherited_key or digest(self.run_id, self.step, self.number)
+
+    def requirement_id(self, hold: int) -> str:
+        return digest(self.run_id, self.step, self.number, hold)
+
+    @property
+    def arguments(self) -> dict[str, Json] | None:
+        """None if the model did not write a JSON object."""
+        try:
+            value = json.loads(self.call.arguments or "{}", parse_constant=str)
+        except (ValueError, RecursionError):
+            return None
+        return value if isinstance(value, dict) else None
+
+
+@dataclass(slots=True)
+class Exchange:
+    """One reply of the run's own model, and its tool calls."""
+
+    replied: Replied
+    run_id: str
+    attempts: int
+    calls: list[CallState]
+    discarded: Discarded | None = None
+
+
+@dataclass(slots=True)
+class StepState:
+    id: int
+    batch: int
+    """The id of the first step that was decided together with this one."""
+    plan: Plan
+    origin: Origin
+    exchanges: list[Exchange] = field(default_factory=list)
+    attempts: int = 0
+    """Model calls granted since the last reply."""
+    discards: int = 0
+    result: Answered | None = None
+    reopened: int = 0
+    abandoned: bool = False
+    """It was unfinished where a regeneration was cut, and stays so."""
+    resumes: Origin | None = None
+    """It was unfinished in the fork's source, whose member's work is taken up."""
+    reused_from: int | None = None
+    _public: Step | None = None
+
+    @property
+    def outstanding(self) -> bool:
+        return self.plan.member is not None and self.result is None and not self.abandoned
+
+    @property
+    def is_member(self) -> bool:
+        return self.plan.member not in (None, SELF)
+
+    @property
+    def calls(self) -> list[CallState]:
+        return [call for exchange in self.exchanges for call in exchange.calls]
+
+    def settle(self, result: Answered | None) -> None:
+        self.result, self._public = result, None
+
+    def deltas(self) -> Iterator[Delta]:
+        for exchange in self.exchanges:
+            yield from (call.ended.state for call in exchange.calls if call.ended)
+        if self.result:
+            yield self.result.state
+
+    def public(self, run_id: str) -> Step:
+        if self._public is None:
+            plan, result = self.plan, self.result
+            judged = result is not None and result.error is None and plan.reviews is not None
+            self._public = Step(
+                id=self.id,
+                kind="refuse" if plan.member is None else "ask",
+                member=plan.member,
+                decided_by=plan.decided_by,
+                reason=plan.reason,
+                round=plan.round,
+                task=plan.task,
+                feedback=plan.feedback,
+                sees=plan.sees,
+                answers=plan.answers,
+                output=result.output if result else None,
+                error=result.error if result else None,
+                moves=result.moves if result else (),
+                verdict=Verdict.model_validate(result.output) if result and judged else None,
+                reviews=plan.reviews,
+                done=result is not None or plan.member is None,
+                reused=self.origin.run_id != run_id,
+            )
+        return self._public
+
+
+@dataclass(slots=True)
+class RunState:
+    run_id: str
+    started: Started
+    created_at: float
+    definition: Definition
+    terms: Terms
+    input: Json
+    steps: list[StepState] = field(default_factory=list)
+    base: "RunState | None" = None
+    """The run that this one was forked from, as it stood then."""
+    prelude: tuple[tuple[Message, ...], ...] = ()
+    """The earlier turns that a follow-up goes on from."""
+    inherited: int = 0
+    """How many steps were kept whole from `base`."""
+    steering: str | None = None
+    checks: dict[str, Checked] = field(default_factory=dict)
+    finishing: Finishing | None = None
+    ended: Ended | None = None
+    stops: list[tuple[int, Ended]] = field(default_factory=list)
+    """Every end so far, after how many steps."""
+    elapsed: float = 0
+    """Active seconds before `active_since`."""
+    active_since: float = 0
+    last_active: float = 0
+
+    @property
+    def name(self) -> str:
+        return self.definition.outline.name
+
+    @property
+    def path(self) -> str:
+        return split_id(self.run_id)[1]
+
+    @property
+    def fork(self) -> Fork | None:
+        return self.started.fork
+
+    @property
+    def status(self) -> RunStatus:
+        return self.ended.status if self.ended else RunStatus.running
+
+    @property
+    def round(self) -> int:
+        return self.steps[-1].plan.round if self.steps else 1
+
+    @property
+    def duration(self) -> float:
+        return self.elapsed + (0 if self.ended else max(0, self.last_active - self.active_since))
+
+    @property
+    def regenerating(self) -> bool:
+        """Whether the protocol has no say: all there is to do is write the answer again."""
+        if self.fork is None or self.base is None:
+            return False
+        if self.fork.mode == "branch":
+            return any(step.plan.summary for step in self.steps[: self.fork.cut.steps])
+        return self.fork.mode == "regenerate"
+
+    def outstanding(self) -> list[StepState]:
+        return [step for step in self.steps if step.outstanding]
+
+    def public_steps(self) -> tuple[Step, ...]:
+        return tuple(step.public(self.run_id) for step in self.steps)
+
+    def changes(self, before: int | None = None) -> Delta:
+        """The run's changes to the state, up to a step. They count in the order asked, not in the order made."""
+        deltas = [delta for step in self.steps[:before] for delta in step.deltas()]
+        if pre := self.checks.get("pre"):
+            deltas.insert(0, pre.state)
+        if before is None and (post := self.checks.get("post")):
+            deltas.append(post.state)
+        if before is None and self.ended and self.definition.outline.kind == "function":
+            deltas.append(self.ended.state)
+        return combined(deltas)
+
+    def session_state(self, before: int | None = None, *extra: Delta) -> dict[str, Json]:
+        return applied(json.loads(self.started.state), combined([self.changes(before), *extra]))
+
+
+def combined(deltas: list[Delta]) -> Delta:
+    put: dict[str, Json] = {}
+    drop: set[str] = set()
+    for delta in deltas:
+        if delta.put or delta.drop:
+            put = applied(put, delta)
+            drop = (drop - delta.put.keys()) | set(delta.drop)
+    return Delta(put=put, drop=tuple(sorted(drop))) if put or drop else NO_CHANGE
+
+
+def applied(state: Mapping[str, Json], delta: Delta) -> dict[str, Json]:
+    return {key: value for key, value in state.items() if key not in delta.drop} | delta.put
+
+
+def difference(before: Mapping[str, Json], after: Mapping[str, Json]) -> Delta:
+    # Compared as JSON, since Python holds 1, 1.0 and True equal.
+    put = {key: value for key, value in after.items() if key not in before or digest(before[key]) != digest(value)}
+    drop = tuple(key for key in before if key not in after)
+    return Delta(put=put, drop=drop) if put or drop else NO_CHANGE

@@ -1,0 +1,108 @@
+"""Finding and checking the structured value in a reply."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from teamtape.schema.base import Json, digest
+from teamtape.schema.codec import json_text
+
+_OPENING = re.compile(r"[\[{]")
+_MAX_FALSE_STARTS = 1000
+_DECODER = json.JSONDecoder(parse_constant=str)
+
+
+class Mismatch(ValueError):
+    """The value does not fit the schema. The message says how, in words meant for a model."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """A JSON Schema, and the pydantic model behind it where that is known."""
+
+    text: str
+    model: type[BaseModel] | None = None
+    enforce: bool = True
+
+    @classmethod
+    def of(cls, schema: type[BaseModel] | Mapping[str, Json]) -> "Form":
+        return _form_of_model(schema) if isinstance(schema, type) else cls(json_text(dict(schema)))
+
+    @property
+    def schema(self) -> dict[str, Json]:
+        return json.loads(self.text)  # type: ignore[no-any-return]
+
+    def read(self, output: Json) -> Json:
+        """The output as a value that fits. Text may hold it inside a code fence or prose."""
+        try:
+            return self._find(output) if isinstance(output, str) else self._check(output)
+        except Mismatch:
+            if self.enforce:
+                raise
+        return next(_values_in(output), output) if isinstance(output, str) else output
+
+    def instance(self, value: Json) -> Any:
+        """A value that was read, as its model if that is known."""
+        return self.model.model_validate_json(json.dumps(value)) if self.model else json.loads(json.dumps(value))
+
+    def _find(self, text: str) -> Json:
+        fitting, fault = {}, None
+        for value in _values_in(text):
+            try:
+                fitting[digest(value)] = self._check(value)
+            except Mismatch as mismatch:
+                fault = fault or mismatch
+        if len(fitting) > 1:
+            raise Mismatch("it holds several different JSON values")
+        if fitting:
+            return fitting.popitem()[1]
+        if self.schema.get("type") == "string":
+            return self._check(text)
+        raise fault or Mismatch("it holds no JSON value")
+
+    def _check(self, value: Json) -> Json:
+        if self.model is None:
+            if fault := next(_validator(self.text).iter_errors(value), None):
+                raise Mismatch(f"{'.'.join(map(str, fault.path)) or 'the value'}: {fault.message[:300]}")
+            return value
+        try:
+            checked = self.model.model_validate_json(json.dumps(value))
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc'])) or 'the value'}: {fault['msg']}" for fault in error.errors())
+            raise Mismatch("; ".join(faults)[:1000]) from None
+        return json.loads(checked.model_dump_json(by_alias=True, round_trip=True))
+
+
+@lru_cache(maxsize=256)
+def _form_of_model(model: type[BaseModel]) -> Form:
+    return Form(json_text(model.model_json_schema()), model)
+
+
+@lru_cache(maxsize=256)
+def _validator(schema: str) -> Any:
+    # Slow to import, and most teams never need it.
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+
+    # An empty registry, so that a `$ref` to an address is never fetched.
+    return Draft202012Validator(json.loads(schema), registry=Registry())
+
+
+def _values_in(text: str) -> Iterator[Json]:
+    """The whole text as JSON, or else each outermost object and array in it."""
+    try:
+        yield _DECODER.decode(text.strip())
+        return
+    except (ValueError, RecursionError):
+        start = false_starts = 0
+    while false_starts < _MAX_FALSE_STARTS and (opening := _OPENING.search(text, start)):
+        try:
+            value, start = _DECODER.raw_decode(text, opening.start())
+            yield value
+        except (ValueError, RecursionError):
+            start, false_starts = opening.end(), false_starts + 1

@@ -1,0 +1,211 @@
+"""A run's steps as chat messages, and the places where they can be cut."""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from teamtape.core.state import CallState, Exchange, RunState, StepState
+from teamtape.protocols.delegation import DELEGATE
+from teamtape.schema.base import as_text, digest
+from teamtape.schema.chat import Message, Text, ToolCall
+from teamtape.schema.events import Cut, RunStatus
+from teamtape.schema.steps import SELF, SUPERVISOR
+
+ENGINE = "engine"
+
+
+class Entry(NamedTuple):
+    message: Message
+    cut: Cut | None = None
+    """What a fork keeps to have just the messages before this one, if it can."""
+    steering: bool = False
+
+
+def question(run: RunState) -> Message:
+    return Message(role="user", parts=(Text(text=as_text(run.input)), *run.started.images))
+
+
+def preamble(run: RunState) -> list[Message]:
+    """The messages up to and including the turn's question."""
+    if run.definition.outline.kind == "function":
+        return [question(run)]
+    earlier = [message for turn in run.prelude for message in turn]
+    return [Message.of("system", run.definition.system), *earlier, question(run)]
+
+
+def entries(run: RunState, speaker: StepState | None = None) -> list[Entry]:
+    """What follows the question: all of it, or what the model is sent for the step `speaker`."""
+    return _Projection(run, speaker).build()
+
+
+def messages(run: RunState) -> list[Message]:
+    return [*preamble(run), *(entry.message for entry in entries(run))]
+
+
+def turn_messages(run: RunState) -> tuple[Message, ...]:
+    """A finished run as later turns see it."""
+    return (question(run), *(entry.message for entry in entries(run) if not entry.steering))
+
+
+def answer_start(lines: Sequence[Entry]) -> int:
+    """Where the trailing replies without calls begin, along with the steering that led to them."""
+    index = len(lines)
+    while index and (lines[index - 1].steering or _is_answer(lines[index - 1].message)):
+        index -= 1
+    return index
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not message.tool_calls
+
+
+def step_result(step: StepState) -> str:
+    """What the team's model is told about a member's step. A failure is named as one."""
+    if step.plan.member is None:
+        return f"Refused: {step.plan.reason}"
+    if step.result is None:
+        return f"Error: {step.plan.member} did not finish."
+    if step.result.error is not None:
+        return f"Error: {step.plan.member} failed: {step.result.error}"
+    calls = [f"Called {move.name}({as_text(move.arguments)})." for move in step.result.moves]
+    said = [] if calls and not step.result.output else [as_text(step.result.output)]
+    return "\n".join(said + calls)
+
+
+class _Projection:
+    def __init__(self, run: RunState, speaker: StepState | None) -> None:
+        self.run, self.speaker = run, speaker
+        self.steps = run.steps if speaker is None else [*run.steps[: speaker.batch], speaker]
+        self.lines: list[Entry] = []
+        self.kept = 0  # A fork needs this many steps to have the lines so far.
+        self.shown: set[int] = set()
+        self.last_spoken: int | None = None
+        self.steer = run.steering if run.fork and run.fork.mode == "branch" and not run.regenerating else None
+
+    def build(self) -> list[Entry]:
+        for _, group in groupby(self.steps, key=lambda step: step.batch):
+            batch = list(group)
+            self._steer_before(batch[0].id, 0)
+            self._members([step for step in batch if self._is_delegation(step)])
+            for step in batch:
+                if step.plan.member == SELF:
+                    self._own(step, alone=len(batch) == 1)
+        self._steer_before(len(self.run.steps), 0)
+        if self.speaker is None:
+            self._answer()
+        return self.lines
+
+    def _is_delegation(self, step: StepState) -> bool:
+        hidden = step.plan.member == SUPERVISOR or step.plan.decided_by == ENGINE
+        return step.is_member and not hidden and step.id not in self.shown
+
+    def _add(self, message: Message, cut: Cut | None = None, steering: bool = False) -> None:
+        self.lines.append(Entry(message, cut, steering))
+
+    def _enter(self, step: StepState) -> Cut | None:
+        """Count the step's whole batch as kept, and return the cut before it."""
+        cut = Cut(steps=self.kept) if step.id >= self.kept else None
+        end = step.id + 1
+        while end < len(self.run.steps) and self.run.steps[end].batch == step.batch:
+            end += 1
+        self.kept = max(self.kept, end)
+        return cut
+
+    def _steer_before(self, step: int, exchange: int) -> None:
+        if self.steer is not None and self.run.fork is not None:
+            cut = self.run.fork.cut
+            place = (cut.steps, 0) if cut.exchanges is None else (cut.steps - 1, cut.exchanges)
+            if (step, exchange) >= place:
+                self._add(Message.of("user", self.steer), cut, steering=True)
+                self.steer = None
+
+    def _members(self, steps: list[StepState]) -> None:
+        """Members that the protocol asked appear as if the model had delegated to them."""
+        if not steps:
+            return
+        calls = tuple(
+            ToolCall(
+                id=f"call_{digest(step.origin.run_id, step.origin.step)}",
+                name=DELEGATE,
+                arguments=json.dumps({"member_id": step.plan.member, "task": step.plan.task}, ensure_ascii=False),
+            )
+            for step in steps
+        )
+        self._add(Message(role="assistant", tool_calls=calls), self._enter(steps[0]))
+        for call, step in zip(calls, steps, strict=True):
+            if not step.outstanding:
+                self._add(Message.of("tool", step_result(step), call.id))
+        self.last_spoken = None
+
+    def _own(self, step: StepState, alone: bool) -> None:
+        plan, live = step.plan, step is self.speaker
+        if plan.summary:
+            del self.lines[answer_start(self.lines) :]
+        said = "\n\n".join(filter(None, [plan.task, plan.feedback]))
+        stale_steering = plan.summary and step.id < self.run.inherited
+        if said and not stale_steering:
+            self._add(Message.of("user", said), self._enter(step), steering=plan.summary)
+        for number, exchange in enumerate(step.exchanges):
+            self._steer_before(step.id, number)
+            if exchange.discarded is None:
+                inside = Cut(steps=step.id + 1, exchanges=number) if alone else None
+                self._add(exchange.replied.message, self._enter(step) or inside)
+                self._results(step, exchange)
+                self.last_spoken = step.id
+            elif live and exchange.discarded.retort:
+                self._add(Message.of("assistant", exchange.replied.message.content or ""))
+                self._add(Message.of("user", exchange.discarded.retort))
+
+    def _results(self, step: StepState, exchange: Exchange) -> None:
+        for call in exchange.calls:
+            if (text := self._result(step, call)) is not None:
+                self._add(Message.of("tool", text, call.call.id))
+
+    def _result(self, step: StepState, call: CallState) -> str | None:
+        if call.ended:
+            return as_text(call.ended.output) if call.ended.error is None else f"Error: {call.ended.error}"
+        if step.outstanding:
+            return None
+        if step.result is None or call.call.id not in {move.id for move in step.result.moves}:
+            return "Error: the outcome of this call is unknown." if call.open else "Error: this call was not made."
+        answers = self._answers(step, call.call.id)
+        for answer in answers:
+            self.shown.add(answer.id)
+            self._enter(answer)
+        if any(answer.outstanding for answer in answers):
+            return None
+        if len(answers) > 1:
+            return "\n\n".join(f"{answer.plan.member}: {step_result(answer)}" for answer in answers)
+        if answers:
+            return step_result(answers[0])
+        # No ask settles this move, so the engine does, once the run has moved on.
+        if self.run.status is RunStatus.completed:
+            return "Noted."
+        later = self.run.steps[step.id + 1 :]
+        if later and later[0].plan.summary and self.run.regenerating:
+            return "Error: this call was not made."
+        return "Noted." if later else None
+
+    def _answers(self, step: StepState, call_id: str) -> list[StepState]:
+        found = []
+        for later in self.steps[step.id + 1 :]:
+            if later.plan.member != SELF and later.plan.answers == call_id:
+                found.append(later)
+            elif any(call.call.id == call_id for call in later.calls):
+                break
+        return found
+
+    def _answer(self) -> None:
+        """The transcript ends with the answer, whoever wrote it."""
+        ended = self.run.ended
+        if ended is None or ended.status is not RunStatus.completed or ended.moves:
+            return
+        answer = Message.of("assistant", as_text(ended.output))
+        spoken = self.last_spoken is not None and _is_answer(self.lines[-1].message)
+        result = self.run.steps[self.last_spoken].result if spoken and self.last_spoken is not None else None
+        post = self.run.checks.get("post")
+        if result and post and post.replacement and ended.by is None:
+            self.lines[-1] = self.lines[-1]._replace(message=answer)
+        elif not (result and result.output == ended.output):
+            self._add(answer, Cut(steps=self.kept))

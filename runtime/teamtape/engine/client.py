@@ -1,0 +1,153 @@
+"""The driver's side: it places a team on actors, sends orders and waits."""
+
+import asyncio
+import secrets
+import weakref
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from teamtape.engine.blueprint import Blueprint, Parcel
+from teamtape.engine.dispatch import HERE, Dispatcher, Lethal, pick
+from teamtape.engine.platform import Runtime, Settings, Wish
+from teamtape.engine.post import OnNote, Post
+from teamtape.models.base import Model
+from teamtape.schema.base import digest
+from teamtape.schema.codec import Bundle
+from teamtape.schema.errors import OverloadedError, TeamtapeError
+from teamtape.schema.mail import Cancel, Close, Done, Drive, KeeperRequest, Location, Scope, Seat, Stop
+from teamtape.schema.orders import Order
+
+_STOP_SECONDS = 4
+_CLOSE_SECONDS = 12
+
+
+@dataclass(eq=False, repr=False)
+class Lineup:
+    """A blueprint, where it wants to run, and the same for its members."""
+
+    blueprint: Blueprint
+    wish: Wish
+    members: dict[str, "Lineup"] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, repr=False)
+class Call:
+    """An order, and all that travels with it but is never stored."""
+
+    lineup: Lineup
+    db: Location
+    order: Order
+    dependencies: Mapping[str, Any] = field(default_factory=dict)
+    model: Model | None = None
+    only: frozenset[str] | None = None
+    """The members that may be needed, if not all. No actor is started for the others."""
+    stream: bool = False
+    acknowledge: bool = False
+    cancel_if_left: bool = True
+    """Whether a caller who stops waiting cancels the run, or leaves it to be resumed."""
+    on_note: OnNote = lambda note: None
+
+
+class Client:
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        self.runtime, self.settings = runtime, settings
+        self.post = Post(runtime)
+        self._dispatcher = Dispatcher(runtime, self.post)
+        self._seated: weakref.WeakKeyDictionary[Lineup, dict[object, tuple[Seat, dict[str, str]]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._places = asyncio.Semaphore(settings.max_in_flight)
+        self.calls = 0
+
+    async def carry_out(self, call: Call) -> Bundle | None:
+        """The run's tape once it has ended, or None if it was left to a living owner."""
+        async with self._admitted():
+            # Held here until the call ends, since an inline runtime packs by reference.
+            dependencies, model = Parcel(dict(call.dependencies)), Parcel(call.model)
+            keepers = await self._keepers(call.db)
+            seat, parcels = await self._seat(call.lineup, call.only)
+            order = call.order
+            scope = Scope(
+                keeper=pick(keepers, order.session_id),
+                gate=keepers[0],
+                db=call.db,
+                session_id=order.session_id,
+                dependencies=self.runtime.pack(dependencies) if call.dependencies else None,
+                stream=call.stream,
+            )
+            drive = Drive(
+                scope=scope,
+                seat=seat,
+                model=self.runtime.pack(model) if call.model else None,
+                command=secrets.token_hex(6),
+                order=order,
+                acknowledge=call.acknowledge,
+            )
+            return (await self._send(call, drive, parcels)).bundle
+
+    async def _send(self, call: Call, drive: Drive, parcels: dict[str, str]) -> Done:
+        order, address = drive.order, pick(drive.seat.hosts, drive.order.run_id)
+        try:
+            done: Done = await self._dispatcher.send(address, drive, parcels, call.on_note)
+        except Lethal as lethal:
+            done = await self.ask(
+                Cancel(db=call.db, session_id=order.session_id, run_id=order.run_id, error=str(lethal))
+            )
+        except asyncio.CancelledError:
+            stop = Stop(scope=drive.scope, command=drive.command, order=order, cancel=call.cancel_if_left)
+            with suppress(TeamtapeError, TimeoutError):
+                await asyncio.wait_for(self.post.request(address, stop), _STOP_SECONDS)
+            raise
+        return done
+
+    async def ask(self, request: KeeperRequest) -> Any:
+        return await self.post.request(pick(await self._keepers(request.db), request.session_id), request)
+
+    async def _keepers(self, db: Location) -> tuple[str, ...]:
+        return await self.runtime.place(Wish("session", local=db.kind == "sqlite"))
+
+    @asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[None]:
+        if self.calls >= self.settings.max_in_flight + self.settings.max_queued:
+            raise OverloadedError(
+                f"{self.settings.max_in_flight:,} runs are in flight and {self.settings.max_queued:,} are waiting. "
+                "Try again later, or raise max_in_flight or max_queued in connect()."
+            )
+        self.calls += 1
+        try:
+            async with self._places:
+                yield
+        finally:
+            self.calls -= 1
+
+    async def _seat(self, lineup: Lineup, only: frozenset[str] | None) -> tuple[Seat, dict[str, str]]:
+        seated = self._seated.setdefault(lineup, {})
+        if only not in seated:
+            parcels: dict[str, str] = {}
+            # An agent that runs alone and has no wishes of its own needs no actor of its own.
+            wish = lineup.wish if lineup.wish.options else Wish("team")
+            seated[only] = await self._place(lineup, await self.runtime.place(wish), parcels, only), parcels
+        return seated[only]
+
+    async def _place(
+        self, lineup: Lineup, hosts: tuple[str, ...], parcels: dict[str, str], only: frozenset[str] | None = None
+    ) -> Seat:
+        packed = self.runtime.pack(lineup.blueprint)
+        parcels[key := digest(packed)] = packed
+        members = {}
+        for name, member in lineup.members.items():
+            if only is None or name in only:
+                nested = member.wish.role == "team" and not member.wish.options
+                members[name] = await self._place(
+                    member, (HERE,) if nested else await self.runtime.place(member.wish), parcels
+                )
+        return Seat(key=key, hosts=hosts, members=members)
+
+    async def close(self) -> None:
+        closing = [self.post.request(address, Close(), resend=False) for address in self.runtime.addresses()]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SECONDS)
+        self.post.close()
+        await self.runtime.close()

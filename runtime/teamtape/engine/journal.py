@@ -1,0 +1,157 @@
+"""One writer's connection to one run's tape.
+
+Events are applied at once and sent later, all together, at the next point where something is about to be done
+in the world. So a reply, the decision it leads to and the next grant take one append.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from teamtape.core.fold import apply
+from teamtape.core.narrate import narrate
+from teamtape.core.state import RunState
+from teamtape.engine.post import OnNote, Post
+from teamtape.engine.stopwatch import Stopwatch
+from teamtape.schema.codec import Bundle, encode, json_list
+from teamtape.schema.events import Event, Started, ToolEnded
+from teamtape.schema.mail import Append, Appended, Denial, Heard, KeeperRequest, Scope
+
+K = TypeVar("K", bound=KeeperRequest)
+
+
+class Fenced(Exception):
+    """The run has ended or has a new owner. This writer may start nothing more."""
+
+
+class Superseded(Fenced):
+    """Only this run has another writer, or had one before. Claiming it may work."""
+
+
+class Denied(Exception):
+    def __init__(self, denial: Denial) -> None:
+        self.denial = denial
+
+
+class Journal:
+    def __init__(
+        self,
+        post: Post,
+        scope: Scope,
+        state: RunState,
+        writer: str,
+        secrets: Sequence[str],
+        watch: Stopwatch,
+        note: OnNote,
+        keep: Callable[["asyncio.Task[Any]"], object],
+    ) -> None:
+        self.state, self.writer = state, writer
+        self.bundle: Bundle | None = None
+        self._post, self._scope, self._secrets, self._watch, self._note, self._keep = (
+            post,
+            scope,
+            secrets,
+            watch,
+            note,
+            keep,
+        )
+        self._queued: list[tuple[Event, str, bool]] = []
+        self._next: asyncio.Future[Appended | Exception] | None = None
+        self._sending: asyncio.Future[Appended | Exception] | None = None
+        self._appends = 0
+        self._failure: Exception | None = None
+
+    def record(self, event: Event) -> None:
+        """Something has happened."""
+        event, text = encode(event, self._secrets)
+        if not isinstance(event, Started):
+            apply(self.state, event, time.time())
+        self._queued.append((event, text, False))
+
+    def push(self) -> None:
+        """Send what is recorded without waiting for it."""
+        if self._queued:
+            self._batch()
+
+    async def commit(self, check: bool = False) -> None:
+        """Wait until all that is recorded is durable. With `check`, ask even if there is nothing to send."""
+        if sending := self._batch() if self._queued or check else self._next or self._sending:
+            self._raise_for(await asyncio.shield(sending))
+        elif self._failure:
+            raise self._failure
+
+    async def finish(self) -> None:
+        """Commit the run's end. That starts nothing, so being fenced by now does not matter."""
+        reply = await asyncio.shield(self._batch())
+        if isinstance(reply, Exception) or reply.superseded:
+            self._raise_for(reply)
+
+    async def request(self, event: Event) -> None:
+        """Something is about to be done. It takes effect only if the session actor agrees, or else raises."""
+        index = len(self._queued)
+        self._queued.append((*encode(event, self._secrets), True))
+        reply = self._raise_for(await asyncio.shield(self._batch()))
+        if denial := reply.denials.get(index):
+            raise Denied(denial)
+
+    async def record_late(self, event: ToolEnded) -> None:
+        """The outcome of a call that nobody waits for any more."""
+        await self._send(json_list([encode(event, self._secrets)[1]]), writer="")
+
+    async def ask(self, kind: type[K], **fields: Any) -> Any:
+        """Any other request to the session actor about this run."""
+        scope = self._scope
+        with self._watch.listening() as on_note:
+            request = kind(db=scope.db, session_id=scope.session_id, run_id=self.state.run_id, **fields)  # type: ignore[call-arg]
+            return await self._post.request(scope.keeper, request, on_note)
+
+    def _raise_for(self, reply: Appended | Exception) -> Appended:
+        if isinstance(reply, Exception):
+            raise reply
+        if reply.fenced:
+            raise Fenced
+        if reply.superseded:
+            raise Superseded
+        return reply
+
+    def _batch(self) -> "asyncio.Future[Appended | Exception]":
+        if self._next is None:
+            self._next = asyncio.Future()
+            if self._sending is None:
+                self._keep(asyncio.create_task(self._flush()))
+        return self._next
+
+    async def _flush(self) -> None:
+        """One append at a time, so that each can be told from its repeat by its number."""
+        while self._next:
+            self._sending, self._next = self._next, None
+            batch, self._queued = self._queued, []
+            reply: Appended | Exception
+            try:
+                reply = self._failure or await self._append(batch)
+            except Exception as error:
+                reply = self._failure = error
+            self._sending.set_result(reply)
+        self._sending = None
+
+    async def _append(self, batch: list[tuple[Event, str, bool]]) -> Appended:
+        reply = await self._send(json_list(text for _, text, _ in batch), self.writer)
+        self._appends += 1
+        self.bundle = reply.bundle
+        for index, (event, _, requested) in enumerate(batch):
+            if reply.superseded or index in reply.denials:
+                continue
+            if requested:
+                apply(self.state, event, time.time())
+            if self._scope.stream:
+                for heard in narrate(self.state, event):
+                    self._note(Heard(event=heard))
+        return reply
+
+    async def _send(self, events: str, writer: str) -> Appended:
+        scope = self._scope
+        reply: Appended = await self.ask(
+            Append, epoch=scope.epoch, writer=writer, number=self._appends, events=events, batch=scope.batch
+        )
+        return reply

@@ -1,0 +1,82 @@
+"""The one loop that drives every run: fold, decide, append, act."""
+
+from teamtape.core.advance import Rules, advance, unfinished
+from teamtape.core.budget import needs_grant
+from teamtape.core.reuse import recorded_result
+from teamtape.core.state import StepState
+from teamtape.engine import user_code
+from teamtape.engine.asking import ask_member
+from teamtape.engine.blueprint import model_label
+from teamtape.engine.run import Run, halting
+from teamtape.engine.speaking import speak
+from teamtape.engine.stopwatch import OutOfTime
+from teamtape.models.base import Model
+from teamtape.schema.events import Ended, RunStatus
+
+
+async def drive(run: Run) -> Ended:
+    """Take the run from wherever its tape stands to an end, and commit that."""
+    seconds = run.state.terms.limits.get("timeout_seconds")
+    try:
+        async with run.watch.limit(seconds):
+            ended = await halting(_work(run))
+    except OutOfTime:
+        ended = unfinished("timeout", f"Stopped at timeout_seconds={seconds:g}.", holder=run.state.path)
+    except BaseException:
+        run.journal.push()  # What was paid for is kept, even by a writer that must stop.
+        raise
+    assert ended is not None
+    closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4)}
+    if ended.status is RunStatus.completed and run.blueprint.function is None:
+        closing["state"] = run.state.changes()
+    run.journal.record(ended.model_copy(update=closing))
+    await run.journal.finish()
+    assert run.state.ended is not None
+    return run.state.ended
+
+
+async def _work(run: Run) -> Ended:
+    if run.blueprint.function:
+        return await user_code.call_function(run)
+    if refused := await user_code.check_input(run):
+        return refused
+    state, journal, rules = run.state, run.journal, _rules(run)
+    while True:
+        if steps := state.outstanding():
+            if halt := await run.together([_perform(run, step) for step in steps]):
+                return halt
+            continue
+        move = advance(state, rules, run.brief.input if run.brief else state.input)
+        if isinstance(move, Ended):
+            return await user_code.check_output(run, move)
+        if needs_grant(move):
+            await journal.request(move)
+        else:
+            journal.record(move)
+
+
+async def _perform(run: Run, step: StepState) -> Ended | None:
+    """Settle the step, or leave it outstanding and say why the run must halt."""
+    if recorded := recorded_result(run.state, step):
+        run.journal.record(recorded)
+        return None
+    return await (ask_member(run, step) if step.is_member else speak(run, step))
+
+
+def _rules(run: Run) -> Rules:
+    blueprint = run.blueprint
+
+    def name_model(model: Model) -> str:
+        if (label := model_label(model)) not in blueprint.spare_models:
+            blueprint.spare_models[label] = model.resolved()
+        return label
+
+    return Rules(
+        decide=blueprint.protocol.decide,
+        roster=blueprint.roster,
+        supervised=getattr(blueprint.protocol, "supervised", False),
+        form=run.form,
+        summary_instructions=blueprint.summary_instructions,
+        outer_offers=frozenset(spec.name for spec in run.offers),
+        name_model=name_model,
+    )

@@ -1,0 +1,86 @@
+"""A run's own time, which leaves out what it spends waiting for a queue or an actor."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from teamtape.engine.post import OnNote
+from teamtape.schema.mail import Note, Stalled
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Stopwatch:
+    def __init__(self, elapsed: float, note: OnNote) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._banked, self._since = elapsed, self._loop.time()
+        self._waits = 0
+        self._note = note
+
+    @property
+    def elapsed(self) -> float:
+        return self._banked + (0 if self._waits else self._loop.time() - self._since)
+
+    def _wait(self, change: int) -> None:
+        self._banked, self._since = self.elapsed, self._loop.time()
+        before, self._waits = self._waits, self._waits + change
+        if bool(before) != bool(self._waits):
+            self._note(Stalled(waiting=bool(self._waits)))
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self._wait(1)
+        try:
+            yield
+        finally:
+            self._wait(-1)
+
+    @contextmanager
+    def listening(self) -> Iterator[OnNote]:
+        """A listener for one request's notes. It stops the watch while that request is stalled, and relays the rest."""
+        waiting = False
+
+        def on_note(note: Note) -> None:
+            nonlocal waiting
+            if not isinstance(note, Stalled):
+                self._note(note)
+            elif note.waiting != waiting:
+                waiting = note.waiting
+                self._wait(1 if waiting else -1)
+
+        try:
+            yield on_note
+        finally:
+            if waiting:
+                self._wait(-1)
+
+    @asynccontextmanager
+    async def limit(self, seconds: float | None) -> AsyncIterator[None]:
+        """Cancel the body, and raise `OutOfTime`, once the watch shows this much."""
+        if seconds is None:
+            yield
+            return
+        if self.elapsed >= seconds:
+            raise OutOfTime
+
+        alarm: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal alarm
+            if (left := seconds - self.elapsed) > 0:
+                alarm = self._loop.call_later(max(left, 0.01), look)
+            else:
+                deadline.reschedule(0)
+
+        alarm = self._loop.call_later(seconds - self.elapsed, look)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                yield
+        except TimeoutError:
+            if deadline.expired():
+                raise OutOfTime from None
+            raise
+        finally:
+            alarm.cancel()

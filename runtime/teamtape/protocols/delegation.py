@@ -1,0 +1,35 @@
+"""To a team's model, a member is a tool."""
+
+from functools import lru_cache
+
+from teamtape.protocols.interface import Ask, Refuse, View
+from teamtape.schema.base import as_text
+from teamtape.schema.chat import ToolSpec
+from teamtape.schema.steps import SELF, Move
+
+DELEGATE = "delegate_task_to_member"
+
+
+@lru_cache(maxsize=256)
+def delegate_tool(members: tuple[str, ...]) -> ToolSpec:
+    return ToolSpec(
+        name=DELEGATE,
+        description="Give a task to one member of the team, and get its result.",
+        parameters={
+            "type": "object",
+            "properties": {
+                "member_id": {"type": "string", "enum": list(members)},
+                "task": {"type": "string", "description": "What the member should do."},
+            },
+            "required": ["member_id", "task"],
+        },
+    )
+
+
+def delegation(view: View, move: Move) -> Ask | Refuse:
+    """The ask that a call to the delegate tool stands for, or why there is none."""
+    member = move.arguments.get("member_id")
+    if member not in view.workers:
+        return Refuse(f"There is no member {member!r}. The members are: {', '.join(view.workers)}.", answers=move.id)
+    task = as_text(move.arguments.get("task") or "")
+    return Ask(member, task, answers=move.id, reason="The leader delegated.", decided_by=SELF)

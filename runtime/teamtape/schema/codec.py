@@ -1,0 +1,109 @@
+"""Events and mail as JSON text. Everything passes through here, so this is where text is made valid."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError
+
+from teamtape.schema.base import Json, Record, valid_json
+from teamtape.schema.chat import ToolSpec
+from teamtape.schema.errors import StorageError
+from teamtape.schema.events import Event
+
+R = TypeVar("R", bound=Record)
+
+
+class Row(NamedTuple):
+    """One append: some events of one run. `path` leads from the top run to it."""
+
+    position: int
+    at: float
+    path: str
+    events: list[Event]
+
+
+class Tape(Record):
+    """A top run and all its descendants."""
+
+    run_id: str
+    rows: str
+    """JSON text of a list of `Row`."""
+
+
+class Bundle(Record):
+    """A run's tape, last, after the tapes that it refers to."""
+
+    session_id: str
+    tapes: tuple[Tape, ...]
+    replaced: bool = False
+
+
+def encode(record: R, secrets: Sequence[str] = ()) -> tuple[R, str]:
+    """The record as it will be read back, and its JSON text. It must have a tag named `t`."""
+    try:
+        text = _dump(record)
+        clean = "\\u0000" not in text and not any(secret in text for secret in secrets)
+    except PydanticSerializationError:
+        clean = False
+    if clean:
+        return record, text
+    record = type(record).model_validate(_redacted(valid_json(record.model_dump()), secrets))
+    return record, _dump(record)
+
+
+def _dump(record: Record) -> str:
+    fields = record.model_dump_json(exclude_defaults=True)[1:]
+    return f'{{"t":"{record.t}"{"" if fields == "}" else ","}{fields}'  # type: ignore[attr-defined]
+
+
+def _redacted(value: Json, secrets: Sequence[str]) -> Json:
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, "[secret]")
+    elif isinstance(value, dict):
+        return {_redacted(key, secrets): _redacted(item, secrets) for key, item in value.items()}
+    elif isinstance(value, list):
+        return [_redacted(item, secrets) for item in value]
+    return value
+
+
+def json_list(texts: Iterable[str]) -> str:
+    return f"[{','.join(texts)}]"
+
+
+def json_text(value: Json) -> str:
+    return json.dumps(valid_json(value), ensure_ascii=False, separators=(",", ":"))
+
+
+@cache
+def _events() -> TypeAdapter[list[Event]]:
+    return TypeAdapter(list[Event])
+
+
+@cache
+def _rows() -> TypeAdapter[list[tuple[int, float, str, list[Event]]]]:
+    return TypeAdapter(list[tuple[int, float, str, list[Event]]])
+
+
+def decode_events(text: str) -> list[Event]:
+    return _events().validate_json(text)
+
+
+def decode_rows(tape: Tape) -> list[Row]:
+    try:
+        return [Row(*row) for row in _rows().validate_json(tape.rows)]
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]["msg"]
+        raise StorageError(f"The tape of run {tape.run_id} is damaged ({problem}). Restore a backup.") from None
+
+
+def encode_specs(specs: Iterable[ToolSpec]) -> str:
+    return json_list(spec.model_dump_json() for spec in specs)
+
+
+@lru_cache(maxsize=256)
+def decode_specs(text: str | None) -> tuple[ToolSpec, ...]:
+    return tuple(ToolSpec(**spec) for spec in json.loads(text)) if text else ()

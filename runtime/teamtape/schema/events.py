@@ -1,0 +1,368 @@
+"""The events on the tape.
+
+This is the stored format. A field at its default is left out when stored, so a default never changes.
+Fields documented as "JSON text" are nested as strings so that the store keeps one copy of each.
+"""
+
+from enum import StrEnum
+from functools import lru_cache
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from teamtape.schema.base import Json, Record
+from teamtape.schema.chat import Image, Message, ToolSpec, Usage
+from teamtape.schema.limits import Caps
+from teamtape.schema.steps import Move, StopReason
+
+FORMAT_VERSION = 1
+
+RunKind = Literal["team", "agent", "function"]
+RequirementKind = Literal["confirmation", "unknown_outcome", "external_execution"]
+
+
+class RunStatus(StrEnum):
+    pending = "PENDING"
+    running = "RUNNING"
+    paused = "PAUSED"
+    completed = "COMPLETED"
+    stopped = "STOPPED"
+    cancelled = "CANCELLED"
+    error = "ERROR"
+    regenerated = "REGENERATED"
+
+
+class Delta(Record):
+    """A change to the session's state, key by key."""
+
+    put: dict[str, Json] = Field(default={})
+    drop: tuple[str, ...] = ()
+
+
+NO_CHANGE = Delta()
+
+
+class Outline(Record):
+    """The shape of a team: enough to tell whether a run can go on, and whether a member has changed."""
+
+    name: str
+    kind: RunKind
+    fingerprint: str
+    protocol: str = ""
+    tools: tuple[str, ...] = ()
+    members: dict[str, "Outline"] = Field(default={})
+
+
+class Definition(Record):
+    outline: Outline
+    system: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    model: dict[str, Json] | None = None
+    reviewer: str | None = None
+
+
+@lru_cache(maxsize=256)
+def read_definition(text: str) -> Definition:
+    return Definition.model_validate_json(text)
+
+
+class Cut(Record):
+    """A checkpoint: so many steps, the last of them perhaps only up to its `exchanges`-th reply."""
+
+    steps: int = 0
+    exchanges: int | None = None
+
+
+class Fork(Record):
+    """Where a run comes from. It copies nothing: `base`, folded up to `position`, holds what it keeps.
+
+    - `regenerate` and `branch` keep the steps up to `cut`.
+    - `follow_up` keeps the whole conversation, and starts a new turn.
+    - `rerun` and `reuse` decide from the start, and look each ask up in `base`: by origin, and by content.
+    """
+
+    mode: Literal["regenerate", "branch", "follow_up", "rerun", "reuse"]
+    base: str
+    position: int
+    source: str | None = None
+    """The run that the user forked, if that is not `base`."""
+    cut: Cut = Cut()
+    message_index: int | None = None
+    steering: str | None = None
+    model: str | None = None
+    rerun: tuple[str, ...] = ()
+    outputs: dict[str, Json] = Field(default={})
+
+
+class Turn(Record):
+    """A top run's place in its session."""
+
+    run_id: str
+    number: int
+    slot: int = 0
+    """Runs with one slot replace each other as the turn's answer."""
+    history: tuple[int, int] = (0, 0)
+    """It sees the turns before this number, as they stood at this position."""
+    previous: str | None = None
+    user_id: str | None = None
+    metadata: dict[str, Json] = Field(default={})
+    given: tuple[str, ...] = ()
+    """The keys of the state that the caller set."""
+    request: str = ""
+    """A digest of the call, to tell a repeated run id from a clash."""
+    protocol: str | None = None
+    """Which of the team's allowed protocols the caller chose."""
+    batch: str | None = None
+
+
+class Terms(Record):
+    """What a run may do, from its start or from one resumption."""
+
+    limits: Caps = Field(default={})
+    permissions: tuple[str, ...] = ()
+    batch_limits: Caps = Field(default={})
+    command: str = ""
+    attempt: int = 0
+
+
+class Started(Record):
+    t: Literal["started"] = "started"
+    definition: str
+    """JSON text of a `Definition`."""
+    input: Json = ""
+    images: tuple[Image, ...] = ()
+    state: str = "{}"
+    """JSON text."""
+    terms: Terms = Terms()
+    turn: Turn | None = None
+    fork: Fork | None = None
+
+
+class Resumed(Record):
+    t: Literal["resumed"] = "resumed"
+    definition: str
+    terms: Terms = Terms()
+
+
+class Plan(Record):
+    """A move as the engine accepted it. Without a `member` it is a refusal."""
+
+    member: str | None = None
+    task: str = ""
+    sees: tuple[int, ...] = ()
+    feedback: str | None = None
+    output_schema: str | None = None
+    """JSON text."""
+    enforce: bool = True
+    model: str | None = None
+    offers: str | None = None
+    """JSON text of a list of `ToolSpec`."""
+    answers: str | None = None
+    round: int = 1
+    reason: str = ""
+    decided_by: str = "protocol"
+    max_chars: int | None = None
+    reviews: int | None = None
+    resumes: int | None = None
+    summary: bool = False
+
+
+class Decided(Record):
+    t: Literal["decided"] = "decided"
+    plans: tuple[Plan, ...]
+
+
+class Finishing(Record):
+    """The protocol is done. What remains, such as a review or a summary, is the engine's."""
+
+    t: Literal["finishing"] = "finishing"
+    step: int
+    reason: str = ""
+
+
+class Granted(Record):
+    """One attempt at a model call may be made, and this much is reserved for it."""
+
+    t: Literal["granted"] = "granted"
+    step: int
+    tokens: int = 0
+    cost: float = 0
+
+
+class AttemptFailed(Record):
+    t: Literal["attempt_failed"] = "attempt_failed"
+    step: int
+    error: str
+
+
+class Replied(Record):
+    t: Literal["replied"] = "replied"
+    step: int
+    message: Message
+    usage: Usage
+    model: str
+    request: str
+    """A digest of the model and the request, without call ids."""
+    cost: float | None = None
+    history_turns: int = 0
+    """How many earlier turns the request held."""
+    dropped_turns: int = 0
+    """How many more were left out because the model found the request too long."""
+    reused: bool = False
+
+
+class Discarded(Record):
+    """The step's latest reply is not used. `retort` is what the model is told when it is asked again."""
+
+    t: Literal["discarded"] = "discarded"
+    step: int
+    reason: str
+    retort: str | None = None
+
+
+class ToolStarted(Record):
+    """The intent to call a tool. `call` counts the step's tool calls from 0."""
+
+    t: Literal["tool_started"] = "tool_started"
+    step: int
+    call: int
+    executor: str
+
+
+class ToolEnded(Record):
+    t: Literal["tool_ended"] = "tool_ended"
+    step: int
+    call: int
+    attempt: int = 1
+    """Which intent this settles; 0 if the tool did not run."""
+    output: Json = None
+    error: str | None = None
+    state: Delta = NO_CHANGE
+
+
+class ToolHeld(Record):
+    t: Literal["tool_held"] = "tool_held"
+    step: int
+    call: int
+    kind: RequirementKind
+    arguments: dict[str, Json]
+    reason: str = ""
+
+
+class Resolution(Record):
+    decision: Literal["confirmed", "rejected", "provided"]
+    by: str | None = None
+    note: str | None = None
+    result: Json = None
+
+
+class Settled(Record):
+    t: Literal["settled"] = "settled"
+    step: int
+    call: int
+    resolution: Resolution
+
+
+class Answered(Record):
+    t: Literal["answered"] = "answered"
+    step: int
+    output: Json = None
+    error: str | None = None
+    moves: tuple[Move, ...] = ()
+    state: Delta = NO_CHANGE
+    corrected: bool = False
+    """A person gave this output in the member's place."""
+
+
+class Reused(Record):
+    """The step takes the result of step `source` of the fork's base, and with it that result's origin."""
+
+    t: Literal["reused"] = "reused"
+    step: int
+    source: int
+
+
+class Checked(Record):
+    """The hooks of one stage let the run go on. `replacement` holds the input or answer if they changed it."""
+
+    t: Literal["checked"] = "checked"
+    stage: Literal["pre", "post"]
+    replacement: tuple[Json] | None = None
+    state: Delta = NO_CHANGE
+
+
+class Ended(Record):
+    t: Literal["ended"] = "ended"
+    status: RunStatus = RunStatus.completed
+    stop_reason: StopReason | None = "finished"
+    output: Json = None
+    error: str | None = None
+    moves: tuple[Move, ...] = ()
+    state: Delta = NO_CHANGE
+    """All that the run changed."""
+    by: str | None = None
+    """The member whose output is the answer."""
+    holder: str | None = None
+    """The path of the run whose budget ran out. If that is above this run, this one is only held up."""
+    fatal: bool = False
+    """A model failed in a way that no other run will escape."""
+    duration: float | None = None
+
+
+class Selected(Record):
+    """A run becomes its turn's answer: in its slot, or with `only`, in place of all others."""
+
+    t: Literal["selected"] = "selected"
+    turn: int
+    run_id: str
+    slot: int = 0
+    only: bool = False
+    by: str | None = None
+    state: Delta = NO_CHANGE
+
+
+class Ancestor(Record):
+    """The part of another session that a forked session shows as its own."""
+
+    key: int
+    session_id: str
+    position: int
+    turn: int
+
+
+class SessionOpened(Record):
+    t: Literal["session_opened"] = "session_opened"
+    session_id: str
+    user_id: str | None = None
+    lineage: tuple[Ancestor, ...] = ()
+    """Nearest first."""
+    state: str = "{}"
+    """JSON text."""
+
+
+class SessionDeleted(Record):
+    t: Literal["session_deleted"] = "session_deleted"
+
+
+Event = Annotated[
+    Started
+    | Resumed
+    | Decided
+    | Finishing
+    | Granted
+    | AttemptFailed
+    | Replied
+    | Discarded
+    | ToolStarted
+    | ToolEnded
+    | ToolHeld
+    | Settled
+    | Answered
+    | Reused
+    | Checked
+    | Ended
+    | Selected
+    | SessionOpened
+    | SessionDeleted,
+    Field(discriminator="t"),
+]

@@ -1,0 +1,51 @@
+"""The budget of a run."""
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, ValidationError
+
+from teamtape.schema.base import Record
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.names import refuse_unknown
+
+# Limits as they are stored and mailed. A missing name means no limit.
+Caps = dict[str, float]
+
+
+class Limits(Record):
+    """Hard limits on one run, its members included. `None` lifts a limit."""
+
+    max_rounds: int | None = Field(default=10, ge=1)
+    max_steps: int | None = Field(default=100, ge=0)
+    timeout_seconds: float | None = Field(default=600, gt=0, allow_inf_nan=False)
+    max_model_calls: int | None = Field(default=100, ge=0)
+    max_tool_calls: int | None = Field(default=200, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0)
+    max_cost: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, **given: Any) -> None:
+            refuse_unknown("Limits", given, type(self).model_fields)
+            try:
+                super().__init__(**given)
+            except ValidationError as error:
+                fault = error.errors()[0]
+                problem = f"Limits: {fault['loc'][0]}={fault['input']!r} is not allowed. {fault['msg']}."
+                raise ConfigurationError(problem) from None
+
+    def caps(self) -> Caps:
+        return {name: value for name, value in self if value is not None}
+
+    def chosen(self) -> dict[str, float | None]:
+        """Only the limits that were spelt out, so that a default never overrides a choice made elsewhere."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+
+def tightened(caps: Caps, wanted: dict[str, float | None]) -> Caps:
+    return caps | {name: min(cap, caps.get(name, cap)) for name, cap in wanted.items() if cap is not None}
+
+
+def extended(caps: Caps, wanted: dict[str, float | None]) -> Caps:
+    raised = {name: wanted.get(name, cap) for name, cap in caps.items()}
+    return {name: max(cap, caps[name]) for name, cap in raised.items() if cap is not None}

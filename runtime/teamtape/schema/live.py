@@ -1,0 +1,88 @@
+"""What a listener hears while a run goes on."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from teamtape.schema.base import Json, Record
+from teamtape.schema.events import RequirementKind, RunStatus
+from teamtape.schema.steps import Verdict
+
+
+class RunEvent(Record):
+    run_id: str
+    member: str
+    """The name of the team, agent or function whose run this is."""
+
+
+class RunStarted(RunEvent):
+    event: Literal["run_started"] = "run_started"
+
+
+class TextDelta(RunEvent):
+    event: Literal["text_delta"] = "text_delta"
+    content: str
+
+
+class TextDiscarded(RunEvent):
+    """Forget the text of this run's latest model call."""
+
+    event: Literal["text_discarded"] = "text_discarded"
+    reason: str
+
+
+class ToolCallStarted(RunEvent):
+    event: Literal["tool_call_started"] = "tool_call_started"
+    tool_name: str
+    tool_args: dict[str, Json]
+
+
+class ToolCallCompleted(RunEvent):
+    event: Literal["tool_call_completed"] = "tool_call_completed"
+    tool_name: str
+    result: Json = None
+    error: str | None = None
+
+
+class Routed(RunEvent):
+    """A member is asked, or with `to=None`, a move is refused."""
+
+    event: Literal["routed"] = "routed"
+    to: str | None
+    task: str = ""
+    reason: str = ""
+    round: int = 1
+
+
+class Reviewed(RunEvent):
+    event: Literal["reviewed"] = "reviewed"
+    reviewer: str
+    verdict: Verdict
+
+
+class Paused(RunEvent):
+    event: Literal["paused"] = "paused"
+    kind: RequirementKind
+    tool_name: str
+    tool_args: dict[str, Json]
+
+
+class RunEnded(RunEvent):
+    event: Literal["run_ended"] = "run_ended"
+    status: RunStatus
+    content: Json = None
+    error: str | None = None
+
+
+LiveEvent = Annotated[
+    RunStarted
+    | TextDelta
+    | TextDiscarded
+    | ToolCallStarted
+    | ToolCallCompleted
+    | Routed
+    | Reviewed
+    | Paused
+    | RunEnded,
+    Field(discriminator="event"),
+]

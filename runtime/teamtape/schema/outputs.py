@@ -1,0 +1,176 @@
+"""What callers get back. Each is built afresh from the tape, so changing one changes nothing else."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+from pydantic_core import to_jsonable_python
+
+from teamtape.schema.base import Json
+from teamtape.schema.chat import Message
+from teamtape.schema.errors import RunFailedError
+from teamtape.schema.events import RequirementKind, Resolution, RunKind, RunStatus
+from teamtape.schema.steps import Step, StopReason, Verdict
+
+
+class Output(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Spend(Output):
+    model_calls: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    cost: float | None = None
+    """None if no call had prices."""
+    duration: float = 0
+    estimated: bool = False
+    """Whether some tokens were estimated, because the server reported none."""
+
+
+class Metrics(Spend):
+    """What a run spent, its members included. `reused` is what it took from other runs."""
+
+    reused: Spend = Field(default_factory=Spend)
+
+
+class ToolExecution(Output):
+    run_id: str
+    member: str
+    tool_call_id: str
+    tool_name: str
+    tool_args: dict[str, Json]
+    idempotency_key: str
+    attempts: int = 0
+    done: bool = False
+    result: Json = None
+    error: str | None = None
+    resolution: Resolution | None = None
+    resolved_at: float | None = None
+
+
+class Requirement(Output):
+    """Something that a paused run waits for. Settle it, then pass it or its run to `continue_run`."""
+
+    id: str
+    kind: RequirementKind
+    member: str
+    tool_name: str
+    tool_args: dict[str, Json]
+    idempotency_key: str = ""
+    reason: str = ""
+    earlier: list[ToolExecution] = Field(default_factory=list)
+    """Calls to this tool that the runs this one was forked from already made."""
+    resolution: Resolution | None = None
+
+    def confirm(self, by: str | None = None, note: str | None = None) -> Self:
+        """Let the tool run, or after an unknown outcome, run again."""
+        if self.kind == "external_execution":
+            raise ValueError(f"{self.tool_name} is for the caller to execute: use provide_result() or reject().")
+        self.resolution = Resolution(decision="confirmed", by=by, note=note)
+        return self
+
+    def reject(self, note: str | None = None, by: str | None = None) -> Self:
+        self.resolution = Resolution(decision="rejected", by=by, note=note)
+        return self
+
+    def provide_result(self, result: object, by: str | None = None) -> Self:
+        """Give the tool's result yourself. The tool does not run."""
+        self.resolution = Resolution(decision="provided", by=by, result=to_jsonable_python(result, fallback=str))
+        return self
+
+
+class RunInput(Output):
+    """What a pre-hook is shown. It may change either field."""
+
+    input_content: Json
+    additional_instructions: str | None = None
+
+
+class RunOutput(Output):
+    run_id: str
+    session_id: str
+    parent_run_id: str | None = None
+    name: str
+    kind: RunKind
+    user_id: str | None = None
+    metadata: dict[str, Json] = Field(default_factory=dict)
+    created_at: float = 0
+    turn: int | None = None
+    status: RunStatus
+    stop_reason: StopReason | None = None
+    input: Json = None
+    content: Json = None
+    partial: Json = None
+    error: str | None = None
+    messages: list[Message] = Field(default_factory=list)
+    steps: list[Step] = Field(default_factory=list)
+    rounds: int = 1
+    verdict: Verdict | None = None
+    approved: bool | None = None
+    metrics: Metrics = Field(default_factory=Metrics)
+    forked_from_run_id: str | None = None
+    forked_from_message_index: int | None = None
+    regenerated_from: str | None = None
+    session_state: dict[str, Json] = Field(default_factory=dict)
+    requirements: list[Requirement] = Field(default_factory=list)
+    tools: list[ToolExecution] = Field(default_factory=list)
+
+    @property
+    def agent_name(self) -> str | None:
+        return None if self.kind == "team" else self.name
+
+    @property
+    def team_name(self) -> str | None:
+        return self.name if self.kind == "team" else None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.status is RunStatus.paused
+
+    def raise_for_status(self) -> Self:
+        """Raise `RunFailedError` unless the run has an answer."""
+        if self.status not in (RunStatus.completed, RunStatus.regenerated):
+            cause = f": {self.error}" if self.error else "."
+            raise RunFailedError(f"Run {self.run_id} of {self.name} has no answer; it is {self.status.name}{cause}")
+        return self
+
+
+class TeamRunOutput(RunOutput):
+    member_responses: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
+    supervisor_responses: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
+
+
+class SessionInfo(Output):
+    session_id: str
+    user_id: str | None = None
+    created_at: float
+    updated_at: float
+    turns: int
+    forked_from_session_id: str | None = None
+
+
+class Session(SessionInfo):
+    session_state: dict[str, Json] = Field(default_factory=dict)
+    runs: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
+    """Top runs and members' runs, oldest first."""
+
+
+class SessionTurn(Output):
+    """One question. `current` is the answer that history keeps, or while there is none, the latest attempt."""
+
+    number: int
+    input: Json
+    current: SerializeAsAny[RunOutput]
+    alternatives: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
+
+
+class Checkpoint(Output):
+    """A place to fork: pass `message_index` as `continue_from`."""
+
+    message_index: int
+    label: str
+    reuses: list[str]
+    """The members and tools whose results a fork here keeps."""
+    reused: Spend

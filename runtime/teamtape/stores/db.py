@@ -1,0 +1,146 @@
+"""The databases that users hold. They read by themselves, without Ray."""
+
+import math
+import os
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from teamtape.blocking import blocking
+from teamtape.core.report import output_of
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.events import RunStatus
+from teamtape.schema.mail import Location
+from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
+from teamtape.stores import reading
+from teamtape.stores.connect import connect, patiently
+from teamtape.stores.tapes import Tapes
+
+T = TypeVar("T")
+
+
+class Db:
+    """A place for tapes. It holds no connection, so it is cheap to make and safe to share."""
+
+    def __init__(self, kind: str, target: str, session_table: str, retry_seconds: float) -> None:
+        if not isinstance(session_table, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,39}", session_table):
+            raise ConfigurationError(
+                f"session_table={session_table!r} cannot name tables. Use up to 40 ASCII letters, digits and "
+                "underscores, not starting with a digit."
+            )
+        if not isinstance(retry_seconds, int | float) or not 0 <= retry_seconds < math.inf:
+            raise ConfigurationError(f"retry_seconds={retry_seconds!r} must be a number of seconds, 0 or more.")
+        self._location = Location(kind=kind, target=target, table=session_table.lower(), retry_seconds=retry_seconds)
+
+    async def _transact(self, work: Callable[[Tapes], Awaitable[T]], empty: T, write: bool = False) -> T:
+        """Do the work in one transaction. A read gives `empty` if nothing has been stored yet."""
+
+        async def attempt() -> T:
+            if (connection := await connect(self._location, write)) is None:
+                return empty
+            try:
+                await connection.begin(write)
+                result = await work(tapes := Tapes(connection))
+                await tapes.flush()
+                await connection.commit()
+                return result
+            finally:
+                await connection.close()
+
+        return await patiently(self._location, attempt)
+
+    async def aget_session(
+        self, session_id: str, session_type: object = None, *, user_id: str | None = None
+    ) -> Session | None:
+        """A whole session, or None. `session_type` is accepted as in agno; a session may hold runs of any kind."""
+        check_id(session_id=session_id, user_id=user_id)
+        return await self._transact(lambda tapes: reading.read_session(tapes, session_id, user_id), None)
+
+    async def aget_sessions(
+        self, *, user_id: str | None = None, limit: int = 100, offset: int = 0
+    ) -> list[SessionInfo]:
+        """Sessions without their runs, newest first."""
+        check_id(user_id=user_id)
+        _check_page(limit=limit, offset=offset)
+        return await self._transact(lambda tapes: reading.read_sessions(tapes, user_id, offset, limit), [])
+
+    async def aget_turns(
+        self, session_id: str, *, user_id: str | None = None, limit: int | None = None, offset: int = 0
+    ) -> list[SessionTurn]:
+        """The conversation in order. A negative `offset` counts from the end."""
+        check_id(session_id=session_id, user_id=user_id)
+        _check_page(limit=limit or 0)
+        return await self._transact(lambda tapes: reading.read_turns(tapes, session_id, user_id, offset, limit), [])
+
+    async def aget_runs(
+        self,
+        *,
+        status: RunStatus | str | None = None,
+        user_id: str | None = None,
+        name: str | None = None,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> list[RunOutput]:
+        """Top runs of all sessions, newest first. `name` is the team's or agent's."""
+        check_id(user_id=user_id, name=name)
+        _check_page(limit=limit, offset=offset)
+        wanted = None if status is None else _status(status)
+        return await self._transact(lambda tapes: reading.read_runs(tapes, wanted, user_id, name, offset, limit), [])
+
+    async def aget_run(
+        self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
+    ) -> RunOutput | None:
+        """A top run or a member's run, or None."""
+        check_id(run_id=run_id, session_id=session_id, user_id=user_id)
+        library = await self._transact(lambda tapes: reading.read_library(tapes, run_id, session_id, user_id), None)
+        return output_of(library, library.run(run_id)) if library else None
+
+    get_session = blocking(aget_session)
+    get_sessions = blocking(aget_sessions)
+    get_turns = blocking(aget_turns)
+    get_runs = blocking(aget_runs)
+    get_run = blocking(aget_run)
+
+
+class SqliteDb(Db):
+    """A tape in a SQLite file. Missing folders are made on the first write.
+
+    `session_table` is the prefix of the tables' names, so that one file can hold separate tapes.
+    A locked file or a full disk is tried again for `retry_seconds`.
+    """
+
+    def __init__(
+        self,
+        db_file: str | os.PathLike[str] = "teamtape.db",
+        *,
+        session_table: str = "teamtape",
+        retry_seconds: float = 30,
+        **unknown: Any,
+    ) -> None:
+        refuse_unknown("SqliteDb", unknown, ["db_file", "session_table", "retry_seconds"])
+        if not isinstance(db_file, str | os.PathLike) or str(db_file) in ("", ":memory:") or "\0" in str(db_file):
+            raise ConfigurationError(
+                f"db_file={db_file!r} is not the path of a file, which several processes must reach. "
+                "For a temporary tape, leave db= out."
+            )
+        # Made absolute now, since the session actor has a working folder of its own.
+        self.db_file = Path(db_file).expanduser().resolve()
+        super().__init__("sqlite", str(self.db_file), session_table, retry_seconds)
+
+    def __repr__(self) -> str:
+        return f"SqliteDb({str(self.db_file)!r}, session_table={self._location.table!r})"
+
+
+def _status(status: RunStatus | str) -> RunStatus:
+    name = str(status).lower()
+    if name not in RunStatus.__members__:
+        raise ValueError(f"There is no status {status!r}. {nearest(name, RunStatus.__members__)}")
+    return RunStatus[name]
+
+
+def _check_page(**numbers: int) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int) or not 0 <= number < 2**62:
+            raise ValueError(f"{name}={number!r} must be a whole number, 0 or more.")

@@ -1,0 +1,94 @@
+"""Finding a run as a session shows it, and the history that a run sees."""
+
+from collections.abc import AsyncIterator
+
+from teamtape.core import transcript
+from teamtape.core.budget import estimate_tokens
+from teamtape.core.ids import split_id
+from teamtape.core.library import Library
+from teamtape.core.report import family
+from teamtape.schema.chat import Message
+from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
+from teamtape.schema.events import RunStatus
+from teamtape.schema.mail import History, Window
+from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.tapes import Tapes
+
+UNDER_WAY = (RunStatus.running, RunStatus.paused)
+MEMBER_LOOKBACK = 50
+"""How many turns are searched for a member's own earlier runs."""
+_PAGE = 16
+
+
+async def session_or_raise(tapes: Tapes, session_id: str, user_id: str | None) -> SessionRow:
+    if session := await tapes.session(session_id, user_id):
+        return session
+    raise no_session(session_id)
+
+
+def no_session(session_id: str) -> SessionNotFoundError:
+    return SessionNotFoundError(f"There is no session {session_id!r}.")
+
+
+def no_run(run_id: str, session_id: str | None) -> RunNotFoundError:
+    return RunNotFoundError(f"There is no run {run_id!r}" + (f" in session {session_id!r}." if session_id else "."))
+
+
+def within_reach(session: SessionRow, run: RunRow) -> bool:
+    return any(
+        part.key == run.session and run.top <= part.position and run.turn <= part.turn for part in session.reach()
+    )
+
+
+def is_shown(session: SessionRow, run: RunRow, library: Library) -> bool:
+    """A forked session takes finished runs only."""
+    return run.session == session.key or library.top.status not in UNDER_WAY
+
+
+async def run_or_raise(
+    tapes: Tapes, run_id: str, session_id: str, user_id: str | None
+) -> tuple[SessionRow, RunRow, Library]:
+    session, run = await tapes.session(session_id, user_id), await tapes.run(split_id(run_id)[0])
+    if session and run and within_reach(session, run):
+        library = Library(await tapes.bundle(session, run))
+        if is_shown(session, run, library) and library.find(run_id):
+            return session, run, library
+    raise no_run(run_id, session_id)
+
+
+async def history(
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], window: Window, member: str | None = None
+) -> History:
+    """The latest whole turns that fit the window, oldest first. With `member`, that member's runs in them."""
+    kept: list[tuple[Message, ...]] = []
+    tokens = 0
+    page = min(_PAGE, window.runs or _PAGE)
+    async for library in _answers(tapes, session, seen, page, MEMBER_LOOKBACK if member else None):
+        runs = [library.top]
+        if member:
+            runs = [run for run in family(library, library.top) if run.name == member and run is not library.top]
+        for run in reversed(runs):
+            if run.status is not RunStatus.completed:
+                continue
+            turn = transcript.turn_messages(run)
+            if window.tokens is not None and (tokens := tokens + estimate_tokens(turn)) > window.tokens:
+                return tuple(reversed(kept))
+            kept.append(turn)
+            if len(kept) == window.runs:
+                return tuple(reversed(kept))
+    return tuple(reversed(kept))
+
+
+async def _answers(
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, most: int | None
+) -> AsyncIterator[Library]:
+    """The runs that history keeps, latest first."""
+    before, position = seen
+    searched = 0
+    while (most is None or searched < most) and (turns := await tapes.turns(session, before, page, position)):
+        run_ids = [run_id for turn in turns for run_id in reversed(turn.run_ids())]
+        await tapes.prefetch(run_ids=run_ids)
+        rows = [row for run_id in run_ids if (row := await tapes.run(run_id))]
+        for bundle in await tapes.bundles([(session, row) for row in rows]):
+            yield Library(bundle)
+        before, searched = turns[-1].turn, searched + len(turns)

@@ -1,0 +1,149 @@
+"""A connection to a SQLite file."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import aiosqlite
+
+from teamtape.schema.errors import StorageError
+from teamtape.schema.events import FORMAT_VERSION
+from teamtape.schema.mail import Location
+from teamtape.stores.sql import TABLES, Unavailable, Values
+
+_APPLICATION_ID = int.from_bytes(b"Tape")
+_DIALECT = {"bytes": "BLOB", "key": "INTEGER", "clustered": "WITHOUT ROWID"}
+_LOCK_WAIT_SECONDS = 1.0
+
+
+class SqliteConnection:
+    def __init__(self, location: Location) -> None:
+        self._path, self._table = Path(location.target), location.table
+        self._lock_wait = min(_LOCK_WAIT_SECONDS, location.retry_seconds)
+        self._inode: int | None = None
+
+    @classmethod
+    async def open(cls, location: Location, write: bool) -> Self | None:
+        """For reading, None if nothing has been stored there yet."""
+        connection = cls(location)
+        return connection if await connection._open(write) else None
+
+    async def _open(self, write: bool) -> bool:
+        if self._path.is_dir():
+            raise StorageError(f"{self._path} is a folder. Give db_file the path of a file.")
+        # Looked at through a read-only connection first, so that a file we refuse is left as it was.
+        ready = self._path.exists() and await self._inspect()
+        if not write:
+            return ready
+        if ready:
+            await self.close()
+        self._make_writable()
+        await self._connect("mode=rwc")
+        try:
+            await self.fetch("PRAGMA synchronous=FULL")
+            await self.fetch("PRAGMA secure_delete=ON")
+            await self.fetch("PRAGMA journal_mode=WAL")
+            if not ready:
+                await self._create()
+        except BaseException:
+            await self.close()
+            raise
+        self._inode = self._path.stat().st_ino
+        return True
+
+    async def _connect(self, mode: str) -> None:
+        try:
+            address = f"{self._path.as_uri()}?{mode}"
+            self._db = await aiosqlite.connect(address, uri=True, isolation_level=None, timeout=self._lock_wait)
+        except sqlite3.Error as error:
+            raise self._explained(error) from None
+
+    async def _inspect(self) -> bool:
+        """Whether the file holds our tables. If so, the connection stays open."""
+        # SQLite reads a WAL database through a helper file, which a read-only folder cannot take.
+        sealed = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
+        await self._connect("immutable=1" if sealed else "mode=ro")
+        ready = False
+        try:
+            [(application, version, tables, ours)] = await self.fetch(
+                "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master),"
+                " (SELECT count(*) FROM sqlite_master WHERE name = ? COLLATE NOCASE)"
+                " FROM pragma_application_id, pragma_user_version",
+                [f"{self._table}_events"],
+            )
+            if application != _APPLICATION_ID and (application or tables):
+                raise StorageError(f"{self._path} is another program's database. Choose another db_file.")
+            if version > FORMAT_VERSION:
+                raise StorageError(
+                    f"{self._path} was written by a newer teamtape (format {version}; this release reads up to "
+                    f"{FORMAT_VERSION}). Upgrade teamtape."
+                )
+            ready = bool(ours)
+        finally:
+            if not ready:
+                await self.close()
+        return ready
+
+    def _make_writable(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"Cannot make the folder for {self._path}: {error.strerror}.") from None
+        # The mode is checked too, since root may write to a file that was marked read-only.
+        if self._path.exists() and not (os.access(self._path, os.W_OK) and self._path.stat().st_mode & 0o222):
+            raise StorageError(f"{self._path} is read-only. Make it writable, or choose another db_file.")
+
+    async def _create(self) -> None:
+        await self.begin(write=True)
+        for statement in TABLES:
+            await self.fetch(statement.format(t=self._table, **_DIALECT))
+        await self.fetch(f"PRAGMA application_id={_APPLICATION_ID}")
+        await self.fetch(f"PRAGMA user_version={FORMAT_VERSION}")
+        await self.commit()
+
+    async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
+        await self.fetch("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    async def fetch(self, statement: str, values: Values = ()) -> list[Any]:
+        try:
+            return list(await self._db.execute_fetchall(statement.replace("{t}", self._table), values))
+        except sqlite3.Error as error:
+            raise self._explained(error) from None
+
+    async def execute_many(self, statement: str, rows: Sequence[Values]) -> None:
+        if not rows:
+            return
+        try:
+            await self._db.executemany(statement.replace("{t}", self._table), rows)
+        except sqlite3.Error as error:
+            raise self._explained(error) from None
+
+    async def commit(self) -> None:
+        await self.fetch("COMMIT")
+
+    async def close(self) -> None:
+        with suppress(sqlite3.Error):
+            await self._db.close()
+
+    def is_current(self) -> bool:
+        try:
+            return self._path.stat().st_ino == self._inode
+        except OSError:
+            return False
+
+    def _explained(self, error: sqlite3.Error) -> StorageError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+            return Unavailable(f"{self._path} is locked by another connection")
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return Unavailable(f"{self._path} cannot be written; its disk may be full ({error})")
+        problems = {
+            sqlite3.SQLITE_NOTADB: "is not a SQLite database. Choose another db_file.",
+            sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup, or try sqlite3's .recover on a copy.",
+            sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or choose another db_file.",
+            sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check the permissions of the file and its folder.",
+        }
+        return StorageError(f"{self._path} {problems.get(code, f'cannot be used: {error}.')}")

@@ -1,0 +1,1 @@
+"""What users hold: teams, and all that agents share with them."""

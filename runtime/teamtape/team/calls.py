@@ -1,0 +1,192 @@
+"""The machinery under a team's or agent's calls. All of it runs on the home loop."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from teamtape.core.library import Library
+from teamtape.core.report import output_of
+from teamtape.core.structured import Form
+from teamtape.engine.client import Call, Lineup
+from teamtape.engine.post import OnNote
+from teamtape.models.base import Model
+from teamtape.schema.errors import ConfigurationError, RunNotContinuableError
+from teamtape.schema.events import RunStatus
+from teamtape.schema.mail import Accepted, Note
+from teamtape.schema.names import nearest
+from teamtape.schema.orders import Branch, GoOn, Order, Start
+from teamtape.schema.outputs import RunOutput, TeamRunOutput
+from teamtape.stores import reading
+from teamtape.stores.lookup import no_run
+from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.team import orders
+from teamtape.team.connection import current_client
+from teamtape.team.lineup import Inherited, check_prices, lineup_of, stamp
+from teamtape.team.listening import detach
+from teamtape.team.options import Configured
+from teamtape.team.roster import Member, Organised, member_name
+
+logger = logging.getLogger("teamtape")
+
+_RECOVERED_AT_ONCE = 10_000
+
+
+class Caller(Configured):
+    def __init__(self, default_name: str, **options: Any) -> None:
+        super().__init__(default_name, **options)
+        self._lineups: dict[object, tuple[tuple[object, ...], Lineup]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lineups": {}}
+
+    def _lineup(self, protocol: str | None = None, retry_unknown: bool = False) -> Lineup:
+        now, (then, lineup) = stamp(self), self._lineups.get((protocol, retry_unknown), ((), None))
+        if (
+            lineup is None
+            or len(now) != len(then)
+            or any(a is not b and not _same_text(a, b) for a, b in zip(now, then, strict=True))
+        ):
+            lineup = lineup_of(self, Inherited(retry_unknown=retry_unknown), self._allowed(protocol))
+            self._lineups[protocol, retry_unknown] = now, lineup
+        return lineup
+
+    def _allowed(self, protocol: str | None) -> Any:
+        if protocol is None:
+            return None
+        allowed = self.allowed_protocols if isinstance(self, Organised) else {}
+        for name, chosen in allowed.items():
+            if isinstance(protocol, str) and name.lower() == protocol.lower():
+                return chosen
+        raise ValueError(
+            f"protocol={protocol!r} is not in the allowed_protocols of {self.name}. {nearest(str(protocol), allowed)}"
+        )
+
+    def _call(self, order: Order, lineup: Lineup, dependencies: Any, model: Model | None = None) -> Call:
+        if (
+            order.limits.get("max_cost") is not None
+            or "max_cost" in order.batch_limits
+            or (model and self.limits.max_cost is not None)
+        ):
+            check_prices(lineup, model)
+        call = Call(lineup=lineup, db=self.db._location, order=order, dependencies=dependencies or {})
+        call.model = model.resolved() if model else None
+        if isinstance(order, Branch) and order.at == "regenerate":
+            if not (model or lineup.blueprint.model):
+                raise ConfigurationError(f"{self.name} has no model to write the answer again. Pass model=.")
+            roster = lineup.blueprint.roster
+            call.only = frozenset([roster.reviewer] if roster.reviewer and roster.require_approval else [])
+        return call
+
+    async def _starting(self, order: Start, options: orders.RunOptions) -> Call:
+        return self._call(order, self._lineup(order.protocol), options.get("dependencies"))
+
+    async def _continuing(self, run: RunOutput | None, options: orders.ContinueOptions) -> Call:
+        run_id, session_id = orders.source_of(run, options)
+        order = orders.continue_order(run, run_id, session_id or "", options)
+        protocol = None
+        if session_id is None or getattr(self, "allowed_protocols", None):
+            library = await self._library(run_id, session_id, order.user_id)
+            order = order.model_copy(update={"session_id": library.bundle.session_id})
+            protocol = self._protocol_of(library)
+        return self._call(order, self._lineup(protocol), options.get("dependencies"), options.get("model"))
+
+    def _protocol_of(self, library: Library) -> str | None:
+        name = library.top.started.turn.protocol if library.top.started.turn else None
+        try:
+            self._allowed(name)
+        except ValueError:
+            raise RunNotContinuableError(
+                f"Run {library.top.run_id} used the protocol {name!r}, which is no longer in allowed_protocols."
+            ) from None
+        return name
+
+    async def _library(self, run_id: str, session_id: str | None, user_id: str | None) -> Library:
+        if library := await self.db._transact(
+            lambda tapes: reading.read_library(tapes, run_id, session_id, user_id), None
+        ):
+            return library
+        raise no_run(run_id, session_id)
+
+    async def _carry_out(self, call: Call, on_note: OnNote | None = None, warn: bool = True) -> Any:
+        """The run's output, or None if it was left to a living owner."""
+        if on_note:
+            call.stream, call.on_note = True, on_note
+        if (bundle := await (await current_client()).carry_out(call)) is None:
+            return None
+        output = self._typed(output_of(Library(bundle)))
+        if warn:
+            _warn_of_failures(output)
+        return output
+
+    async def _submit(self, call: Call) -> Any:
+        accepted: asyncio.Future[None] = asyncio.Future()
+
+        def on_note(note: Note) -> None:
+            if isinstance(note, Accepted) and not accepted.done():
+                accepted.set_result(None)
+
+        call.acknowledge, call.on_note, call.cancel_if_left = True, on_note, False
+        running = detach(self._carry_out(call))
+        either: list[asyncio.Future[Any]] = [accepted, running]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            return running.result()
+        return self._typed(output_of(await self._library(call.order.run_id, call.order.session_id, None)))
+
+    async def _recover(self, dependencies: Any) -> list[Any]:
+        found: list[tuple[SessionRow, RunRow]] = await self.db._transact(
+            lambda tapes: reading.find_runs(tapes, RunStatus.running, None, self.name, 0, _RECOVERED_AT_ONCE), []
+        )
+
+        async def one(run_id: str, session_id: str) -> Any:
+            order = GoOn(order="go_on", run_id=run_id, session_id=session_id, join=True, unless_alive=True)
+            try:
+                protocol = None
+                if getattr(self, "allowed_protocols", None):
+                    protocol = self._protocol_of(await self._library(run_id, session_id, None))
+                call = self._call(order, self._lineup(protocol), dependencies)
+                call.cancel_if_left = False
+                return await self._carry_out(call)
+            except RunNotContinuableError as error:
+                return error
+
+        # An evaluation's runs are left to it, since it has their dependencies and their budget.
+        outcomes = await asyncio.gather(
+            *(one(run.run_id, s.session_id or "") for s, run in reversed(found) if not run.batch)
+        )
+        if refusals := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+            others = sum(isinstance(outcome, RunOutput) for outcome in outcomes)
+            raise RunNotContinuableError(f"{refusals[0]} ({len(refusals)} cannot go on; {others} were recovered.)")
+        return [outcome for outcome in outcomes if outcome]
+
+    def _typed(self, output: RunOutput) -> Any:
+        _instantiate(self, output)
+        return output
+
+
+def _same_text(a: object, b: object) -> bool:
+    return isinstance(a, str) and isinstance(b, str) and a == b
+
+
+def _instantiate(member: Member | None, output: RunOutput) -> None:
+    """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
+    if isinstance(member, Configured) and member.output_schema and output.content is not None:
+        with suppress(ValidationError):
+            output.content = Form.of(member.output_schema).instance(output.content)
+    if isinstance(member, Organised) and isinstance(output, TeamRunOutput):
+        members = {member_name(each): each for each in member.members}
+        for response in output.member_responses:
+            _instantiate(members.get(response.name), response)
+
+
+def _warn_of_failures(output: RunOutput) -> None:
+    # Quoted, since the text may be a model's, and the log may be a terminal.
+    if output.status in (RunStatus.error, RunStatus.stopped):
+        logger.warning("Run %s of %s ended with %s: %r", output.run_id, output.name, output.stop_reason, output.error)
+    elif isinstance(output, TeamRunOutput) and output.status is RunStatus.completed:
+        for member in output.member_responses:
+            if member.error is not None and member.parent_run_id == output.run_id:
+                logger.warning("%s failed in run %s: %r", member.name, output.run_id, member.error)

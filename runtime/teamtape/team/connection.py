@@ -1,0 +1,133 @@
+"""This process's one connection to its actors."""
+
+import asyncio
+import atexit
+import os
+import shutil
+import tempfile
+import threading
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from teamtape.blocking import wait
+from teamtape.engine.client import Client
+from teamtape.engine.keeper.keeper import Keeper
+from teamtape.engine.platform import Runtime, Settings
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.mail import KeeperRequest
+from teamtape.schema.names import refuse_unknown
+from teamtape.stores.db import SqliteDb
+from teamtape.tools import call_user
+
+_lock = threading.RLock()
+_clients: dict[int, Client] = {}
+_starting: dict[int, "asyncio.Future[Client]"] = {}
+
+
+def connect(address: str | None = None, **settings: Any) -> None:
+    """Choose where runs happen. Without this call, the first run does `connect()`.
+
+    It uses the Ray that this process has initialised, or else the one at `address` or `RAY_ADDRESS`, or else starts
+    one on loopback.
+
+    - `inline=True` runs the same engine in this process, without Ray, for debuggers and unit tests.
+    - `max_member_actors` (8): members get an actor each up to this many, and then share them.
+    - `max_in_flight` (10,000) runs are under way at once. `max_queued` (100,000) more wait, and any beyond that
+      raise `OverloadedError`.
+    """
+    refuse_unknown("connect", settings, [each.name for each in fields(Settings)])
+    wanted = Settings(address=address, **settings)
+    for name, least in (("max_member_actors", 1), ("max_in_flight", 1), ("max_queued", 0)):
+        if not isinstance(value := getattr(wanted, name), int) or value < least:
+            raise ConfigurationError(f"{name}={value!r} must be a whole number, {least} or more.")
+    if wanted.inline and address:
+        raise ConfigurationError("connect() takes an address or inline=True, not both.")
+    with _lock:
+        if (client := _connected()) and client.settings != wanted and client.calls:
+            raise ConfigurationError("Runs are under way with other settings. Call connect() before the first run.")
+        if client is None or client.settings != wanted:
+            disconnect()
+            _open(wanted)
+
+
+def disconnect() -> None:
+    """Close resources, end the actors, and stop Ray if teamtape started it. This also happens at exit."""
+    with _lock:
+        if client := _clients.pop(os.getpid(), None):
+            wait(client.close())
+            client.runtime.shut_down()
+
+
+def actor_processes() -> dict[str, int]:
+    """The actors that this process has started, each with its process id."""
+    client = _connected()
+    return wait(client.runtime.processes()) if client else {}
+
+
+def _connected() -> Client | None:
+    client = _clients.get(os.getpid())
+    return client if client and client.runtime.is_alive() else None
+
+
+def _open(settings: Settings) -> Client:
+    runtime: Runtime
+    if settings.inline:
+        from teamtape.engine.inline import InlineRuntime
+
+        runtime = InlineRuntime()
+    else:
+        from teamtape_actors.runtime import RayRuntime
+
+        runtime = RayRuntime(settings)
+    client = _clients[os.getpid()] = Client(runtime, settings)
+    # Registered anew, so that it runs before Ray's own shutdown.
+    atexit.unregister(disconnect)
+    atexit.register(disconnect)
+    return client
+
+
+def _connect_by_default() -> Client:
+    with _lock:
+        if client := _connected():
+            return client
+        disconnect()
+        return _open(Settings())
+
+
+async def current_client() -> Client:
+    if client := _connected():
+        return client
+    if (starting := _starting.get(os.getpid())) is None or starting.done():
+        starting = _starting[os.getpid()] = asyncio.ensure_future(call_user(_connect_by_default))
+    return await asyncio.shield(starting)
+
+
+async def ask_keeper(request: KeeperRequest) -> Any:
+    """Requests that need no owner need no Ray either: the database arbitrates between keepers."""
+    if client := _connected():
+        return await client.ask(request)
+    keeper = Keeper(request.db)
+    try:
+        return await keeper.handle(request)
+    finally:
+        await keeper.close()
+
+
+def temporary_db() -> SqliteDb:
+    with _lock:
+        return _temporary_db(os.getpid())
+
+
+@cache
+def _temporary_db(pid: int) -> SqliteDb:
+    folder = tempfile.mkdtemp(prefix="teamtape-")
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:
+            disconnect()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return SqliteDb(Path(folder) / "tape.db")

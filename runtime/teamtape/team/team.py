@@ -1,0 +1,47 @@
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from teamtape.protocols.registry import as_protocol
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.names import refuse_unknown
+from teamtape.schema.outputs import TeamRunOutput
+from teamtape.team.options import Options, check_type
+from teamtape.team.roster import Member, Organised, member_name
+from teamtape.team.runnable import Runnable
+
+_OWN_KEYWORDS = ("members", "protocol", "mode", "allowed_protocols", "reviewer", "require_reviewer_approval")
+
+
+class Team(Runnable[TeamRunOutput], Organised):
+    """Members that produce, and a protocol that organises them. Building one starts no process."""
+
+    def __init__(
+        self,
+        members: Sequence[Member] = (),
+        *,
+        protocol: Any = None,
+        mode: str | None = None,
+        allowed_protocols: Mapping[str, Any] | Sequence[str] | None = None,
+        reviewer: str | Member | None = None,
+        require_reviewer_approval: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        refuse_unknown("Team", options, [*_OWN_KEYWORDS, *Options.__annotations__])
+        check_type("members", members, list | tuple, "a list of agents, teams and functions")
+        check_type("allowed_protocols", allowed_protocols, Mapping | list | tuple, "a dict from names to protocols")
+        check_type("require_reviewer_approval", require_reviewer_approval, bool, "True or False")
+        if protocol is not None and mode is not None:
+            raise ConfigurationError("mode is agno's word for protocol. Pass one of them.")
+        super().__init__("team", **options)
+        self.members = list(members)
+        self.protocol = as_protocol(protocol or mode or "coordinate")
+        allowed = allowed_protocols or {}
+        named = allowed if isinstance(allowed, Mapping) else {name: name for name in allowed}
+        self.allowed_protocols = {name: as_protocol(each) for name, each in named.items()}
+        self.reviewer = reviewer if reviewer is None or isinstance(reviewer, str) else member_name(reviewer)
+        self.require_reviewer_approval = require_reviewer_approval
+        # A team without a model may yet become a member of one that has, so that is checked at its first run.
+        roster = self.roster(has_model=True)
+        for each in (self.protocol, *self.allowed_protocols.values()):
+            if check := getattr(each, "check", None):
+                check(roster)

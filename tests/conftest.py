@@ -1,0 +1,72 @@
+import os
+
+import pytest
+
+import teamtape
+from support import Ledger
+from teamtape import SqliteDb
+from teamtape.testing import ModelServer
+
+# Skips that say nothing about the machine. Any other skip fails a run with --no-skips.
+EXCUSED_SKIPS = ("shared data:", "local model: not downloadable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped for a missing program")
+
+
+def pytest_collection_modifyitems(items):
+    """Ray takes seconds to start, so the tests that share it run together."""
+    items.sort(key=lambda item: item.get_closest_marker("ray") is not None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if not reason.startswith(EXCUSED_SKIPS):
+            report.outcome, report.longrepr = "failed", f"Skipped, which --no-skips forbids: {reason}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment():
+    """No test reaches a real provider or a running cluster, whatever the shell has set."""
+    for name in [name for name in os.environ if name.startswith(("OPENAI_", "AZURE_OPENAI_")) or name == "RAY_ADDRESS"]:
+        del os.environ[name]
+    yield
+    teamtape.disconnect()
+
+
+@pytest.fixture(params=["inline", pytest.param("ray", marks=pytest.mark.ray)])
+def runtime(request):
+    """Runs the test on both runtimes."""
+    teamtape.connect(inline=request.param == "inline")
+    return request.param
+
+
+@pytest.fixture
+def inline():
+    teamtape.connect(inline=True)
+
+
+@pytest.fixture(params=[pytest.param("ray", marks=pytest.mark.ray)])
+def on_ray():
+    teamtape.connect()
+
+
+@pytest.fixture
+def db(tmp_path):
+    return SqliteDb(db_file=tmp_path / "tape.db")
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger")

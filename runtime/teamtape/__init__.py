@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from teamtape.agent import Agent
+    from teamtape.evaluation import aevaluate, compare, evaluate, load_evaluation
     from teamtape.models import AzureOpenAI, Model, OpenAIChat, OpenAIResponses, Prices
+    from teamtape.protocols import Hierarchical, Retry, Sequential
     from teamtape.schema.chat import Image, Message
     from teamtape.schema.errors import (
         ClusterError,
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
     from teamtape.schema.limits import Limits
     from teamtape.schema.outputs import Requirement, RunInput, RunOutput, TeamRunOutput
     from teamtape.schema.steps import Brief, Decision, Verdict
-    from teamtape.stores.db import SqliteDb
+    from teamtape.stores.db import PostgresDb, SqliteDb
     from teamtape.team.connection import actor_processes, connect, disconnect
     from teamtape.team.team import Team
     from teamtape.tools import MCPTools, OutcomeUnknown, Resource, RunContext, tool
@@ -42,7 +44,9 @@ _HOMES = {
     "schema.limits": "Limits",
     "schema.outputs": "Requirement RunInput RunOutput TeamRunOutput",
     "schema.steps": "Brief Decision Verdict",
-    "stores.db": "SqliteDb",
+    "stores.db": "PostgresDb SqliteDb",
+    "evaluation": "aevaluate compare evaluate load_evaluation",
+    "protocols": "Hierarchical Retry Sequential",
     "team.connection": "actor_processes connect disconnect",
     "team.team": "Team",
     "tools": "MCPTools OutcomeUnknown Resource RunContext tool",
@@ -55,6 +59,7 @@ __all__ = [
     "ClusterError",
     "ConfigurationError",
     "Decision",
+    "Hierarchical",
     "Image",
     "InputCheckError",
     "Limits",
@@ -67,9 +72,11 @@ __all__ = [
     "OutcomeUnknown",
     "OutputCheckError",
     "OverloadedError",
+    "PostgresDb",
     "Prices",
     "Requirement",
     "Resource",
+    "Retry",
     "RunContext",
     "RunFailedError",
     "RunInput",
@@ -77,6 +84,7 @@ __all__ = [
     "RunNotFoundError",
     "RunOutput",
     "RunStatus",
+    "Sequential",
     "SessionNotFoundError",
     "SqliteDb",
     "StopRun",
@@ -86,8 +94,12 @@ __all__ = [
     "TeamtapeError",
     "Verdict",
     "actor_processes",
+    "aevaluate",
+    "compare",
     "connect",
     "disconnect",
+    "evaluate",
+    "load_evaluation",
     "tool",
 ]
 

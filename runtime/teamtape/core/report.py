@@ -102,6 +102,7 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
         "content": ended.output if ended and answered else None,
         "partial": None if answered else _partial(run, steps, members),
         "error": ended.error if ended else None,
+        "fatal": ended.fatal if ended else False,
         "messages": transcript.messages(run),
         "steps": _with_stops(run, steps),
         "rounds": run.round,

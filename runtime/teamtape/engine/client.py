@@ -39,6 +39,7 @@ class Call:
     lineup: Lineup
     db: Location
     order: Order
+    command: str = field(default_factory=lambda: secrets.token_hex(6))
     dependencies: Mapping[str, Any] = field(default_factory=dict)
     model: Model | None = None
     only: frozenset[str] | None = None
@@ -81,7 +82,7 @@ class Client:
                 scope=scope,
                 seat=seat,
                 model=self.runtime.pack(model) if call.model else None,
-                command=secrets.token_hex(6),
+                command=call.command,
                 order=order,
                 acknowledge=call.acknowledge,
             )

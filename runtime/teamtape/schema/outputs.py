@@ -104,6 +104,8 @@ class RunOutput(Output):
     content: Json = None
     partial: Json = None
     error: str | None = None
+    fatal: bool = False
+    """In an evaluation: a model failed in a way that needs a person, such as a bad key or a spent quota."""
     messages: list[Message] = Field(default_factory=list)
     steps: list[Step] = Field(default_factory=list)
     rounds: int = 1

@@ -26,6 +26,7 @@ from teamtape.team import orders
 from teamtape.team.connection import current_client
 from teamtape.team.lineup import Inherited, check_prices, lineup_of, stamp
 from teamtape.team.listening import detach
+from teamtape.team.observers import notify
 from teamtape.team.options import Configured
 from teamtape.team.roster import Member, Organised, member_name
 
@@ -116,7 +117,8 @@ class Caller(Configured):
             call.stream, call.on_note = True, on_note
         if (bundle := await (await current_client()).carry_out(call)) is None:
             return None
-        output = self._typed(output_of(Library(bundle)))
+        notify(library := Library(bundle), call.command)
+        output = self._typed(output_of(library))
         if warn:
             _warn_of_failures(output)
         return output

@@ -3,11 +3,13 @@
 from typing import Any
 
 from teamtape.protocols.coordinate import Coordinate
+from teamtape.protocols.hierarchical import Hierarchical
 from teamtape.protocols.interface import Protocol
+from teamtape.protocols.sequential import Sequential
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import nearest
 
-BUILT_IN: dict[str, type[Protocol]] = {kind.name: kind for kind in (Coordinate,)}
+BUILT_IN: dict[str, type[Protocol]] = {kind.name: kind for kind in (Coordinate, Sequential, Hierarchical)}
 
 
 def as_protocol(given: Any) -> Any:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from teamtape.evaluation.judge import judge
+from teamtape.evaluation.judging import judge
 from teamtape.evaluation.scorers import check_scorer, contains, exact_match, number, regex, score
 from teamtape.models.base import Model
 from teamtape.schema.chat import Message, ModelReply

@@ -1,0 +1,167 @@
+"""One pass over an evaluation: run each item that has no answer, and score it."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from teamtape.engine.client import Lineup
+from teamtape.evaluation.options import CONCURRENCY, BatchOptions, budget_of, chosen_limits, whole_number
+from teamtape.evaluation.progress import Progress, Watcher, shown
+from teamtape.evaluation.scorers import Scorer
+from teamtape.evaluation.scoring import score_from_tape, score_item
+from teamtape.evaluation.wording import caveats
+from teamtape.evaluation.workers import pages_of, work_through
+from teamtape.models.base import Model
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.events import Resolution, RunStatus
+from teamtape.schema.orders import Branch, GoOn, Order, Start
+from teamtape.schema.outputs import RunOutput, TeamRunOutput
+from teamtape.stores import evaluations
+from teamtape.stores.evaluation_records import BUDGET, FATAL, NO_SOURCE, PAUSED, EvaluationInfo, Item
+from teamtape.team.connection import current_client
+from teamtape.team.lineup import check_prices
+from teamtape.team.runnable import Runnable
+from teamtape.tools import call_user, to_json
+
+logger = logging.getLogger("teamtape")
+
+Earlier = tuple[str, str, str | None]
+"""The same item in the evaluation that this one draws on: its run's id, its session's id, and why it failed."""
+_RETRY = Resolution(decision="confirmed", note="The evaluation has on_unknown_outcome='retry'.")
+
+
+@dataclass(kw_only=True)
+class Task:
+    """What a pass does for each item."""
+
+    team: Runnable[Any]
+    lineup: Lineup
+    scorers: Mapping[str, Scorer]
+    order: Callable[[Item, Earlier | None, dict[str, Any]], Start | Branch | None]
+    """Given the fields that all orders share. None if there is nothing to do it from."""
+    dependencies: Callable[[Item], Mapping[str, Any]] | None = None
+    earlier_key: str | None = None
+    model: Model | None = None
+    retry_unknown: bool = False
+
+
+class Batch:
+    def __init__(self, task: Task, options: BatchOptions) -> None:
+        self._task, self._db = task, task.team.db
+        self._concurrency = whole_number("concurrency", options.get("concurrency", CONCURRENCY))
+        self._budget, self.limits = budget_of(options), chosen_limits("limits", options.get("limits"))
+        self._retry_failed, self._show = options.get("retry_failed", False), options.get("progress")
+        if not (self._show is None or isinstance(self._show, bool) or callable(self._show)):
+            raise ConfigurationError(f"progress={self._show!r} must be True, False or a function.")
+        if "max_cost" in self._budget | self.limits:
+            check_prices(task.lineup, task.model)
+        self._halted: str | None = None
+
+    async def run(self, name: str, resumed: bool) -> EvaluationInfo:
+        info = await self._read(name)
+        if resumed:
+            await score_from_tape(self._db, info.key, self._task.scorers, self._task.team._typed, self._concurrency)
+        if info.failed:
+            await current_client()  # Starting Ray is no part of the rate.
+            with shown(progress := Progress.of(info), self._show) as watcher:
+                await self._work_through(info, resumed, progress, watcher)
+            await evaluations.set_halted(self._db, info.key, self._halted)
+        info = await self._read(name)
+        warn_about(info)
+        return info
+
+    async def _read(self, name: str) -> EvaluationInfo:
+        info = await evaluations.read_evaluation(self._db, name)
+        assert info is not None
+        return info
+
+    async def _work_through(self, info: EvaluationInfo, resumed: bool, progress: Progress, watcher: Watcher) -> None:
+        async def work(job: tuple[Item, Start | Branch | None]) -> Item:
+            before, order = job
+            if order is None:
+                item = before.model_copy(update={"cause": NO_SOURCE, "error": "Its source has no answer."})
+            else:
+                item = await self._outcome(before, order, resumed)
+            progress.replace(before, item)
+            watcher(progress)
+            return item
+
+        await work_through(self._db, info.key, self._jobs(info), work, self._concurrency)
+
+    async def _jobs(self, info: EvaluationInfo) -> AsyncIterator[tuple[Item, Start | Branch | None]]:
+        task = self._task
+        shared = {"batch": info.name, "batch_limits": self._budget, "limits": self.limits}
+        async for page in pages_of(self._db, info.key, "failed"):
+            earlier = {}
+            if task.earlier_key:
+                earlier = await evaluations.read_runs_of(self._db, task.earlier_key, (item.id for item in page))
+            for item in page:
+                if self._halted:
+                    return
+                # The same in every process, so that a later pass joins this run and does not start another.
+                run_id = f"eval-{info.key}-{item.position:06}-{item.repeat}"
+                yield item, task.order(item, earlier.get((item.id, item.repeat)), shared | {"run_id": run_id})
+
+    async def _outcome(self, before: Item, order: Start | Branch, resumed: bool) -> Item:
+        task = self._task
+        dependencies = await call_user(task.dependencies, before) if task.dependencies else None
+        run = await self._send(order, dependencies)
+        if resumed and not self._halted and (again := self._going_on(order, run)):
+            run = await self._send(again, dependencies)
+        item = before.model_copy(update=_outcome_of(run))
+        if item.cause in (BUDGET, FATAL):
+            self._halted = self._halted or run.error
+        return item if item.cause else await score_item(item, run, task.scorers)
+
+    async def _send(self, order: Order, dependencies: Mapping[str, Any] | None) -> RunOutput:
+        task = self._task
+        call = task.team._call(order, task.lineup, dependencies, task.model)
+        call.cancel_if_left = False
+        run: RunOutput = await task.team._carry_out(call, warn=False)
+        return run
+
+    def _going_on(self, order: Start | Branch, run: RunOutput) -> GoOn | None:
+        """A repeated order returns an ended run as it is. This restarts those that should not stay ended."""
+        cause = _cause_of(run)
+        unknown = [each for each in run.requirements if each.kind == "unknown_outcome" and self._task.retry_unknown]
+        settled = run.is_paused and not run.requirements
+        if not (cause in (BUDGET, FATAL) or unknown or settled or (cause == "error" and self._retry_failed)):
+            return None
+        return GoOn(
+            order="go_on",
+            **order.model_dump(include={"run_id", "session_id", "limits", "batch", "batch_limits", "model"}),
+            resolutions={each.id: _RETRY for each in unknown},
+        )
+
+
+def _cause_of(run: RunOutput) -> str | None:
+    if run.status in (RunStatus.completed, RunStatus.regenerated):
+        return None
+    if run.fatal:
+        return FATAL
+    if run.status is RunStatus.stopped and f"the batch's {run.stop_reason}=" in (run.error or ""):
+        return BUDGET
+    return PAUSED if run.is_paused else run.stop_reason or "error"
+
+
+def _outcome_of(run: RunOutput) -> dict[str, Any]:
+    members = [*run.member_responses, *run.supervisor_responses] if isinstance(run, TeamRunOutput) else []
+    waits = "; ".join(f"{each.tool_name} waits for a person ({each.kind})" for each in run.requirements)
+    return {
+        "run_id": run.run_id,
+        "session_id": run.session_id,
+        "status": RunStatus.completed if run.status is RunStatus.regenerated else run.status,
+        "cause": _cause_of(run),
+        "error": run.error or waits or None,
+        "content": to_json(run.content),
+        "metrics": run.metrics,
+        "reused_members": sorted({member.name for member in members if member.parent_run_id != run.run_id}),
+    }
+
+
+def warn_about(info: EvaluationInfo) -> None:
+    if failed := info.failed - info.unfinished:
+        logger.warning("In %s, %d of %d items have no answer: %s", info.name, failed, info.total, info.failures)
+    for caveat in caveats(info):
+        logger.warning("%s", caveat)

@@ -1,0 +1,162 @@
+"""A data set, read through once and checked before anything is spent on it."""
+
+import json
+import pickle
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from teamtape.evaluation.rows import DatasetError, Row, column_key
+from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.names import check_id
+from teamtape.schema.sizes import MAX_INPUT_CHARS
+from teamtape.stores.evaluation_records import Case
+from teamtape.tools import to_json
+
+Column = str | Callable[[Any], Any]
+"""A column's name, or a function of the row."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    input: Column
+    target: Column | None = None
+    id: Column | None = None
+    session_state: Column | None = None
+    dependencies: Column | None = None
+
+    def __post_init__(self) -> None:
+        for role, column in vars(self).items():
+            if not (isinstance(column, str) or callable(column) or (column is None and role != "input")):
+                raise ConfigurationError(
+                    f"{role} must be a column's name or a function of the row, and is a {type(column).__name__}."
+                )
+
+    def named(self) -> list[str]:
+        return [column for column in vars(self).values() if isinstance(column, str)]
+
+
+def value_in(row: Row, role: str, column: Column | None) -> Any:
+    if column is None or isinstance(column, str):
+        return None if column is None else row[column]
+    try:
+        return column(row)
+    except DatasetError:
+        raise
+    except Exception as error:
+        raise DatasetError(f"{row.where}: the function for {role} raised {type(error).__name__}: {error}") from error
+
+
+def mapping_in(row: Row, role: str, column: Column | None) -> dict[str, Any]:
+    """A table's cell can hold a mapping only as JSON."""
+    value = value_in(row, role, column)
+    if isinstance(value, str):
+        try:
+            value = json.loads(value) if value.strip() else None
+        except (ValueError, RecursionError):
+            raise DatasetError(f"{row.where}: {role} must be a dict or a JSON object, and is other text.") from None
+    if value is not None and not isinstance(value, Mapping):
+        raise DatasetError(f"{row.where}: {role} must be a dict, and is a {type(value).__name__}.")
+    return dict(value or {})
+
+
+class Cases:
+    """The rows wait in a temporary file, so that memory stays flat and an iterator needs only one reading."""
+
+    def __init__(self) -> None:
+        # One thread fills it and another reads it, but never at once.
+        self._file = sqlite3.connect("", check_same_thread=False)
+        self._file.execute("CREATE TABLE cases (id UNIQUE, input, target, state, data, content, place, original)")
+        self._file.execute("CREATE INDEX by_content ON cases (content)")
+        self._unpicklable: dict[str, Row] = {}
+        self.count = 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, rows: Iterable[Row], columns: Columns) -> None:
+        for row in rows:
+            data = _storable(row, columns)
+            content = digest(sorted((column_key(name), digest(value)) for name, value in data.items()))
+            id = self._id_by_content(content) if columns.id is None else _given_id(row, columns.id)
+            target = to_json(value_in(row, "target", columns.target))
+            state = _sized(row, "session_state", to_json(mapping_in(row, "session_state", columns.session_state)))
+            if isinstance(columns.dependencies, str):
+                mapping_in(row, "dependencies", columns.dependencies)
+            case = Case(id, *map(stored_text, (_input(row, columns.input), target, state, data)))
+            self.add(case, content, row.where, self._pickled(id, row) if columns.dependencies else None)
+
+    def add(self, case: Case, content: str = "", place: str = "", original: bytes | None = None) -> None:
+        try:
+            self._file.execute("INSERT INTO cases VALUES (?,?,?,?,?,?,?,?)", (*case, content, place, original))
+        except sqlite3.IntegrityError:
+            raise DatasetError(f"{place}: the id {case.id!r} is used twice. See {self.place(case.id)}.") from None
+        self.count += 1
+
+    def _id_by_content(self, content: str) -> str:
+        """Equal rows are told apart by their order."""
+        latest = "SELECT id FROM cases WHERE content = ? ORDER BY rowid DESC LIMIT 1"
+        if before := self._file.execute(latest, (content,)).fetchone():
+            return f"{content}-{int(before[0].partition('-')[2] or 1) + 1}"
+        return content
+
+    def _pickled(self, id: str, row: Row) -> bytes | None:
+        try:
+            return pickle.dumps(row)
+        except Exception:
+            self._unpicklable[id] = row
+            return None
+
+    def original(self, id: str) -> Row:
+        """The row as it was given. It is kept only where dependencies are taken from it."""
+        [pickled] = self._file.execute("SELECT original FROM cases WHERE id = ?", (id,)).fetchone()
+        row: Row = self._unpicklable[id] if pickled is None else pickle.loads(pickled)
+        return row
+
+    def find(self, id: str) -> Case | None:
+        found = self._file.execute("SELECT id, input, target, state, data FROM cases WHERE id = ?", (id,)).fetchone()
+        return Case(*found) if found else None
+
+    def place(self, id: str) -> str:
+        return str(self._file.execute("SELECT place FROM cases WHERE id = ?", (id,)).fetchone()[0])
+
+    def pages(self, size: int) -> Iterator[list[Case]]:
+        cursor = self._file.execute("SELECT id, input, target, state, data FROM cases ORDER BY rowid")
+        while page := cursor.fetchmany(size):
+            yield [Case(*values) for values in page]
+
+
+def stored_text(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _storable(row: Row, columns: Columns) -> dict[str, Json]:
+    """Dependencies may be secrets, so their column is left out."""
+    hidden = column_key(columns.dependencies) if isinstance(columns.dependencies, str) else None
+    data: dict[str, Json] = to_json({name: row[name] for name in row if column_key(name) != hidden})
+    return data
+
+
+def _given_id(row: Row, column: Column) -> str:
+    value = to_json(value_in(row, "id", column))
+    id = "" if value is None else as_text(value).strip()
+    try:
+        check_id(id=id)
+    except ConfigurationError as error:
+        raise DatasetError(f"{row.where}: {error}") from None
+    return id
+
+
+def _input(row: Row, column: Column) -> Json:
+    value = to_json(value_in(row, "input", column))
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise DatasetError(f"{row.where}: the input is empty.")
+    return _sized(row, "input", value)
+
+
+def _sized(row: Row, role: str, value: Json) -> Json:
+    if (size := len(as_text(value))) > MAX_INPUT_CHARS:
+        raise DatasetError(f"{row.where}: the {role} has {size:,} characters, and the limit is {MAX_INPUT_CHARS:,}.")
+    return value

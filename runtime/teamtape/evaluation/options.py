@@ -1,0 +1,42 @@
+"""The keywords that running and regenerating an evaluation share. Wrong ones raise before anything is stored."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from teamtape.evaluation.progress import Watcher
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.limits import Caps, Limits
+
+CONCURRENCY = 50
+_BUDGETS = ("max_model_calls", "max_tool_calls", "max_tokens", "max_cost")
+
+
+class BatchOptions(TypedDict, total=False):
+    """docs/evaluation.md explains each."""
+
+    concurrency: int
+    budget: Limits | Mapping[str, Any] | None
+    limits: Limits | Mapping[str, Any] | None
+    progress: bool | Watcher | None
+    retry_failed: bool
+    accept_changes: bool
+
+
+def whole_number(name: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise ConfigurationError(f"{name}={value!r} must be a whole number, 1 or more.")
+    return value
+
+
+def chosen_limits(name: str, given: Limits | Mapping[str, Any] | None) -> Caps:
+    if given is not None and not isinstance(given, Limits | Mapping):
+        raise ConfigurationError(f"{name} must be Limits(...) or a dict, such as {{'max_cost': 5}}, and is {given!r}.")
+    limits = given if isinstance(given, Limits) else Limits(**(given or {}))
+    return {limit: cap for limit, cap in limits.chosen().items() if cap is not None}
+
+
+def budget_of(options: BatchOptions) -> Caps:
+    caps = chosen_limits("budget", options.get("budget"))
+    if others := [name for name in caps if name not in _BUDGETS]:
+        raise ConfigurationError(f"A budget takes {', '.join(_BUDGETS)}. {others[0]} is for each run: use limits=.")
+    return caps

@@ -1,0 +1,215 @@
+"""An evaluation as its caller holds it. Reading one needs neither the engine nor Ray."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+
+from teamtape.blocking import at_home, blocking, each, wait
+from teamtape.evaluation.options import CONCURRENCY, BatchOptions, whole_number
+from teamtape.evaluation.wording import report
+from teamtape.evaluation.workers import pages_of
+from teamtape.schema.errors import ConfigurationError, TeamtapeError
+from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.outputs import Metrics, RunOutput
+from teamtape.stores import evaluations
+from teamtape.stores.db import Db
+from teamtape.stores.evaluation_records import EvaluationInfo, Item, Score
+
+if TYPE_CHECKING:
+    from teamtape.evaluation.scorers import Scorer
+    from teamtape.evaluation.scoring import Scorers
+    from teamtape.models.base import Model
+    from teamtape.team.runnable import Runnable
+
+
+class EvaluationNotFoundError(TeamtapeError, LookupError):
+    """The database has no evaluation of that name."""
+
+
+@dataclass(frozen=True)
+class Makings:
+    """The code behind an evaluation. It is never stored, so a loaded evaluation has none."""
+
+    team: "Runnable[Any] | None" = None
+    scorers: "dict[str, Scorer] | None" = None
+    dependencies: Callable[[Any], Any] | None = None
+
+
+class Items(Sequence[Item]):
+    """An evaluation's items, in the order of its rows. They are read from the database as they are needed."""
+
+    def __init__(self, db: Db, info: EvaluationInfo) -> None:
+        self._db, self._info = db, info
+
+    def __len__(self) -> int:
+        return self._info.total
+
+    def __iter__(self) -> Iterator[Item]:
+        for page in each(pages_of(self._db, self._info.key, "all")):
+            yield from page
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if not isinstance(index, slice):
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"{self._info.name} has {len(self):,} items, so there is none at {index}.")
+            return self[index : index + 1 or None][0]
+        if not (wanted := range(len(self))[index]):
+            return []
+        first, last = sorted((wanted[0], wanted[-1]))
+        found = wait(evaluations.read_items(self._db, self._info.key, offset=first, limit=last - first + 1))
+        return found[:: wanted.step]
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} items of {self._info.name!r}>"
+
+
+class Evaluation:
+    """A team's scores and spend on a data set, as they stood when it was returned or loaded. Print it for a report."""
+
+    def __init__(self, db: Db, info: EvaluationInfo, makings: Makings | None = None) -> None:
+        self.db, self.info = db, info
+        self._makings = makings or Makings()
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        return self.info.scores
+
+    @property
+    def total(self) -> int:
+        """The number of items: rows times repeats."""
+        return self.info.total
+
+    @property
+    def failed(self) -> int:
+        """The number of items without an answer. Each counts as wrong."""
+        return self.info.failed
+
+    @property
+    def failures(self) -> dict[str, int]:
+        """The same, by cause."""
+        return self.info.failures
+
+    @property
+    def complete(self) -> bool:
+        """False while the same call again would run more."""
+        return not self.info.unfinished
+
+    @property
+    def halted(self) -> str | None:
+        """Why it gave up early: its budget, or a model that needs a person, as after a spent quota."""
+        return self.info.halted
+
+    @property
+    def metrics(self) -> Metrics:
+        """What its runs spent. `metrics.reused` is what they saved."""
+        return self.info.metrics
+
+    @property
+    def items(self) -> Items:
+        return Items(self.db, self.info)
+
+    def __str__(self) -> str:
+        return report(self.info)
+
+    def __repr__(self) -> str:
+        scores = "".join(f", {name} {score}" for name, score in self.scores.items())
+        return f"<Evaluation {self.name!r}: {self.total:,} items, {self.failed:,} failed{scores}>"
+
+    def get_run(self, item: Item) -> RunOutput | None:
+        """The item's run with its transcript and its members' runs, or None if it has none."""
+        run = self.db.get_run(item.run_id, session_id=item.session_id) if item.run_id else None
+        return self._makings.team._typed(run) if run and self._makings.team else run
+
+    async def arescore(self, scorers: "Scorers", *, concurrency: int = CONCURRENCY) -> Self:
+        """Score the recorded answers again, with no team call. Scores under other names stay."""
+        from teamtape.evaluation.scoring import by_name, fingerprints, score_from_tape
+
+        named, team, key = by_name(scorers), self._makings.team, self.info.key
+        whole_number("concurrency", concurrency)
+        await evaluations.revise(self.db, key, scorers=fingerprints(named), afresh=True)
+        await at_home(score_from_tape(self.db, key, named, team._typed if team else None, concurrency))
+        self.info = await info_or_raise(self.db, self.name)
+        self._makings = replace(self._makings, scorers=(self._makings.scorers or {}) | named)
+        return self
+
+    async def aregenerate(
+        self,
+        *,
+        name: str,
+        additional_instructions: str | None = None,
+        model: "Model | None" = None,
+        ids: Iterable[Any] | None = None,
+        team: "Runnable[Any] | None" = None,
+        scorers: "Scorers | None" = None,
+        dependencies: Callable[[Any], Any] | None = None,
+        **options: Unpack[BatchOptions],
+    ) -> "Evaluation":
+        """A new evaluation in which only the summaries are redone: one model call an item. This one is unchanged.
+
+        `team`, `scorers` and `dependencies` default to those that made this one, in the process that did.
+        """
+        from teamtape.evaluation.regeneration import Rewrite, regenerate
+        from teamtape.evaluation.scoring import by_name
+
+        own = ["name", "additional_instructions", "model", "ids", "team", "scorers", "dependencies"]
+        refuse_unknown("regenerate", options, [*own, *BatchOptions.__annotations__])
+        held = self._makings
+        named = held.scorers if scorers is None else by_name(scorers)
+        makings = Makings(team or held.team, named, dependencies or held.dependencies)
+        return await at_home(regenerate(self, name, Rewrite(additional_instructions, model), ids, makings, options))
+
+    rescore = blocking(arescore)
+    regenerate = blocking(aregenerate)
+
+    def export(self, path: str | os.PathLike[str]) -> int:
+        """Write a line for each item, to a `.jsonl` or a `.csv` file. Returns how many."""
+        from teamtape.evaluation.export import write_csv, write_jsonl
+
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".jsonl", ".csv"):
+            raise ConfigurationError(f"{os.fspath(path)!r} must end in .jsonl or .csv, which chooses the format.")
+        records = map(self._record, self.items)
+        if suffix == ".jsonl":
+            return write_jsonl(path, records)
+        return write_csv(path, map(self._flat, records), list(self._flat(self._record(self.items[0]))))
+
+    def _record(self, item: Item) -> dict[str, Any]:
+        scores = {name: 0.0 if item.cause else item.scores.get(name) for name in self.scores}
+        return item.model_dump(mode="json") | {"scores": scores}
+
+    def _flat(self, record: dict[str, Any]) -> dict[str, Any]:
+        metrics, spend = record["metrics"], ("model_calls", "total_tokens", "cost", "duration")
+        return {
+            **{name: record[name] for name in ("id", "repeat", "input", "target", "content")},
+            **{f"score:{name}": value for name, value in record["scores"].items()},
+            **{name: record[name] for name in ("status", "cause", "error")},
+            "scorer_errors": record["scorer_errors"] or None,
+            **{name: metrics[name] for name in spend},
+            **{f"reused_{name}": metrics["reused"][name] for name in spend},
+            **{name: record[name] for name in ("run_id", "session_id", "row")},
+        }
+
+
+async def info_or_raise(db: Db, name: str) -> EvaluationInfo:
+    if info := await evaluations.read_evaluation(db, name):
+        return info
+    advice = nearest(name, await evaluations.read_names(db))
+    raise EvaluationNotFoundError(f"There is no evaluation {name!r} in {db!r}. {advice}")
+
+
+def load_evaluation(name: str, db: Db, *, team: "Runnable[Any] | None" = None) -> Evaluation:
+    """Open a stored evaluation, finished or not. With `team`, scorers get structured answers as instances."""
+    check_id(name="" if name is None else name)
+    if not isinstance(db, Db):
+        raise ConfigurationError(f"db must be a database, such as SqliteDb(db_file=...), and is {db!r}.")
+    return Evaluation(db, wait(info_or_raise(db, name)), Makings(team))

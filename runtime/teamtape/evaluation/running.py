@@ -1,0 +1,191 @@
+"""`evaluate`: from its arguments to a finished evaluation."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from typing import Any, Literal, Unpack
+
+from teamtape.blocking import at_home, blocking
+from teamtape.engine.client import Lineup
+from teamtape.evaluation.batch import Batch, Earlier, Task
+from teamtape.evaluation.cases import Cases, Column, Columns, mapping_in
+from teamtape.evaluation.datasets import Dataset, read_rows
+from teamtape.evaluation.definition import parts_of
+from teamtape.evaluation.enrolment import Proposal, enrol
+from teamtape.evaluation.options import BatchOptions, whole_number
+from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
+from teamtape.evaluation.scoring import Scorers, by_name, fingerprints
+from teamtape.protocols.registry import as_protocol
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.orders import Start
+from teamtape.stores.db import Db
+from teamtape.stores.evaluation_records import EvaluationInfo, Item
+from teamtape.team.lineup import everyone
+from teamtape.team.options import check_type
+from teamtape.team.runnable import Runnable
+from teamtape.team.team import Team
+from teamtape.tools import call_user
+
+
+class DatasetOptions(BatchOptions, total=False):
+    """The keywords of `evaluate` that hold for any protocol. docs/evaluation.md explains each."""
+
+    input: Column
+    target: Column | None
+    id: Column | None
+    session_state: Column | None
+    dependencies: Column | None
+    encoding: str | None
+    scorers: Scorers
+    repeats: int
+    db: Db | None
+    permissions: Iterable[str] | None
+    on_unknown_outcome: Literal["pause", "retry"] | None
+    reuse: Evaluation | str | None
+    force: Iterable[str] | str | None
+
+
+async def aevaluate(
+    team: Runnable[Any], dataset: Dataset, *, name: str, protocol: Any = None, **options: Unpack[DatasetOptions]
+) -> Evaluation:
+    """Run a team or agent on each row, and score the answers. The same call again finishes what is missing.
+
+    `dataset` is a path or an iterable of dicts. `input`, `target`, `id`, `session_state` and `dependencies` each
+    take a column's name or a function of the row. Ctrl-C interrupts the runs, and does not cancel them.
+    """
+    refuse_unknown("evaluate", options, ["name", "protocol", *DatasetOptions.__annotations__])
+    plan = Plan(team, name, protocol, options)
+    with closing(await read_cases(dataset, options)) as cases:
+        return await at_home(plan.carry_out(cases))
+
+
+evaluate = blocking(aevaluate)
+
+
+async def read_cases(dataset: Dataset, options: DatasetOptions) -> Cases:
+    given: Mapping[str, Any] = options
+    roles = ("target", "id", "session_state", "dependencies")
+    columns, cases = Columns(options.get("input", "input"), *map(given.get, roles)), Cases()
+    try:
+        await call_user(
+            cases.read, read_rows(dataset, columns=columns.named(), encoding=options.get("encoding")), columns
+        )
+    except BaseException:
+        cases.close()
+        raise
+    return cases
+
+
+class Plan:
+    """Checked arguments. Making one stores nothing."""
+
+    def __init__(self, team: Runnable[Any], name: str, protocol: Any, options: DatasetOptions) -> None:
+        check_id(name="" if name is None else name)
+        self._name, self._options = name, options
+        self._team, self._protocol = _variant(team, protocol, options.get("db"))
+        if (policy := options.get("on_unknown_outcome")) not in (None, "pause", "retry"):
+            raise ConfigurationError(f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.")
+        lineup = self._team._lineup(self._protocol, policy == "retry")
+        self._repeats = whole_number("repeats", options.get("repeats", 1))
+        self._permissions = _names("permissions", options.get("permissions"))
+        self._force = _names("force", options.get("force"))
+        _check_force(self._force, lineup, options)
+        scorers = by_name(options.get("scorers", ()))
+        self._task = Task(
+            team=self._team, lineup=lineup, scorers=scorers, order=self._order, retry_unknown=policy == "retry"
+        )
+        self._batch = Batch(self._task, options)
+
+    def _order(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Start:
+        return Start(
+            order="start",
+            session_id=shared["run_id"],
+            input=item.input,
+            state=item.session_state,
+            metadata={"evaluation": self._name, "item": item.id, "repeat": item.repeat},
+            protocol=self._protocol,
+            permissions=self._permissions,
+            reuse=earlier[0] if earlier else None,
+            force=self._force,
+            **shared,
+        )
+
+    async def carry_out(self, cases: Cases) -> Evaluation:
+        task, db, column = self._task, self._team.db, self._options.get("dependencies")
+        if column:
+            task.dependencies = lambda item: mapping_in(cases.original(item.id), "dependencies", column)
+        source = await self._source()
+        task.earlier_key = source.key if source else None
+        terms = {"limits": self._batch.limits, "permissions": self._permissions, "protocol": self._protocol}
+        proposal = Proposal(
+            name=self._name,
+            team=self._team.name,
+            parts=parts_of(task.lineup),
+            terms=terms | {"reuse": source and source.name, "force": self._force},
+            repeats=self._repeats,
+            scorers=fingerprints(task.scorers),
+            reused_from=source.name if source else None,
+            accept_changes=self._options.get("accept_changes", False),
+        )
+        _, resumed = await enrol(db, proposal, cases)
+        info = await self._batch.run(self._name, resumed)
+        return Evaluation(db, info, Makings(self._team, dict(task.scorers), column if callable(column) else None))
+
+    async def _source(self) -> EvaluationInfo | None:
+        if (reuse := self._options.get("reuse")) is None:
+            return None
+        check_type("reuse", reuse, Evaluation | str, "an evaluation, or its name")
+        if isinstance(reuse, Evaluation) and reuse.db._location.model_dump(include=_PLACE) != (
+            self._team.db._location.model_dump(include=_PLACE)
+        ):
+            raise ConfigurationError(
+                f"The evaluation {reuse.name!r} is in another database than this one would be. Pass db=reuse.db."
+            )
+        name = reuse if isinstance(reuse, str) else reuse.name
+        if name == self._name:
+            raise ConfigurationError(f"{name!r} cannot reuse itself. Give this evaluation a new name.")
+        return await info_or_raise(self._team.db, name)
+
+
+_PLACE = {"kind", "target", "table"}
+
+
+def snapshot(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
+    """A copy, whose definition is worked out afresh, and whose attributes can be set."""
+    if not isinstance(team, Runnable):
+        raise ConfigurationError(f"An evaluation needs a Team or an Agent, and this is a {type(team).__name__}.")
+    check_type("db", db, Db, "a database, such as SqliteDb(db_file=...)")
+    own = copy.copy(team)
+    own.db = db or team.db
+    return own
+
+
+def _variant(team: Runnable[Any], protocol: Any, db: Db | None) -> tuple[Runnable[Any], str | None]:
+    """The team to run, and the name of the allowed protocol that its runs choose."""
+    own = snapshot(team, db)
+    if protocol is None:
+        return own, None
+    if not isinstance(own, Team):
+        raise ConfigurationError(f"{own.name} is an agent, and only a team has a protocol.")
+    if isinstance(protocol, str) and protocol in own.allowed_protocols:
+        return own, protocol
+    own.protocol = as_protocol(protocol)
+    return own, None
+
+
+def _names(keyword: str, given: Iterable[str] | str | None) -> tuple[str, ...]:
+    check_type(keyword, given, Iterable, "a list of names")
+    names = [given] if isinstance(given, str) else list(given or ())
+    for name in names:
+        check_id(**{f"Each of {keyword}": "" if name is None else name})
+    return tuple(sorted(set(names)))
+
+
+def _check_force(force: tuple[str, ...], lineup: Lineup, options: DatasetOptions) -> None:
+    if force and options.get("reuse") is None:
+        raise ConfigurationError("force names the members that reuse= must run again, and there is no reuse=.")
+    known = [each.blueprint.name for each in everyone(lineup)]
+    for name in force:
+        if name not in known:
+            raise ConfigurationError(f"force names {name!r}, which is not in {known[0]}. {nearest(name, known)}")

@@ -1,0 +1,347 @@
+"""Evaluations' tables: the rows that were asked, what came of each item, and its scores.
+
+An item is one repeat of one row. Its run is on the tape; these tables hold what lists and statistics need.
+"""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Literal, TypeVar
+
+from teamtape.schema.codec import json_text
+from teamtape.schema.events import RunStatus
+from teamtape.schema.outputs import Metrics, Spend
+from teamtape.stores.db import Db
+from teamtape.stores.evaluation_records import UNFINISHED, Case, EvaluationInfo, Heading, Item, Score
+from teamtape.stores.sql import Connection, fetch_in
+from teamtape.stores.tapes import Tapes
+
+T = TypeVar("T")
+Which = Literal["all", "answered", "failed", "wrong"]
+
+_COUNTS = ("model_calls", "tool_calls", "input_tokens", "output_tokens", "estimated")
+_SPEND = (*_COUNTS, "cost", "duration")
+_METRICS = (*_SPEND, *(f"reused_{name}" for name in _SPEND))
+_OUTCOME = ("run_id", "session_id", "status", "cause", "error", "content", "reused_members", *_METRICS)
+
+# `evaluation` is an evaluation's key, and `position` a row's place in it. `cause` is NULL for an answered item.
+# `setup`, `scorers`, `input`, `target`, `state`, `data`, `content` and `reused_members` hold JSON.
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS {t}_evaluations (
+        name TEXT PRIMARY KEY, key TEXT NOT NULL, team TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
+        updated_at DOUBLE PRECISION NOT NULL, repeats BIGINT NOT NULL, regenerated_from TEXT, reused_from TEXT,
+        halted TEXT, setup TEXT NOT NULL, scorers TEXT NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS {t}_eval_rows (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, id TEXT NOT NULL, input TEXT NOT NULL,
+        target TEXT NOT NULL, state TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (evaluation, position))""",
+    "CREATE UNIQUE INDEX IF NOT EXISTS {t}_eval_rows_by_id ON {t}_eval_rows (evaluation, id)",
+    """CREATE TABLE IF NOT EXISTS {t}_eval_items (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, run_id TEXT, session_id TEXT,
+        status TEXT NOT NULL, cause TEXT, error TEXT, content TEXT, reused_members TEXT,
+        model_calls BIGINT, tool_calls BIGINT, input_tokens BIGINT, output_tokens BIGINT, estimated BIGINT,
+        cost DOUBLE PRECISION, duration DOUBLE PRECISION,
+        reused_model_calls BIGINT, reused_tool_calls BIGINT, reused_input_tokens BIGINT, reused_output_tokens BIGINT,
+        reused_estimated BIGINT, reused_cost DOUBLE PRECISION, reused_duration DOUBLE PRECISION,
+        PRIMARY KEY (evaluation, position, repeat))""",
+    """CREATE TABLE IF NOT EXISTS {t}_eval_scores (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, scorer TEXT NOT NULL,
+        value DOUBLE PRECISION, error TEXT, PRIMARY KEY (evaluation, position, repeat, scorer))""",
+)
+_HEADING = tuple(Heading.model_fields)
+_CASE = "r.id, r.input, r.target, r.state, r.data"
+_ITEMS = "{t}_eval_items i JOIN {t}_eval_rows r ON r.evaluation = i.evaluation AND r.position = i.position"
+_ITS_SCORE = "s.evaluation = i.evaluation AND s.position = i.position AND s.repeat = i.repeat"
+_WITH_SCORE = f"LEFT JOIN {{t}}_eval_scores s ON {_ITS_SCORE} AND s.scorer = ?"
+# An item without an answer is wrong. One that its scorer failed on is NULL, which `avg` leaves out.
+_MEAN = "avg(CASE WHEN i.cause IS NULL THEN s.value ELSE 0 END)"
+_ADD_ITEMS = f"""INSERT INTO {{t}}_eval_items (evaluation, position, repeat, status, cause)
+    SELECT evaluation, position, CAST(? AS BIGINT), '{RunStatus.pending.value}', '{UNFINISHED}'
+    FROM {{t}}_eval_rows WHERE evaluation = ? AND position > ?"""
+_FILTERS: dict[Which, str] = {
+    "all": "",
+    "answered": "AND i.cause IS NULL",
+    "failed": "AND i.cause IS NOT NULL",
+    "wrong": "AND (i.cause IS NOT NULL OR EXISTS "
+    f"(SELECT 1 FROM {{t}}_eval_scores s WHERE {_ITS_SCORE} AND s.value <= 0))",
+}
+
+
+async def _read(db: Db, work: Callable[[Connection], Awaitable[T]], empty: T) -> T:
+    exists = "SELECT 1 WHERE to_regclass('{t}_evaluations') IS NOT NULL"
+    if db._location.kind == "sqlite":
+        exists = "SELECT 1 FROM sqlite_master WHERE name = '{t}_evaluations'"
+
+    async def if_there(tapes: Tapes) -> T:
+        return await work(tapes.connection) if await tapes.connection.fetch(exists) else empty
+
+    return await db._transact(if_there, empty)
+
+
+async def _write(db: Db, key: str, work: Callable[[Connection], Awaitable[None]]) -> None:
+    async def in_turn(tapes: Tapes) -> None:
+        # This also locks the evaluation's row, so that its writers take turns.
+        await tapes.connection.fetch("UPDATE {t}_evaluations SET updated_at = ? WHERE key = ?", [time.time(), key])
+        await work(tapes.connection)
+
+    await db._transact(in_turn, None, write=True)
+
+
+# Reading.
+
+
+async def list_evaluations(db: Db, *, limit: int = 100, offset: int = 0) -> list[EvaluationInfo]:
+    """Evaluations with their scores and spend, newest first."""
+
+    async def work(connection: Connection) -> list[EvaluationInfo]:
+        headings = await _headings(connection, "ORDER BY created_at DESC, name LIMIT ? OFFSET ?", [limit, offset])
+        return [await _info(connection, heading) for heading in headings]
+
+    return await _read(db, work, [])
+
+
+async def read_evaluation(db: Db, name: str) -> EvaluationInfo | None:
+    async def work(connection: Connection) -> EvaluationInfo | None:
+        found = await _headings(connection, "WHERE name = ?", [name])
+        return await _info(connection, found[0]) if found else None
+
+    return await _read(db, work, None)
+
+
+async def read_names(db: Db) -> list[str]:
+    rows = await _read(db, lambda c: c.fetch("SELECT name FROM {t}_evaluations ORDER BY created_at DESC"), [])
+    return [name for (name,) in rows]
+
+
+async def read_items(
+    db: Db, key: str, *, which: Which = "all", limit: int = 100, offset: int = 0, after: Item | None = None
+) -> list[Item]:
+    """A page of the items of the evaluation with this `key`, in order. Unlike `offset`, `after` costs nothing.
+
+    `failed` are those without an answer. `wrong` adds those to which a scorer gave 0 or less.
+    """
+    place = (after.position, after.repeat) if after else (0, 0)
+    test = f"{_FILTERS[which]} AND (i.position, i.repeat) > (?, ?) ORDER BY i.position, i.repeat LIMIT ? OFFSET ?"
+    return await _read(db, lambda connection: _items(connection, key, test, [*place, limit, offset]), [])
+
+
+async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, int], tuple[str, str, str | None]]:
+    """The run's id, the session's id and the cause of failure, by row id and repeat, for the items that have run."""
+    statement = f"SELECT r.id, i.repeat, i.run_id, i.session_id, i.cause FROM {_ITEMS} WHERE {_ids_in(key)}"
+    wanted = set(ids)
+    rows = await _read(db, lambda connection: fetch_in(connection, statement, wanted), [])
+    return {(id, repeat): (run_id, session_id, cause) for id, repeat, run_id, session_id, cause in rows if run_id}
+
+
+async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:
+    """Rows with their positions, from the one after that position."""
+    statement = f"SELECT position, {_CASE} FROM {{t}}_eval_rows r WHERE evaluation = ? AND position > ?"
+    rows = await _read(db, lambda c: c.fetch(f"{statement} ORDER BY position LIMIT ?", [key, after, limit]), [])
+    return [(position, Case(*case)) for position, *case in rows]
+
+
+async def read_row_scores(db: Db, key: str, scorer: str) -> list[tuple[str, float]]:
+    """Each row's id, with its mean score over the repeats."""
+    statement = f"SELECT r.id, {_MEAN} FROM {_ITEMS} {_WITH_SCORE} WHERE i.evaluation = ? GROUP BY r.id"
+    rows = await _read(db, lambda connection: connection.fetch(statement, [scorer, key]), [])
+    return [(id, float(mean)) for id, mean in rows if mean is not None]
+
+
+async def read_row_prices(db: Db, key: str) -> dict[str, tuple[float | None, ...]]:
+    """By row id: the mean model calls, tokens, cost and seconds of its runs, spent and reused together."""
+    statement = f"""SELECT r.id, avg(model_calls + reused_model_calls),
+        avg(input_tokens + output_tokens + reused_input_tokens + reused_output_tokens),
+        avg(coalesce(cost + reused_cost, cost, reused_cost)), avg(duration + reused_duration)
+        FROM {_ITEMS} WHERE i.evaluation = ? AND i.run_id IS NOT NULL GROUP BY r.id"""
+    rows = await _read(db, lambda connection: connection.fetch(statement, [key]), [])
+    return {id: tuple(None if mean is None else float(mean) for mean in means) for id, *means in rows}
+
+
+async def count_other_targets(db: Db, key: str, other_key: str) -> int:
+    """How many ids have one target in this evaluation, and another in the other."""
+    statement = """SELECT count(*) FROM {t}_eval_rows a JOIN {t}_eval_rows b ON b.id = a.id
+        WHERE a.evaluation = ? AND b.evaluation = ? AND a.target <> b.target"""
+    return int((await _read(db, lambda connection: connection.fetch(statement, [key, other_key]), [(0,)]))[0][0])
+
+
+def _ids_in(key: str) -> str:
+    # `fetch_in` takes no other value. A key is hexadecimal, which `fromhex` makes sure of.
+    return f"r.evaluation = '{bytes.fromhex(key).hex()}' AND r.id IN (...)"
+
+
+async def _headings(connection: Connection, test: str, values: Sequence[object]) -> list[Heading]:
+    rows = await connection.fetch(f"SELECT {', '.join(_HEADING)} FROM {{t}}_evaluations {test}", values)
+    fields = [dict(zip(_HEADING, row, strict=True)) for row in rows]
+    return [Heading(**each | {name: json.loads(each[name]) for name in ("setup", "scorers")}) for each in fields]
+
+
+async def _info(connection: Connection, heading: Heading) -> EvaluationInfo:
+    its = "FROM {t}_eval_items WHERE evaluation = ?"
+    [sums] = await connection.fetch(f"SELECT {', '.join(f'sum({name})' for name in _METRICS)} {its}", [heading.key])
+    causes: Counter[str | None] = Counter()
+    reused: Counter[str] = Counter()
+    statement = f"SELECT cause, reused_members, count(*) {its} GROUP BY cause, reused_members"
+    for cause, members, count in await connection.fetch(statement, [heading.key]):
+        causes[cause] += count
+        reused.update(dict.fromkeys(json.loads(members or "[]"), count))
+    return EvaluationInfo(
+        **dict(heading),
+        total=causes.total(),
+        failures={cause: count for cause, count in causes.most_common() if cause},
+        scores={scorer: await _score(connection, heading.key, scorer) for scorer in heading.scorers},
+        metrics=_metrics(sums),
+        reused_members=dict(reused.most_common()),
+    )
+
+
+async def _score(connection: Connection, key: str, scorer: str) -> Score:
+    statement = f"""WITH by_row AS (
+            SELECT {_MEAN} AS score, count(s.error) AS errors, min(s.error) AS error,
+                count(CASE WHEN i.cause IS NULL AND s.scorer IS NULL THEN 1 END) AS unscored
+            FROM {{t}}_eval_items i {_WITH_SCORE} WHERE i.evaluation = ? GROUP BY i.position),
+        overall AS (SELECT avg(score) AS mean FROM by_row)
+        SELECT count(score), avg(score), sum((score - mean) * (score - mean)), sum(errors), sum(unscored), min(error)
+        FROM by_row, overall"""
+    [(rows, mean, squares, errors, unscored, error)] = await connection.fetch(statement, [scorer, key])
+    return Score(
+        mean=mean if rows else math.nan,
+        stderr=math.sqrt(squares / (rows - 1) / rows) if rows > 1 else math.nan,
+        rows=rows,
+        errors=int(errors or 0),
+        unscored=int(unscored or 0),
+        error=error,
+    )
+
+
+def _metrics(values: Sequence[Any]) -> Metrics:
+    def spend(*numbers: Any) -> dict[str, Any]:
+        *counts, cost, duration = numbers
+        fields = {name: int(count or 0) for name, count in zip(_COUNTS, counts, strict=True)}
+        tokens = fields["input_tokens"] + fields["output_tokens"]
+        estimated = bool(fields["estimated"])
+        return fields | {"total_tokens": tokens, "estimated": estimated, "cost": cost, "duration": duration or 0}
+
+    return Metrics(**spend(*values[: len(_SPEND)]), reused=Spend(**spend(*values[len(_SPEND) :])))
+
+
+async def _items(connection: Connection, key: str, test: str, values: Sequence[object]) -> list[Item]:
+    statement = f"SELECT i.position, i.repeat, {_CASE}, {', '.join(_OUTCOME)} FROM {_ITEMS} WHERE i.evaluation = ?"
+    items = {(row[0], row[1]): _item(*row) for row in await connection.fetch(f"{statement} {test}", [key, *values])}
+    statement = f"""SELECT position, repeat, scorer, value, error FROM {{t}}_eval_scores
+        WHERE evaluation = '{bytes.fromhex(key).hex()}' AND position IN (...)"""
+    for position, repeat, scorer, value, error in await fetch_in(connection, statement, {at for at, _ in items}):
+        if (item := items.get((position, repeat))) and error is None:
+            item.scores[scorer] = value
+        elif item:
+            item.scorer_errors[scorer] = error
+    return list(items.values())
+
+
+def _item(position: int, repeat: int, id: str, *values: Any) -> Item:
+    input, target, state, data, run_id, session_id, status, cause, error, content, members, *metrics = values
+    return Item(
+        id=id,
+        position=position,
+        repeat=repeat,
+        input=json.loads(input),
+        target=json.loads(target),
+        session_state=json.loads(state),
+        row=json.loads(data),
+        run_id=run_id,
+        session_id=session_id,
+        status=status,
+        cause=cause,
+        error=error,
+        content=json.loads(content or "null"),
+        reused_members=json.loads(members or "[]"),
+        metrics=_metrics(metrics),
+    )
+
+
+# Writing.
+
+
+async def create(db: Db, heading: Heading) -> Heading:
+    """Store the heading unless its name is taken. Either way, the stored one is returned."""
+    fields = dict(heading) | {"setup": json_text(heading.setup), "scorers": json_text(heading.scorers)}
+    insert = f"INSERT INTO {{t}}_evaluations ({', '.join(fields)}) VALUES ({','.join('?' * len(fields))})"
+
+    async def work(tapes: Tapes) -> Heading | None:
+        for statement in _TABLES:
+            await tapes.connection.fetch(statement)
+        await tapes.connection.fetch(f"{insert} ON CONFLICT (name) DO NOTHING", list(fields.values()))
+        return (await _headings(tapes.connection, "WHERE name = ?", [heading.name]))[0]
+
+    stored = await db._transact(work, None, write=True)
+    assert stored is not None
+    return stored
+
+
+async def revise(
+    db: Db, key: str, *, scorers: dict[str, str], repeats: int = 0, setup: Any = None, afresh: bool = False
+) -> None:
+    """Add repeats and scorers. A scorer loses its scores if its fingerprint is another, or with `afresh`."""
+
+    async def work(connection: Connection) -> None:
+        [old] = await _headings(connection, "WHERE key = ?", [key])
+        await connection.execute_many(_ADD_ITEMS, [(repeat, key, 0) for repeat in range(old.repeats + 1, repeats + 1)])
+        stale = [(key, name) for name, code in scorers.items() if afresh or old.scorers.get(name, code) != code]
+        await connection.execute_many("DELETE FROM {t}_eval_scores WHERE evaluation = ? AND scorer = ?", stale)
+        values = [max(repeats, old.repeats), json_text(old.scorers | scorers), json_text(setup or old.setup), key]
+        await connection.fetch("UPDATE {t}_evaluations SET repeats = ?, scorers = ?, setup = ? WHERE key = ?", values)
+
+    await _write(db, key, work)
+
+
+async def add_cases(db: Db, key: str, cases: Sequence[Case]) -> None:
+    """Add the rows whose ids are new, with their items."""
+
+    async def work(connection: Connection) -> None:
+        statement = f"SELECT id FROM {{t}}_eval_rows r WHERE {_ids_in(key)}"
+        known = {id for (id,) in await fetch_in(connection, statement, [case.id for case in cases])}
+        statement = "SELECT coalesce(max(position), 0) FROM {t}_eval_rows WHERE evaluation = ?"
+        [(last,)] = await connection.fetch(statement, [key])
+        [(repeats,)] = await connection.fetch("SELECT repeats FROM {t}_evaluations WHERE key = ?", [key])
+        new = [case for case in cases if case.id not in known]
+        await connection.execute_many(
+            "INSERT INTO {t}_eval_rows (evaluation, position, id, input, target, state, data) VALUES (?,?,?,?,?,?,?)",
+            [(key, position, *case) for position, case in enumerate(new, last + 1)],
+        )
+        await connection.execute_many(_ADD_ITEMS, [(repeat, key, last) for repeat in range(1, repeats + 1)])
+
+    await _write(db, key, work)
+
+
+async def save_items(db: Db, key: str, items: Sequence[Item]) -> None:
+    """Store outcomes and scores. An answer is final: a slower process cannot put a failure in its place."""
+    update = f"""UPDATE {{t}}_eval_items SET {", ".join(f"{name} = ?" for name in _OUTCOME)}
+        WHERE evaluation = ? AND position = ? AND repeat = ? AND cause IS NOT NULL"""
+    upsert = """INSERT INTO {t}_eval_scores (evaluation, position, repeat, scorer, value, error) VALUES (?,?,?,?,?,?)
+        ON CONFLICT (evaluation, position, repeat, scorer)
+        DO UPDATE SET value = excluded.value, error = excluded.error"""
+    outcomes = [(*_outcome(item), key, item.position, item.repeat) for item in items]
+    scores = [
+        (key, item.position, item.repeat, scorer, item.scores.get(scorer), item.scorer_errors.get(scorer))
+        for item in items
+        for scorer in (*item.scores, *item.scorer_errors)
+    ]
+
+    async def work(connection: Connection) -> None:
+        await connection.execute_many(update, outcomes)
+        await connection.execute_many(upsert, scores)
+
+    await _write(db, key, work)
+
+
+async def set_halted(db: Db, key: str, reason: str | None) -> None:
+    statement = "UPDATE {t}_evaluations SET halted = ? WHERE key = ?"
+    await _write(db, key, lambda connection: connection.execute_many(statement, [(reason, key)]))
+
+
+def _outcome(item: Item) -> list[Any]:
+    values: list[Any] = [item.run_id, item.session_id, item.status.value, item.cause, item.error]
+    values += [json_text(item.content), json_text(item.reused_members)]
+    for spend in (item.metrics, item.metrics.reused):
+        values += [*(int(getattr(spend, name)) for name in _COUNTS), spend.cost, float(spend.duration)]
+    return values

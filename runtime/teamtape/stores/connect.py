@@ -1,10 +1,13 @@
 """Opening a location, and trying again while it is unavailable."""
 
 import asyncio
+import platform
 import random
 from collections.abc import Awaitable, Callable
+from importlib.util import find_spec
 from typing import TypeVar
 
+from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.mail import Location
 from teamtape.stores.sql import Connection, Unavailable
 
@@ -14,9 +17,21 @@ Connect = Callable[[Location, bool], Awaitable[Connection | None]]
 
 async def connect(location: Location, write: bool) -> Connection | None:
     """For reading, None if nothing has been stored there yet."""
+    if location.kind == "postgres":
+        require_asyncpg()
+        from teamtape.stores.postgres import PostgresConnection
+
+        return await PostgresConnection.open(location, write)
     from teamtape.stores.sqlite import SqliteConnection
 
     return await SqliteConnection.open(location, write)
+
+
+def require_asyncpg() -> None:
+    if find_spec("asyncpg") is None:
+        raise ConfigurationError(
+            f"PostgresDb needs asyncpg, which {platform.node()} lacks. Run: pip install 'teamtape[postgres]'"
+        )
 
 
 async def patiently(location: Location, attempt: Callable[[], Awaitable[T]]) -> T:

@@ -1,21 +1,26 @@
 """The databases that users hold. They read by themselves, without Ray."""
 
+import asyncio
 import math
 import os
 import re
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from teamtape.blocking import blocking
 from teamtape.core.report import output_of
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, StorageError
 from teamtape.schema.events import RunStatus
 from teamtape.schema.mail import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
-from teamtape.stores import reading
-from teamtape.stores.connect import connect, patiently
+from teamtape.stores import archive, deletion, postgres_url, reading, rebuild, transfer
+from teamtape.stores.connect import connect, patiently, require_asyncpg
+from teamtape.stores.lookup import no_session
+from teamtape.stores.sql import EVERYTHING
 from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
@@ -34,14 +39,16 @@ class Db:
             raise ConfigurationError(f"retry_seconds={retry_seconds!r} must be a number of seconds, 0 or more.")
         self._location = Location(kind=kind, target=target, table=session_table.lower(), retry_seconds=retry_seconds)
 
-    async def _transact(self, work: Callable[[Tapes], Awaitable[T]], empty: T, write: bool = False) -> T:
+    async def _transact(
+        self, work: Callable[[Tapes], Awaitable[T]], empty: T, write: bool = False, locks: Iterable[str] = ()
+    ) -> T:
         """Do the work in one transaction. A read gives `empty` if nothing has been stored yet."""
 
         async def attempt() -> T:
             if (connection := await connect(self._location, write)) is None:
                 return empty
             try:
-                await connection.begin(write)
+                await connection.begin(write, locks)
                 result = await work(tapes := Tapes(connection))
                 await tapes.flush()
                 await connection.commit()
@@ -97,6 +104,53 @@ class Db:
         library = await self._transact(lambda tapes: reading.read_library(tapes, run_id, session_id, user_id), None)
         return output_of(library, library.run(run_id)) if library else None
 
+    async def aexport_session(
+        self, session_id: str, path: str | os.PathLike[str], *, user_id: str | None = None
+    ) -> None:
+        """Write a session to a JSON Lines file, with all that it needs of the sessions and runs it was forked from."""
+        check_id(session_id=session_id, user_id=user_id)
+        file = Path(path).expanduser()
+        if self._location.kind == "sqlite" and str(file.resolve()) == self._location.target:
+            raise StorageError(f"{file} is the database itself. Export to another file.")
+        if not await self._transact(lambda tapes: transfer.export_session(tapes, session_id, user_id, file), False):
+            raise no_session(session_id)
+
+    async def aimport_session(self, path: str | os.PathLike[str]) -> str:
+        """Store an exported session, whole or not at all, and return its id. What is here already is left alone."""
+        file = await asyncio.to_thread(archive.Reader, Path(path).expanduser())
+        await self._alone(lambda tapes: transfer.import_session(tapes, file, time.time()), None)
+        return file.header.session_id
+
+    async def adelete_session(self, session_id: str, *, user_id: str | None = None, cascade: bool = False) -> bool:
+        """Hide a session, end its runs, and erase all of it that no forked session, fork or evaluation refers to.
+
+        `cascade=True` erases it whole, and deletes the sessions that refer to it. False if there is no such session.
+        """
+        check_id(session_id=session_id, user_id=user_id)
+        if not await self._transact(lambda tapes: tapes.session(session_id, user_id), None):
+            return False
+        deleted = await self._alone(
+            lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade, time.time()), False
+        )
+        await self._scrub()
+        return deleted
+
+    async def arebuild_indexes(self) -> None:
+        """Make the tables of sessions, runs, turns and batches again from the events. Writers wait meanwhile."""
+        if await self._transact(lambda tapes: tapes.connection.fetch("SELECT 1"), []):
+            await self._alone(lambda tapes: rebuild.rebuild_indexes(tapes.connection, time.time()), None)
+
+    async def _alone(self, work: Callable[[Tapes], Awaitable[T]], empty: T) -> T:
+        """Work that follows references between sessions, which no other writer may add to meanwhile."""
+        return await self._transact(work, empty, write=True, locks=[EVERYTHING])
+
+    async def _scrub(self) -> None:
+        """Remove the copies that the database keeps of erased rows, where that is in our hands."""
+
+    export_session = blocking(aexport_session)
+    import_session = blocking(aimport_session)
+    delete_session = blocking(adelete_session)
+    rebuild_indexes = blocking(arebuild_indexes)
     get_session = blocking(aget_session)
     get_sessions = blocking(aget_sessions)
     get_turns = blocking(aget_turns)
@@ -131,6 +185,33 @@ class SqliteDb(Db):
 
     def __repr__(self) -> str:
         return f"SqliteDb({str(self.db_file)!r}, session_table={self._location.table!r})"
+
+    async def _scrub(self) -> None:
+        # If a reader is in the way, the log is emptied when the file's last connection closes.
+        with suppress(StorageError):
+            if connection := await connect(self._location, True):
+                try:
+                    await connection.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
+                finally:
+                    await connection.close()
+
+
+class PostgresDb(Db):
+    """A tape in a PostgreSQL database, which every node of a cluster can reach. Needs `teamtape[postgres]`.
+
+    `session_table` is the prefix of the tables' names. They are made on the first write.
+    A server that is restarting or out of reach is tried again for `retry_seconds`.
+    """
+
+    def __init__(
+        self, db_url: str, *, session_table: str = "teamtape", retry_seconds: float = 30, **unknown: Any
+    ) -> None:
+        refuse_unknown("PostgresDb", unknown, ["db_url", "session_table", "retry_seconds"])
+        require_asyncpg()
+        super().__init__("postgres", postgres_url.checked(db_url), session_table, retry_seconds)
+
+    def __repr__(self) -> str:
+        return f"PostgresDb({postgres_url.shown(self._location.target)!r}, session_table={self._location.table!r})"
 
 
 def _status(status: RunStatus | str) -> RunStatus:

@@ -7,6 +7,9 @@ from teamtape.schema.errors import StorageError
 
 Values = Sequence[Any]
 
+EVERYTHING = "everything"
+"""The lock that keeps all other writers out."""
+
 
 class Unavailable(StorageError):
     """The database is locked, full or out of reach. Trying again may help."""

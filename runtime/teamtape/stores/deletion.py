@@ -1,0 +1,112 @@
+"""Deleting a session: it is hidden, and then whatever nothing else refers to is erased."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from teamtape.core.advance import unfinished
+from teamtape.stores import texts
+from teamtape.stores.lookup import UNDER_WAY
+from teamtape.stores.references import References, extents, forks_elsewhere
+from teamtape.stores.rows import SESSION_COLUMNS, SessionRow
+from teamtape.stores.scan import DELETED, Place, hide, mark_deleted, pages, places_of, session_by_key
+from teamtape.stores.sql import Connection, fetch_in
+from teamtape.stores.tapes import Tapes
+
+
+async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool, now: float) -> bool:
+    if (session := await tapes.session(session_id, user_id)) is None:
+        return False
+    doomed = await _with_dependants(tapes.connection, session) if cascade else [session]
+    for each in doomed:
+        if each.session_id is not None:
+            await _close(tapes, each, now)
+    keys = {each.key for each in doomed}
+    await sweep(tapes.connection, keys, despite_evaluations=keys if cascade else set())
+    return True
+
+
+async def _close(tapes: Tapes, session: SessionRow, now: float) -> None:
+    statement = "SELECT run_id FROM {t}_runs WHERE session = ? AND status IN (?,?)"
+    for (run_id,) in await tapes.connection.fetch(statement, [session.key, *(status.value for status in UNDER_WAY)]):
+        ended = unfinished("cancelled", "Its session was deleted.")
+        await tapes.append(session, await tapes.run(run_id), "", [ended], now)
+    await tapes.flush()
+    await mark_deleted(tapes.connection, session.key, now)
+    await hide(tapes.connection, session.key)
+
+
+async def _descendants(connection: Connection, key: int) -> list[SessionRow]:
+    found: list[SessionRow] = []
+    parents, statement = [key], f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE parent IN (...)"
+    while children := [SessionRow(*row) for row in await fetch_in(connection, statement, parents)]:
+        found += children
+        parents = [child.key for child in children]
+    return found
+
+
+async def _with_dependants(connection: Connection, session: SessionRow) -> list[SessionRow]:
+    """The session, those forked from it, those that hold a fork of one of its runs, and so on from each."""
+    found, pending = {session.key: session}, [session.key]
+    while pending:
+        key = pending.pop()
+        holders = {fork.session for fork in await forks_elsewhere(connection, key)}
+        children = await connection.fetch("SELECT key FROM {t}_sessions WHERE parent = ?", [key])
+        for other in (holders | {child for (child,) in children}) - found.keys():
+            if row := await session_by_key(connection, other):
+                found[other] = row
+                pending.append(other)
+    return list(found.values())
+
+
+async def sweep(connection: Connection, keys: Iterable[int], despite_evaluations: Iterable[int] = ()) -> None:
+    """Erase what is no longer referred to in these hidden sessions, and then in those that they referred to."""
+    pending, forced, seen = set(keys), set(despite_evaluations), set()
+    while pending:
+        key = max(pending)  # References mostly point back in time, so this way most sessions are swept once.
+        pending.remove(key)
+        session = await session_by_key(connection, key)
+        if session is None or session.session_id is not None:
+            continue
+        forks = await extents(connection, "r.session = ? AND r.needs IS NOT NULL", [key])
+        sources = {base.session for base, _ in await References(connection).bases_of(forks)}
+        if await _erase_unreferenced(connection, key, key in forced) or key not in seen:
+            pending |= (sources | {part.key for part in session.ancestors()}) - {key}
+        seen.add(key)
+
+
+async def _erase_unreferenced(connection: Connection, key: int, despite_evaluations: bool) -> bool:
+    references = References(connection)
+    living = [session for session in await _descendants(connection, key) if session.session_id is not None]
+    if parts := [part for session in living for part in session.ancestors() if part.key == key]:
+        await references.add_parts(key, parts)
+    await references.add_runs(await references.bases_of(await forks_elsewhere(connection, key)))
+    if not despite_evaluations:
+        evaluated = await extents(connection, "r.session = ? AND r.batch IS NOT NULL", [key])
+        await references.add_runs((run, run.last) for run in evaluated)
+    kept = set(await references.places(key))
+    places = await places_of(connection, key)
+    if kept:
+        statement = "SELECT position FROM {t}_events WHERE session = ? AND top = 0 AND data = ?"
+        kept |= {Place(position, 0) for (position,) in await connection.fetch(statement, [key, DELETED])}
+    else:
+        await connection.fetch("DELETE FROM {t}_sessions WHERE key = ?", [key])
+    await _erase(connection, key, [place for place in places if place not in kept])
+    return len(kept) < len(places)
+
+
+async def _erase(connection: Connection, key: int, places: list[Place]) -> None:
+    uses: Counter[str] = Counter()
+    async for page in pages(connection, key, places):
+        uses.update(name for row in page for name in texts.references(row.data))
+        statement = "DELETE FROM {t}_events WHERE session = ? AND top = ? AND position = ?"
+        await connection.execute_many(statement, [(key, row.top, row.position) for row in page])
+    statement = "UPDATE {t}_texts SET uses = uses - ? WHERE digest = ?"
+    await connection.execute_many(statement, [(count, name) for name, count in uses.items()])
+    await fetch_in(connection, "DELETE FROM {t}_texts WHERE uses <= 0 AND digest IN (...)", uses)
+
+    gone = {place.position for place in places}
+    runs = await connection.fetch("SELECT run_id, top FROM {t}_runs WHERE session = ?", [key])
+    await fetch_in(connection, "DELETE FROM {t}_runs WHERE run_id IN (...)", [run for run, top in runs if top in gone])
+    turns = await connection.fetch("SELECT session, turn, position FROM {t}_turns WHERE session = ?", [key])
+    statement = "DELETE FROM {t}_turns WHERE session = ? AND turn = ? AND position = ?"
+    await connection.execute_many(statement, [tuple(turn) for turn in turns if turn[2] in gone])

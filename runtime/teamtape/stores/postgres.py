@@ -1,0 +1,166 @@
+"""A connection to a PostgreSQL database."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, Self
+
+import asyncpg
+
+from teamtape.schema.errors import StorageError
+from teamtape.schema.events import FORMAT_VERSION
+from teamtape.schema.mail import Location
+from teamtape.stores import postgres_url
+from teamtape.stores.sql import EVERYTHING, TABLES, Unavailable, Values
+
+_DIALECT = {"bytes": "BYTEA", "key": "BIGINT", "clustered": ""}
+_CONNECT_SECONDS = 10
+_STATEMENT_SECONDS = 60
+_LOCK_WAIT_SECONDS = 5
+# A writer whose machine has vanished would hold its locks until TCP notices, which takes hours.
+_SILENT_WRITER_SECONDS = 20
+# By the start of the SQLSTATE: connection lost, rolled back, out of resources, locked, shutting down, silent too long.
+_PASSING = ("08", "40", "53", "55P03", "57", "25P03")
+_LIST = re.compile(r"IN \(\?(?:,\?)*\)")
+_FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+
+
+class PostgresConnection:
+    _db: "asyncpg.Connection[Any]"
+
+    def __init__(self, location: Location) -> None:
+        self._location, self._table = location, location.table
+        self._name = f"PostgreSQL at {postgres_url.shown(location.target)}"
+
+    @classmethod
+    async def open(cls, location: Location, write: bool) -> Self | None:
+        """For reading, None if nothing has been stored there yet."""
+        connection, ready = cls(location), False
+        await connection._connect()
+        try:
+            ready = await connection._inspect() or (write and await connection._create())
+        finally:
+            if not ready:
+                await connection.close()
+        return connection if ready else None
+
+    async def _connect(self) -> None:
+        try:
+            with self._explaining():
+                self._db = await asyncpg.connect(
+                    self._location.target,
+                    timeout=_CONNECT_SECONDS,
+                    command_timeout=max(_STATEMENT_SECONDS, self._location.retry_seconds),
+                    server_settings={"application_name": "teamtape"},
+                )
+        except ValueError as error:
+            raise StorageError(f"{self._name} cannot be used: {self._said(error)}. Check db_url.") from None
+
+    async def _inspect(self) -> bool:
+        """Whether the database holds our tables."""
+        names = [
+            f"{self._table}_{name}" for name in ("format", "events", "texts", "leases", "sessions", "runs", "turns")
+        ]
+        statement = "SELECT relname FROM pg_class WHERE relname = ANY(?) AND pg_table_is_visible(oid) ORDER BY 1"
+        found = [name for (name,) in await self.fetch(statement, [names])]
+        if found and names[0] not in found:
+            raise StorageError(f"{self._name} has another program's table {found[0]}. Choose another session_table.")
+        if found and (version := (await self.fetch("SELECT version FROM {t}_format"))[0][0]) > FORMAT_VERSION:
+            raise StorageError(
+                f"{self._name} was written by a newer teamtape (format {version}; this release reads up to "
+                f"{FORMAT_VERSION}). Upgrade teamtape."
+            )
+        return bool(found)
+
+    async def _create(self) -> bool:
+        await self.begin(write=True, locks=[EVERYTHING])
+        if not await self._inspect():
+            statements = [statement.format(t=self._table, **_DIALECT) for statement in TABLES]
+            statements.append(f"CREATE TABLE {self._table}_format AS SELECT {FORMAT_VERSION} AS version")
+            await self._run(*statements)
+        await self.commit()
+        return True
+
+    async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
+        if not write:
+            return await self._run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        names, whole = set(locks), self._lock_number(EVERYTHING)
+        # In one order for everybody, so that two writers never hold what the other waits for.
+        numbers = ",".join(map(str, sorted(map(self._lock_number, names - {EVERYTHING}))))
+        wait = max(0.05, min(_LOCK_WAIT_SECONDS, self._location.retry_seconds))
+        return await self._run(
+            # Each statement must see what the lock's last holder wrote, whatever the server's default is.
+            "BEGIN ISOLATION LEVEL READ COMMITTED",
+            f"SET LOCAL lock_timeout = {round(wait * 1000)}",
+            f"SET LOCAL idle_in_transaction_session_timeout = {_SILENT_WRITER_SECONDS * 1000}",
+            f"SELECT pg_advisory_xact_lock{'' if EVERYTHING in names else '_shared'}({whole})",
+            f"SELECT count(pg_advisory_xact_lock(number)) FROM unnest('{{{numbers}}}'::bigint[]) number",
+        )
+
+    def _lock_number(self, name: str) -> int:
+        return int.from_bytes(hashlib.blake2b(f"{self._table} {name}".encode(), digest_size=8).digest()) >> 1
+
+    async def _run(self, *statements: str) -> None:
+        """Statements without values travel together."""
+        with self._explaining():
+            await self._db.execute(";".join(statements))
+
+    async def fetch(self, statement: str, values: Values = ()) -> list[Any]:
+        if found := _LIST.search(statement):
+            # As one array, so that lists of any length share a prepared statement.
+            start, length = statement.count("?", 0, found.start()), found[0].count("?")
+            statement = f"{statement[: found.start()]}= ANY(?){statement[found.end() :]}"
+            values = [*values[:start], values[start : start + length], *values[start + length :]]
+        with self._explaining():
+            return await self._db.fetch(_translated(statement, self._table), *values)
+
+    async def execute_many(self, statement: str, rows: Sequence[Values]) -> None:
+        if rows:
+            with self._explaining():
+                await self._db.executemany(_translated(statement, self._table), rows)
+
+    async def commit(self) -> None:
+        await self._run("COMMIT")
+
+    async def close(self) -> None:
+        try:
+            with suppress(*_FAILURES):
+                await self._db.close(timeout=1)
+        finally:
+            self._db.terminate()
+
+    def is_current(self) -> bool:
+        return not self._db.is_closed()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> StorageError:
+        code, said = getattr(error, "sqlstate", None) or "", self._said(error)
+        if code == "55P03":
+            return Unavailable(f"{self._name} is locked by another connection")
+        lost = not code and not isinstance(error, ValueError)
+        if lost or code.startswith(_PASSING):
+            return Unavailable(f"{self._name} is unavailable ({said})")
+        if code.startswith(("28", "3D")):
+            return StorageError(f"{self._name} refused the connection: {said}. Check db_url.")
+        return StorageError(f"{self._name} cannot be used: {said}.")
+
+    def _said(self, error: Exception) -> str:
+        text = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        for password in postgres_url.passwords(self._location.target):
+            text = text.replace(password, "[secret]")
+        return text
+
+
+@lru_cache(maxsize=512)
+def _translated(statement: str, table: str) -> str:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", statement.replace("{t}", table))

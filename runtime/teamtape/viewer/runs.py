@@ -1,0 +1,111 @@
+"""One run: its answer, its timeline, the protocol's decisions, and its budgets against their use."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from teamtape.core.budget import Account
+from teamtape.core.ids import path_and_ancestors
+from teamtape.core.library import Library
+from teamtape.core.report import children, family, output_of
+from teamtape.core.state import RunState, StepState
+from teamtape.schema.base import Json
+from teamtape.schema.limits import Limits
+from teamtape.schema.outputs import Requirement
+from teamtape.schema.steps import SELF, Step
+from teamtape.stores.tapes import Tapes
+from teamtape.viewer.query import Query, shown, snippet
+from teamtape.viewer.sessions import read_turns
+from teamtape.viewer.summaries import find_run, summary
+from teamtape.viewer.timeline import Placed, placed_activities, timeline_of
+
+
+async def run_view(tapes: Tapes, query: Query) -> Json:
+    session, row, library = found = await find_run(tapes, query.text("id"), query.optional("session"))
+    output, placed = output_of(library), placed_activities(library)
+    return await summary(tapes, found, output) | {
+        "protocol": library.top.definition.outline.protocol,
+        "evaluation": row.batch,
+        "input": shown(output.input),
+        "answer": shown(output.content),
+        "partial": shown(output.partial),
+        "error": output.error,
+        "state": shown(output.session_state or None),
+        "requirements": [_requirement(each) for each in output.requirements],
+        "timeline": timeline_of(library, placed),
+        "decisions": list(_decisions(library, library.top, _bars_of_steps(placed))),
+        "budgets": _budgets(library),
+        "attempts": (await read_turns(tapes, session, row.turn, row.turn))[0],
+    }
+
+
+def _requirement(requirement: Requirement) -> Json:
+    about = requirement.model_dump(include={"id", "kind", "member", "tool_name", "reason"})
+    return about | {"arguments": shown(requirement.tool_args)}
+
+
+def _bars_of_steps(placed: list[Placed]) -> dict[object, str]:
+    """The bar that stands for each member's run, by its id, and for each reply, by its identity."""
+    bars: dict[object, str] = {}
+    for _, activity, _ in placed:
+        if activity.kind == "run":
+            bars[activity.run_id] = activity.id
+        elif activity.replied:
+            bars[id(activity.replied)] = activity.id
+    return bars
+
+
+def _decisions(library: Library, run: RunState, bars: dict[object, str], depth: int = 0) -> Iterator[Json]:
+    """A run's asks, refusals and stops. A nested team's follow the ask that started it."""
+    members = {step.id: child for step, child in children(library, run)}
+    for step in output_of(library, run).steps:
+        about = _decision(run, step) | {"depth": depth}
+        if step.kind == "ask":
+            about |= _result(run.steps[step.id], members.get(step.id), bars)
+            about["reused"] = not run.steps[step.id].origin.run_id.startswith(library.top.run_id) or step.reused
+        yield about
+        if (child := members.get(step.id)) and child.definition.outline.kind == "team":
+            yield from _decisions(library, child, bars, depth + 1)
+
+
+def _decision(run: RunState, step: Step) -> dict[str, Json]:
+    plain = step.model_dump(include={"id", "kind", "decided_by", "reason", "round", "done", "verdict", "sees"})
+    return plain | {
+        "member": run.name if step.member == SELF else step.member,
+        "task": snippet(step.task),
+        "feedback": snippet(step.feedback),
+        "output": snippet(step.output),
+        "error": snippet(step.error),
+        "moves": [move.name for move in step.moves],
+    }
+
+
+def _result(step: StepState, child: RunState | None, bars: dict[object, str]) -> dict[str, Json]:
+    key = child.run_id if child else id(step.exchanges[-1].replied) if step.exchanges else None
+    return {"bar": bars.get(key), "corrected": bool(step.result and step.result.corrected)}
+
+
+def _budgets(library: Library) -> list[Json]:
+    """The run's limits, and those that its members set themselves, with the use that the engine counted."""
+    top = library.top
+    # The index forgets a run's accounts once it completes, so they are added up again.
+    accounts: defaultdict[str, Account] = defaultdict(Account)
+    for row in library.rows[top.run_id]:
+        for event in row.events:
+            amounts = accounts[row.path].charge(event)
+            for holder in path_and_ancestors(row.path):
+                accounts[holder].add(amounts)
+    budgets = []
+    for run in family(library, top):
+        if run.run_id == top.run_id + run.path:
+            used = accounts[run.path].spent | {"max_rounds": run.round, "timeout_seconds": run.duration}
+            budgets += [
+                {
+                    "member": None if run is top else run.name,
+                    "name": name,
+                    "limit": run.terms.limits.get(name),
+                    "used": used.get(name, 0),
+                }
+                for name in Limits.model_fields
+                if name in run.terms.limits or (run is top and used.get(name))
+            ]
+    return budgets

@@ -1,0 +1,55 @@
+// Building and updating elements. Strings only ever become text nodes, so nothing on a tape can be markup.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/** An element from "tag.class.class", optional attributes, and children. Empty children are left out. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  return filled(document.createElement(tag), classes, rest);
+}
+
+export function svg(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  return filled(document.createElementNS(SVG, tag), classes, rest);
+}
+
+function filled(element, classes, rest) {
+  const { style = {}, class: more, ...attributes } = rest[0]?.constructor === Object ? rest.shift() : {};
+  element.classList.add(...[classes, more].flat().filter(Boolean));
+  for (const [name, value] of Object.entries(attributes)) {
+    if (isPresent(value)) element.setAttribute(name, value);
+  }
+  for (const [name, value] of Object.entries(style)) element.style.setProperty(name, value);
+  for (const child of rest.flat(Infinity)) {
+    if (isPresent(child) && child !== "") element.append(child);
+  }
+  return element;
+}
+
+function isPresent(value) {
+  return value !== null && value !== undefined && value !== false;
+}
+
+/** Make `live` hold what `fresh` holds, in place, so that an update keeps focus, selection and scroll. */
+export function patchChildren(live, fresh) {
+  const [olds, news] = [[...live.childNodes], [...fresh.childNodes]];
+  news.forEach((node, index) => (olds[index] ? patch(olds[index], node) : live.append(node)));
+  olds.slice(news.length).forEach((node) => node.remove());
+}
+
+function patch(live, fresh) {
+  if (live.nodeName !== fresh.nodeName || live.dataset?.key !== fresh.dataset?.key) {
+    live.replaceWith(fresh);
+  } else if (live.nodeType === Node.TEXT_NODE) {
+    if (live.textContent !== fresh.textContent) live.textContent = fresh.textContent;
+  } else {
+    for (const name of new Set([...live.getAttributeNames(), ...fresh.getAttributeNames()])) {
+      const value = fresh.getAttribute(name);
+      if (name === "open" || value === live.getAttribute(name)) continue;
+      if (value === null) live.removeAttribute(name);
+      else if (name === "style") live.style.cssText = fresh.style.cssText;
+      else live.setAttribute(name, value);
+    }
+    patchChildren(live, fresh);
+  }
+}

@@ -1,0 +1,82 @@
+// Shows the page that the address names, and keeps it up to date.
+
+import { Refusal } from "./api.js";
+import { diffPage } from "./diff.js";
+import { h, patchChildren } from "./dom.js";
+import { listenToKeys } from "./keys.js";
+import { empty } from "./parts.js";
+import { currentRoute, href } from "./route.js";
+import { runPage } from "./run.js";
+import { findPage, sessionPage, sessionsPage } from "./sessions.js";
+
+const PAGES = new Map([
+  ["", sessionsPage],
+  ["session", sessionPage],
+  ["find", findPage],
+  ["run", runPage],
+  ["diff", diffPage],
+]);
+const POLL_MS = 700;
+// A page that is slow to read is read less often, so that watching never takes much from the runs themselves.
+const REST_PER_READ = 8;
+
+const main = document.querySelector("main");
+const trouble = document.getElementById("trouble");
+let shown = null;
+let latest = 0;
+let timer;
+
+async function refresh() {
+  clearTimeout(timer);
+  const [ticket, began, route] = [++latest, performance.now(), currentRoute()];
+  const page = await load(route);
+  if (ticket !== latest) return;
+  trouble.textContent = page ? "" : "The viewer has stopped, so this page no longer updates.";
+  if (page) show(page, route);
+  if (!document.hidden) timer = setTimeout(refresh, Math.max(POLL_MS, REST_PER_READ * (performance.now() - began)));
+}
+
+async function load({ name, parameters }) {
+  try {
+    if (!PAGES.has(name)) throw new Refusal("There is no such page.");
+    return await PAGES.get(name)(parameters);
+  } catch (error) {
+    if (error instanceof Refusal) return { title: "Nothing here", body: empty(error.message) };
+    reportError(error);
+    return null;
+  }
+}
+
+function show(page, { name, parameters }) {
+  document.title = `${page.title} · teamtape`;
+  for (const link of document.querySelectorAll("[data-section]")) {
+    link.ariaCurrent = link.dataset.section === (page.section ?? "sessions") ? "true" : null;
+  }
+  const address = href(name, { ...parameters, pick: null });
+  if (address === shown) return patchChildren(main, h("main", page.body));
+  shown = address;
+  main.replaceChildren(...h("main", page.body).childNodes);
+  main.focus({ preventScroll: true });
+  scrollTo(0, history.state?.scrolled ?? 0);
+}
+
+function submit(event) {
+  event.preventDefault();
+  location.hash = href(event.target.dataset.route, Object.fromEntries(new FormData(event.target)));
+}
+
+function pickInPlace(event) {
+  const link = event.target.closest("a[data-pick]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  // Looking at one step after another should not fill the history.
+  event.preventDefault();
+  location.replace(link.getAttribute("href"));
+}
+
+addEventListener("hashchange", refresh);
+addEventListener("visibilitychange", refresh);
+addEventListener("submit", submit);
+addEventListener("click", pickInPlace);
+addEventListener("scrollend", () => history.replaceState({ scrolled: scrollY }, ""));
+listenToKeys();
+refresh();

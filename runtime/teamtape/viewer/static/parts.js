@@ -1,0 +1,91 @@
+// The pieces that several pages share.
+
+import { h } from "./dom.js";
+import { cost, counted, duration, number, shortId } from "./format.js";
+import { changed } from "./route.js";
+
+const FOLDED_FROM = 1400;
+const FOLDED_TO = 900;
+
+export function crumbs(links, here) {
+  const linked = links.map(([label, href], index) => h("a", { href, rel: index === links.length - 1 && "up" }, label));
+  return h("nav.crumbs", { "aria-label": "Path" }, linked, h("span", here));
+}
+
+export function section(title, aside, ...body) {
+  return h("section", { "aria-label": title }, h("header", h("h2", title), aside), body);
+}
+
+/** A column whose title starts with "#" holds numbers. */
+export function table(titles, rows) {
+  const numeric = titles.map((title) => title.startsWith("#") && "num");
+  const head = titles.map((title, index) => h("th", { scope: "col", class: numeric[index] }, title.replace(/^#/, "")));
+  const body = rows.map((cells) => h("tr", cells.map((cell, index) => h("td", { class: numeric[index] }, cell))));
+  return h("div.card.scrolls", h("table", h("thead", h("tr", head)), h("tbody", body)));
+}
+
+export function pager(page, noun, [before, after] = ["Newer", "Older"]) {
+  const to = (label, target, rel) =>
+    target >= 1 && target <= page.count && target !== page.number
+      ? h("a", { href: changed({ page: target }), rel }, label)
+      : h("span.muted", label);
+  return h("nav.pager", { "aria-label": "Pages" },
+    h("span.muted", counted(page.total, noun)),
+    (page.count > 1 || page.number > 1) && [
+      to("First", 1), to(before, page.number - 1, "prev"),
+      h("span", `${number(page.number)} / ${number(page.count)}`),
+      to(after, page.number + 1, "next"), to("Last", page.count),
+    ]);
+}
+
+export function status(run) {
+  const why = run.stop_reason && !["finished", "error", "cancelled"].includes(run.stop_reason) && run.stop_reason;
+  return h("span.status", { class: run.status }, run.status, why && ` · ${why}`);
+}
+
+export const tag = (label, tone) => h("span.tag", { class: tone }, label);
+
+export const id = (value) => h("code.id", { title: value }, shortId(value));
+
+export const line = (text, tone) => h("span.line", { class: tone, dir: "auto" }, text);
+
+export const empty = (message) => h("p.card.empty", message);
+
+/** Somebody's text, as it was written. A long one is folded. */
+export function text(value, tone) {
+  const whole = h("div.text", { class: tone, dir: "auto" }, value === "" ? h("span.muted", "(empty)") : value);
+  if (value.length < FOLDED_FROM) return whole;
+  const start = h("div.text", { class: tone, dir: "auto" }, `${[...value.slice(0, FOLDED_TO)].slice(0, -1).join("")}…`);
+  return h("div.folded", start, h("details", h("summary", `All ${counted(value.length, "character")}`), whole));
+}
+
+export function figures(entries) {
+  const shown = entries.filter(Boolean);
+  return h("dl.figures", shown.map(([label, value, note]) => h("div", h("dt", label), h("dd", value, note && h("small", note)))));
+}
+
+export function spendFigures({ reused, ...paid }) {
+  const more = (value, format = number) => value > 0 && `+ ${format(value)} reused`;
+  return [
+    ["Model calls", number(paid.model_calls), more(reused.model_calls)],
+    ["Tool calls", number(paid.tool_calls), more(reused.tool_calls)],
+    ["Tokens", `${paid.estimated ? "≈ " : ""}${number(paid.total_tokens)}`, more(reused.total_tokens)],
+    (paid.cost !== null || reused.cost !== null) && ["Cost", cost(paid.cost ?? 0), more(reused.cost, cost)],
+    ["Time", duration(paid.duration)],
+  ];
+}
+
+/** How a run came from its source, in a few words. */
+export function forkLabel(fork) {
+  if (!fork) return "first attempt";
+  const names = [fork.rerun.length && `rerun of ${fork.rerun.join(", ")}`];
+  names.push(fork.corrected.length && `correction of ${fork.corrected.join(", ")}`);
+  const how = {
+    regenerate: "regeneration",
+    follow_up: "follow-up",
+    reuse: "run with reuse",
+    rerun: names.filter(Boolean).join(", "),
+    branch: fork.message_index === null ? "fork at the end" : `fork at message ${fork.message_index}`,
+  }[fork.mode];
+  return fork.model ? `${how} by ${fork.model}` : how;
+}

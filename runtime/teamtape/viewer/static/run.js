@@ -1,0 +1,124 @@
+// One run.
+
+import { read } from "./api.js";
+import { h } from "./dom.js";
+import { cost, duration, moment, number, shortId } from "./format.js";
+import { inspector } from "./inspector.js";
+import { crumbs, figures, forkLabel, id, line, pager, section, spendFigures, status, tag, text } from "./parts.js";
+import { changed, href, runHref } from "./route.js";
+import { allRunsLink, forkTree } from "./sessions.js";
+import { legend, timeline } from "./timeline.js";
+
+const DECISIONS_A_PAGE = 100;
+const BUDGETS = {
+  max_rounds: ["Rounds", number],
+  max_steps: ["Steps", number],
+  timeout_seconds: ["Time", duration],
+  max_model_calls: ["Model calls", number],
+  max_tool_calls: ["Tool calls", number],
+  max_tokens: ["Tokens", number],
+  max_cost: ["Cost", cost],
+};
+
+const pickLink = (pick) => ({ href: changed({ pick }), "data-pick": "" });
+
+export async function runPage({ id: runId, session, pick, page }) {
+  const run = await read("run", { id: runId, session });
+  const { bars } = run.timeline;
+  const picked = (bars.find((bar) => bar.id === pick) ?? bars.findLast((bar) => bar.kind !== "run") ?? bars[0]).id;
+  const step = await read("activity", { id: runId, session, pick: picked });
+  const options = { link: (bar) => pickLink(bar.id), picked, live: run.status === "running" };
+  const body = [
+    path(run),
+    heading(run),
+    h("div.workspace",
+      h("div.overview", exchange(run), section("Timeline", legend(bars), timeline(run.timeline, options))),
+      inspector(step),
+      h("div.rest",
+        decisions(run, picked, Number(page) || 1),
+        section("Budgets", null, h("div.card.budgets", run.budgets.map(budget))),
+        run.attempts.total > 1 && section("Runs of this turn", null,
+          h("div.card.turn", forkTree(run.attempts.runs, run.id), allRunsLink(run.session, run.attempts))),
+        run.state && section("Session state at its end", null, h("div.card.padded", text(run.state, "code"))))),
+  ];
+  return { title: `${run.name} ${shortId(run.id)}`, section: run.evaluation && "evaluations", body };
+}
+
+function path(run) {
+  const links = run.evaluation
+    ? [["Evaluations", href("evaluations")], [run.evaluation, href("evaluation", { name: run.evaluation })]]
+    : [["Sessions", href("")], [shortId(run.session), href("session", { id: run.session })]];
+  return crumbs(links, `turn ${number(run.turn)}`);
+}
+
+function heading(run) {
+  const source = run.fork && { id: run.fork.source, session: run.fork.mode === "reuse" ? null : run.session };
+  return h("header.title.roomy",
+    h("div",
+      h("div.named", h("h1", run.name), status(run), run.approved !== null && verdictTag(run.approved)),
+      h("p.facts", h("span", id(run.id)), run.protocol && h("span", run.protocol), h("span", moment(run.created_at)),
+        source && [
+          h("span", `${forkLabel(run.fork)}, from `, h("a", { href: runHref(source) }, id(source.id))),
+          h("span", h("a", { href: href("diff", { id: run.id, session: run.session }), "data-diff": "" }, "Compare with source")),
+        ])),
+    figures(spendFigures(run.metrics)));
+}
+
+const verdictTag = (approved) => (approved ? tag("approved", "good") : tag("rejected", "bad"));
+
+function exchange(run) {
+  const entry = (label, value, tone) => typeof value === "string" && [h("dt", label), h("dd", text(value, tone))];
+  const interrupted = "Its process stopped before it ended. teamtape resume goes on with it.";
+  return h("dl.card.exchange",
+    entry("Question", run.input),
+    entry("Steering", run.fork?.steering, "steering"),
+    entry("Answer", run.answer, "answer"),
+    entry("No answer", run.status === "interrupted" ? interrupted : run.error, "bad"),
+    entry("So far", run.partial),
+    run.requirements.map((each) => [
+      h("dt", "Waits for"),
+      h("dd", tag(each.kind.replace("_", " "), "warn"), ` ${each.member} calls `, h("code", each.tool_name), ` ${each.reason}`,
+        text(each.arguments, "code")),
+    ]));
+}
+
+function decisions(run, picked, pageNumber) {
+  const total = run.decisions.length;
+  const page = { number: pageNumber, count: Math.ceil(total / DECISIONS_A_PAGE), total };
+  const some = run.decisions.slice((pageNumber - 1) * DECISIONS_A_PAGE, pageNumber * DECISIONS_A_PAGE);
+  const hasRounds = run.decisions.some((step) => step.round > 1);
+  return section("Decisions", page.count > 1 && pager(page, "decision", ["Earlier", "Later"]),
+    h("ol.card.decisions", some.map((step) => decision(step, step.bar === picked, hasRounds))));
+}
+
+function decision(step, current, hasRounds) {
+  const who = step.bar ? h("a", { ...pickLink(step.bar), "data-row": "" }, step.member) : h("b", step.member);
+  const move = { ask: [step.verdict ? "review by " : "ask ", who], refuse: "refuse", stop: `stop: ${step.output ?? "paused"}` }[step.kind];
+  const said = (label, value, tone) => value && h("div.detail", h("span.muted", label), line(value, tone));
+  const result = step.verdict ? step.verdict.feedback : step.output || [...new Set(step.moves)].join(", ");
+  return h("li", { class: current && "current", style: { "--depth": step.depth } },
+    h("span.count", step.kind !== "stop" && step.id + 1),
+    h("div.move",
+      h("div", move),
+      h("small", [hasRounds && `round ${step.round}`, `by ${step.decided_by}`].filter(Boolean).join(" · "))),
+    h("div.why",
+      step.reason && step.reason !== step.output && h("div.text", { dir: "auto" }, step.reason),
+      said("task", step.task), said("feedback", step.feedback),
+      step.kind === "ask" && [said(step.moves.length && !step.output ? "called" : "said", result), said("error", step.error, "bad")]),
+    h("div.marks",
+      step.verdict && verdictTag(step.verdict.approved),
+      step.kind === "refuse" && tag("refused", "bad"),
+      step.corrected && tag("corrected", "warn"), step.reused && tag("reused"), !step.done && tag("open", "warn")));
+}
+
+function budget({ member, name, limit, used }) {
+  const [noun, format] = BUDGETS[name];
+  const label = member ? `${noun} of ${member}` : noun;
+  const share = limit === null ? 0 : Math.min(1, used / limit || 0);
+  return h("div.budget", { class: share >= 1 && "spent" },
+    h("span.muted.line", { title: name }, label),
+    h("span", format(used), h("span.muted", limit === null ? " · no limit" : ` of ${format(limit)}`)),
+    limit !== null && h("div.meter", {
+      role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": limit, style: { "--share": share },
+    }));
+}

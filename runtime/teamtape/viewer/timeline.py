@@ -1,0 +1,101 @@
+"""What went into a run, lane by lane, whether the run paid for it or took it from another."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from teamtape.core.ids import split_id
+from teamtape.core.library import Library
+from teamtape.core.report import children
+from teamtape.core.state import RunState
+from teamtape.schema.base import Json
+from teamtape.schema.events import Ended, RunStatus
+from teamtape.tracing.activity import Activity, activities
+from teamtape.tracing.requests import model_of
+
+Lane = tuple[str, ...]
+"""The names from the team down to a member."""
+
+
+class Placed(NamedTuple):
+    lane: Lane
+    activity: Activity
+    reused: bool
+
+
+def lanes_of(library: Library, run: RunState, above: Lane = ()) -> Iterator[tuple[Lane, RunState]]:
+    lane = (*above, run.name)
+    yield lane, run
+    for _, child in children(library, run):
+        yield from lanes_of(library, child, lane)
+
+
+def placed_activities(library: Library) -> list[Placed]:
+    """In the order begun, so that what was reused comes first."""
+    done_by: defaultdict[str, list[Activity]] = defaultdict(list)
+    for top, rows in library.rows.items():
+        for activity in activities(top, rows):
+            done_by[activity.run_id].append(activity)
+    placed: dict[Activity, Placed] = {}
+    for lane, run in lanes_of(library, library.top):
+        for activity in _behind(library, run, done_by):
+            taken = activity.kind == "model" and not activity.made
+            placed[activity] = Placed(lane, activity, taken or not _is_own(library, activity.run_id))
+    return sorted(placed.values(), key=lambda each: (each.activity.start, each.activity.position, each.activity.index))
+
+
+def _is_own(library: Library, run_id: str) -> bool:
+    return split_id(run_id)[0] == library.top.run_id
+
+
+def _behind(library: Library, run: RunState, done_by: dict[str, list[Activity]]) -> Iterator[Activity]:
+    """A run's own activities, and those behind the replies and results that it kept from its source."""
+    own = _is_own(library, run.run_id)
+    yield from (activity for activity in done_by[run.run_id] if own or activity.kind == "run")
+    for exchange in (exchange for step in run.steps for exchange in step.exchanges):
+        if not (own and exchange.run_id == run.run_id):
+            yield from (activity for activity in done_by[exchange.run_id] if activity.closing is exchange.replied)
+        for call in exchange.calls:
+            if not (own and call.run_id == run.run_id):
+                yield from (each for each in done_by[call.run_id] if (each.step, each.call) == (call.step, call.number))
+
+
+def timeline_of(library: Library, placed: list[Placed]) -> Json:
+    runs = dict(lanes_of(library, library.top))
+    first_asked = {lane: number for number, lane in enumerate(runs)}
+    lanes = sorted(runs, key=lambda lane: [first_asked[lane[:depth]] for depth in range(1, len(lane) + 1)])
+    return {
+        "lanes": [
+            {"name": lane[-1], "depth": len(lane) - 1, "kind": runs[lane].definition.outline.kind} for lane in lanes
+        ],
+        "bars": [bar(library, each) | {"lane": lanes.index(each.lane)} for each in placed],
+    }
+
+
+def bar(library: Library, placed: Placed) -> dict[str, Json]:
+    activity = placed.activity
+    run = library.run(activity.run_id)
+    if activity.kind == "run":
+        label = run.name
+    elif activity.kind == "model":
+        label = model_of(run, activity)
+    else:
+        label = run.steps[activity.step].calls[activity.call].call.name
+    return {
+        "id": activity.id,
+        "kind": "function" if run.definition.outline.kind == "function" else activity.kind,
+        "member": run.name,
+        "label": label,
+        "start": activity.start,
+        "end": activity.end,
+        "reused": placed.reused,
+        "outcome": _outcome(activity),
+    }
+
+
+def _outcome(activity: Activity) -> str:
+    if activity.closing is None:
+        return "cut off" if activity.cut_off else "under way"
+    if isinstance(activity.closing, Ended) and activity.closing.status is RunStatus.paused:
+        return "paused"
+    return "done" if activity.error is None else "failed"

@@ -1,18 +1,21 @@
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 from teamtape.protocols.registry import as_protocol
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import refuse_unknown
 from teamtape.schema.outputs import TeamRunOutput
+from teamtape.team.check import review
+from teamtape.team.check_report import Report
 from teamtape.team.options import Options, check_type
+from teamtape.team.printing.responses import Printable
 from teamtape.team.roster import Member, Organised, member_name
-from teamtape.team.runnable import Runnable
 
 _OWN_KEYWORDS = ("members", "protocol", "mode", "allowed_protocols", "reviewer", "require_reviewer_approval")
 
 
-class Team(Runnable[TeamRunOutput], Organised):
+class Team(Printable[TeamRunOutput], Organised):
     """Members that produce, and a protocol that organises them. Building one starts no process."""
 
     def __init__(
@@ -45,3 +48,18 @@ class Team(Runnable[TeamRunOutput], Organised):
         for each in (self.protocol, *self.allowed_protocols.values()):
             if check := getattr(each, "check", None):
                 check(roster)
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **keywords: Any) -> Self:
+        """A team from a YAML, JSON or TOML file. Keywords are those of `Team`, and override the file's.
+
+        The file may import Python modules, so trust it as you would a script.
+        """
+        from teamtape.team.config.building import team_from_file
+
+        refuse_unknown("Team", keywords, [*_OWN_KEYWORDS, *Options.__annotations__])
+        return team_from_file(cls, path, keywords)
+
+    def check(self) -> Report:
+        """Routes, limits, the worst case, the log and the tools' safeguards. It needs no key, and starts no Ray."""
+        return review(self)

@@ -1,0 +1,1 @@
+"""Teams declared in YAML, JSON or TOML. docs/config.md describes the file."""

@@ -1,0 +1,183 @@
+"""From a file's nodes to a team. Its keys are the keywords of `Team` and `Agent`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from teamtape.agent import Agent
+from teamtape.protocols.interface import Roster
+from teamtape.protocols.registry import BUILT_IN, as_protocol
+from teamtape.schema.limits import Limits
+from teamtape.schema.steps import SUPERVISOR
+from teamtape.team.config.database import database
+from teamtape.team.config.imports import is_import_path
+from teamtape.team.config.models import Models
+from teamtape.team.config.nodes import Node, same_name
+from teamtape.team.config.reading import read_file
+from teamtape.team.config.tools import import_path_advice, tool_of
+from teamtape.team.config.values import Reader, parameters
+from teamtape.team.options import Options, as_limits
+from teamtape.team.roster import Member, check_member, member_name
+from teamtape.team.team import Team
+
+T = TypeVar("T", bound=Team)
+
+_APPROVAL = "require_reviewer_approval"
+_AGENT_KEYS = [name for name in Options.__annotations__ if name != "db"]
+_TEAM_KEYS = [*_AGENT_KEYS, "members", "protocol", "allowed_protocols", "reviewer", "completion", _APPROVAL]
+_MISPLACED = dict.fromkeys(Limits.model_fields, "It belongs under 'limits'.") | {
+    "models": "It belongs at the top of the file, beside 'team'.",
+    "db": "Members' runs go into the db of the top team.",
+    "mode": "Write 'protocol'.",
+}
+
+
+def team_from_file(kind: type[T], path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> T:
+    root = read_file(path)
+    top = root.fields(["team", "models"], dict.fromkeys([*_TEAM_KEYS, "db"], "It belongs under 'team'."))
+    if "team" not in top:
+        raise root.error("the file needs the key 'team'.")
+    reader = Reader(Path(path).expanduser().resolve().parent)
+    models = Models(top.get("models"), reader)
+    models.build_all()
+    return _Builder(reader, models).team(top["team"], kind, overrides, [*_TEAM_KEYS, "db"])
+
+
+def limits_of(node: Node) -> dict[str, Any]:
+    chosen = {}
+    for name, each in node.fields(Limits.model_fields).items():
+        if each.value is None and not each.says_none():
+            raise each.mismatch("a number, or none to lift the limit")
+        chosen[name] = Reader(Path()).value(each, Limits.model_fields[name].annotation, name)
+        with each.blamed():
+            Limits(**chosen)
+    return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class _Builder:
+    reader: Reader
+    models: Models
+
+    def team(self, node: Node, kind: type[T], overrides: Mapping[str, Any], keys: list[str]) -> T:
+        fields = _with_completion(node.fields(keys, _MISPLACED))
+        # What a keyword replaces is not built, so its modules and variables need not exist.
+        replaced = {"protocol" if name == "mode" else name for name in overrides} - {"limits"}
+        fields = {name: each for name, each in fields.items() if name not in replaced and each.value is not None}
+        keywords = self._options(fields)
+        if "members" in fields:
+            keywords["members"] = [self._member(each) for each in fields["members"].items()]
+        if "limits" in overrides:
+            overrides = {**overrides, "limits": keywords.get("limits", {}) | as_limits(overrides["limits"]).chosen()}
+        keywords |= overrides
+        with node.blamed():
+            keywords |= _review(fields, keywords.get("members"))
+            return kind(**keywords, **self._protocols(fields, keywords))
+
+    def _protocols(self, fields: Mapping[str, Node], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Each is checked against the roster here, where its line is known."""
+        shape = {name: keywords[name] for name in ("name", "members", "reviewer", _APPROVAL) if name in keywords}
+        roster, protocols = Team(**shape).roster(has_model=True), dict[str, Any]()
+        if protocol := fields.get("protocol"):
+            protocols["protocol"] = self._protocol(protocol, roster)
+        if allowed := fields.get("allowed_protocols"):
+            named = allowed.value if isinstance(allowed.value, dict) else {n.word(): n for n in allowed.items()}
+            protocols["allowed_protocols"] = {name: self._protocol(each, roster) for name, each in named.items()}
+        return protocols
+
+    def _options(self, fields: Mapping[str, Node]) -> dict[str, Any]:
+        return {
+            name: self._option(name, node)
+            for name, node in fields.items()
+            if name in Options.__annotations__ and node.value is not None
+        }
+
+    def _option(self, name: str, node: Node) -> Any:
+        match name:
+            case "name":
+                return node.word()
+            case "model":
+                return self.models.model(node)
+            case "db":
+                return database(node, self.reader.folder)
+            case "limits":
+                return limits_of(node)
+            case "tools":
+                return [tool_of(each, self.reader) for each in node.items()]
+            case "output_schema":
+                return self.reader.imported(node)
+            case "pre_hooks" | "post_hooks" | "tool_hooks":
+                return [self.reader.imported(each) for each in node.items()]
+            case "dependencies":
+                return {key: self._dependency(each) for key, each in node.entries().items()}
+        return self.reader.value(node, Options.__annotations__[name], name)
+
+    def _dependency(self, node: Node) -> Any:
+        return self.reader.imported(node.fields(["import"])["import"]) if node.get("import") else node.plain()
+
+    def _member(self, node: Node, default_name: str | None = None) -> Member:
+        if not isinstance(node.value, dict) or node.get("function"):
+            path = node.fields(["function"])["function"] if isinstance(node.value, dict) else node
+            member: Member = self.reader.imported(path)
+            with node.blamed():
+                check_member(member)
+            return member
+        fields = node.fields([*_TEAM_KEYS, "function"], import_path_advice(node) | _MISPLACED)
+        named = {} if "name" in fields else {"name": default_name}
+        if named and default_name is None:
+            raise node.error("this member needs the key 'name'.")
+        if fields.keys() - set(_AGENT_KEYS):
+            return self.team(node, Team, named, _TEAM_KEYS)
+        with node.blamed():
+            return Agent(**self._options(fields) | named)
+
+    def _protocol(self, node: Node, roster: Roster) -> Any:
+        name = node.get("name") if isinstance(node.value, dict) else node
+        if name is None:
+            node.fields(["name", *(key for each in BUILT_IN.values() for key in parameters(each))])
+            raise node.error(f"{node.key} needs the key 'name': one of {', '.join(BUILT_IN)}, or an import path.")
+        name = dataclasses.replace(name, key="protocol")
+        kind = self.reader.imported(name) if is_import_path(name.word()) else BUILT_IN[name.choice(BUILT_IN)]
+        takes = parameters(kind) if isinstance(kind, type) else {}
+        fields = node.fields(["name", *takes], _MISPLACED) if isinstance(node.value, dict) else {}
+        fields.pop("name", None)
+        # In the user's own protocol, there is no telling which text names a member.
+        members = [*roster.members, SUPERVISOR] if kind in BUILT_IN.values() else []
+        reader = dataclasses.replace(self.reader, members=members, special=self._protocol_option)
+        with node.blamed():
+            protocol = as_protocol(reader.instance(node, kind, fields) if isinstance(kind, type) else kind)
+            if check := getattr(protocol, "check", None):
+                check(roster)
+        return protocol
+
+    def _protocol_option(self, node: Node, name: str) -> Any:
+        """Protocols know nothing of models and agents, so their annotations cannot ask for one."""
+        if name == "model" or name.endswith("_model"):
+            return self.models.model(node)
+        if name == SUPERVISOR:
+            return self._member(node, SUPERVISOR)
+        return (
+            self.reader.imported(node) if isinstance(node.value, str) and is_import_path(node.value) else node.plain()
+        )
+
+
+def _with_completion(fields: dict[str, Node]) -> dict[str, Node]:
+    inner = fields.pop("completion").fields([_APPROVAL]) if "completion" in fields else {}
+    if _APPROVAL in inner and _APPROVAL in fields:
+        raise inner[_APPROVAL].error(f"{_APPROVAL} is also on line {fields[_APPROVAL].line}. Keep one of them.")
+    fields |= inner
+    if _APPROVAL in fields:
+        fields[_APPROVAL].flag()  # A gate that is left blank must not pass for one that is off.
+    return fields
+
+
+def _review(fields: Mapping[str, Node], members: object) -> dict[str, Any]:
+    keywords: dict[str, Any] = {}
+    if reviewer := fields.get("reviewer"):
+        names = [member_name(each) for each in members] if isinstance(members, list | tuple) else []
+        keywords["reviewer"] = same_name(reviewer.word(), names) or reviewer.word()
+    if approval := fields.get(_APPROVAL):
+        keywords[_APPROVAL] = approval.flag()
+    return keywords

@@ -1,0 +1,122 @@
+"""A run as it happens: a line for each thing done, and in a terminal, what each member is writing now."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.spinner import Spinner
+from rich.text import Text
+
+from teamtape.core.ids import SEPARATOR
+from teamtape.schema import live
+from teamtape.schema.events import RunStatus
+from teamtape.team.printing.summary import call_text, status_text, verdict_text
+from teamtape.terminal import one_line, safe
+
+_LINE_CHARS = 300
+_TAIL_CHARS = 4000
+_COLOURS = ("cyan", "magenta", "blue", "green", "bright_cyan", "bright_magenta", "bright_blue", "bright_green")
+
+
+@dataclass
+class _Lane:
+    label: Text
+    depth: int
+    writing: str = ""
+
+
+class Progress:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._lanes: dict[str, _Lane] = {}
+        self._colours: dict[str, str] = {}
+        self._spinner = Spinner("dots" if console.encoding.startswith("utf") else "line")
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        if self.console.is_interactive or self.console.is_jupyter:
+            # Output that is redirected elsewhere must stay there, and not follow the display to its stream.
+            self._live = Live(
+                console=self.console,
+                get_renderable=self._under_way,
+                transient=True,
+                refresh_per_second=12,
+                redirect_stdout=not self.console.stderr,
+            )
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def hear(self, event: live.RunEvent) -> None:
+        if (lane := self._lanes.get(event.run_id)) is None:
+            lane = self._lanes[event.run_id] = _Lane(self._name(event.member), event.run_id.count(SEPARATOR))
+        if isinstance(event, live.TextDelta):
+            lane.writing = (lane.writing + event.content)[-_TAIL_CHARS:]
+            return
+        lane.writing = ""
+        if isinstance(event, live.RunEnded):
+            del self._lanes[event.run_id]
+        if line := self._told(event, lane):
+            self.console.print(Text.assemble("  " * lane.depth, lane.label, line), soft_wrap=True)
+
+    def _name(self, member: str) -> Text:
+        colour = self._colours.setdefault(member, _COLOURS[len(self._colours) % len(_COLOURS)])
+        return Text(one_line(member), f"bold {colour}")
+
+    def _told(self, event: live.RunEvent, lane: _Lane) -> Text | None:
+        match event:
+            case live.Routed(to=str(member)):
+                why = _cut(event.reason or event.task)
+                later = f" (round {event.round})" if event.round > 1 else ""
+                return Text.assemble(" asks ", self._name(member), later, (why and f": {why}", "dim"))
+            case live.Routed():
+                return Text(f" refuses a move: {_cut(event.reason)}", "yellow")
+            case live.ToolCallStarted():
+                return Text(f" calls {call_text(event.tool_name, event.tool_args, _LINE_CHARS)}")
+            case live.ToolCallCompleted(error=None):
+                return Text(f" gets from {_cut(event.tool_name)}: {_cut(event.result)}", "dim")
+            case live.ToolCallCompleted():
+                return Text(f" gets an error from {_cut(event.tool_name)}: {_cut(event.error)}", "red")
+            case live.TextDiscarded():
+                return Text(f" drops a reply: {_cut(event.reason)}", "yellow")
+            case live.Reviewed():
+                return Text.assemble(" is ", verdict_text(event.verdict, _LINE_CHARS), f" ({_cut(event.reviewer)})")
+            case live.Paused():
+                return Text(f" pauses at {call_text(event.tool_name, event.tool_args, _LINE_CHARS)}", "yellow")
+            case live.RunEnded(status=RunStatus.completed) if lane.depth:
+                return Text(f" answers: {_cut(event.content)}")
+            case live.RunEnded() if lane.depth and event.status is not RunStatus.paused:
+                return Text.assemble(" ends as ", status_text(event.status), f": {_cut(event.error or '')}")
+        return None
+
+    def _under_way(self) -> RenderableType:
+        """Rich calls this from a thread of its own."""
+        lanes, height = list(self._lanes.values()), max(2, self.console.height - 2)
+        if not lanes:
+            return Text.assemble(self._spin(), (" starting", "dim"))
+        shown = lanes[: height - 1]
+        rows = (height - len(shown)) // max(1, sum(bool(lane.writing) for lane in shown))
+        more = [Text(f"and {len(lanes) - len(shown)} more", "dim")] if len(lanes) > len(shown) else []
+        return Group(*(part for lane in shown for part in self._drawn(lane, min(rows, 12))), *more)
+
+    def _drawn(self, lane: _Lane, rows: int) -> Iterator[RenderableType]:
+        yield Text.assemble("  " * lane.depth, self._spin(), " ", lane.label, no_wrap=True)
+        if lane.writing and rows:
+            indent = 2 * lane.depth + 2
+            wrapped = Text(safe(lane.writing).strip()).wrap(self.console, max(1, self.console.width - indent))
+            yield Padding(Group(*wrapped[-rows:]), (0, 0, 0, indent), expand=False)
+
+    def _spin(self) -> Text:
+        frame = self._spinner.render(self.console.get_time())
+        assert isinstance(frame, Text)
+        return frame
+
+
+def _cut(value: object) -> str:
+    return one_line(value, _LINE_CHARS)

@@ -5,22 +5,22 @@ import math
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from teamtape.blocking import blocking
+from teamtape.blocking import at_home, blocking
 from teamtape.core.report import output_of
 from teamtape.schema.errors import ConfigurationError, StorageError
 from teamtape.schema.events import RunStatus
 from teamtape.schema.mail import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
-from teamtape.stores import archive, deletion, postgres_url, reading, rebuild, transfer
+from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer
 from teamtape.stores.connect import connect, patiently, require_asyncpg
 from teamtape.stores.lookup import no_session
-from teamtape.stores.sql import EVERYTHING
+from teamtape.stores.sql import EVERYTHING, Connection
 from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
@@ -45,18 +45,28 @@ class Db:
         """Do the work in one transaction. A read gives `empty` if nothing has been stored yet."""
 
         async def attempt() -> T:
-            if (connection := await connect(self._location, write)) is None:
-                return empty
-            try:
+            async with self._connection(write) as connection:
+                if connection is None:
+                    return empty
                 await connection.begin(write, locks)
                 result = await work(tapes := Tapes(connection))
                 await tapes.flush()
                 await connection.commit()
                 return result
-            finally:
+
+        return await self._where_connections_live(patiently(self._location, attempt))
+
+    @asynccontextmanager
+    async def _connection(self, write: bool) -> AsyncIterator[Connection | None]:
+        connection = await connect(self._location, write)
+        try:
+            yield connection
+        finally:
+            if connection:
                 await connection.close()
 
-        return await patiently(self._location, attempt)
+    async def _where_connections_live(self, work: Coroutine[Any, Any, T]) -> T:
+        return await work
 
     async def aget_session(
         self, session_id: str, session_type: object = None, *, user_id: str | None = None
@@ -189,11 +199,9 @@ class SqliteDb(Db):
     async def _scrub(self) -> None:
         # If a reader is in the way, the log is emptied when the file's last connection closes.
         with suppress(StorageError):
-            if connection := await connect(self._location, True):
-                try:
-                    await connection.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
-                finally:
-                    await connection.close()
+            async with self._connection(write=True) as connection:
+                assert connection is not None
+                await connection.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 class PostgresDb(Db):
@@ -212,6 +220,14 @@ class PostgresDb(Db):
 
     def __repr__(self) -> str:
         return f"PostgresDb({postgres_url.shown(self._location.target)!r}, session_table={self._location.table!r})"
+
+    @asynccontextmanager
+    async def _connection(self, write: bool) -> AsyncIterator[Connection | None]:
+        async with pool.borrowed(self._location, write) as connection:
+            yield connection
+
+    async def _where_connections_live(self, work: Coroutine[Any, Any, T]) -> T:
+        return await at_home(work)
 
 
 def _status(status: RunStatus | str) -> RunStatus:

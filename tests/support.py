@@ -104,6 +104,7 @@ def start_script(folder, source, *arguments, name="script.py", **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        process_group=0,
     )
 
 

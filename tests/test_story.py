@@ -1,8 +1,13 @@
 """The main job: run, regenerate, inspect the session."""
 
+import json
+import subprocess
+import sys
+import urllib.request
+
 import pytest
 
-from support import POPULATION, QUESTION, WEATHER, http_model, travel_team
+from support import POPULATION, QUESTION, SHARED, WEATHER, http_model, run_script, travel_team
 from teamtape import OpenAIChat, OpenAIResponses, RunStatus
 
 STEER = "This time, only mention weather. Skip population."
@@ -34,3 +39,70 @@ async def test_six_calls_and_then_one(runtime, server, db, api):
         ("population-agent", RunStatus.completed, first.run_id),
         ("travel-team", RunStatus.completed, None),
     ]
+
+
+def test_against_the_shared_server(on_ray, db):
+    script = SHARED / "bench" / "model_server.py"
+    if not script.exists():
+        pytest.skip("shared data: ../shared is absent")
+    with subprocess.Popen([sys.executable, str(script)], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+
+            def calls():
+                with urllib.request.urlopen(url.removesuffix("/v1") + "/stats") as reply:
+                    return json.load(reply)
+
+            team = travel_team(OpenAIChat(id="m", base_url=url), db)
+            first = team.run(QUESTION)
+            assert first.content == f"{WEATHER} {POPULATION}"
+            assert calls() == {"leader_calls": 1, "member_calls": 2, "member_answers": 2, "leader_answers": 1}
+            assert STEER in team.continue_run(first, regenerate=True, additional_instructions=STEER).content
+            assert calls() == {"leader_calls": 1, "member_calls": 2, "member_answers": 2, "leader_answers": 2}
+        finally:
+            process.terminate()
+
+
+def test_members_run_in_their_own_processes_and_regenerating_starts_none(server, db, tmp_path):
+    source = """
+        import json, os, sys
+        import teamtape
+        from support import QUESTION, travel_team
+
+        def weather(city: str) -> int:
+            return os.getpid()
+
+        def population(city: str) -> int:
+            return os.getpid()
+
+        model = teamtape.OpenAIChat(id="m", base_url=sys.argv[1])
+        team = travel_team(model, teamtape.SqliteDb("tape.db"), weather, population)
+        if sys.argv[2] == "run":
+            run = team.run(QUESTION, run_id="first")
+        else:
+            run = team.continue_run(run_id="first", regenerate=True)
+        tools = [member.tools[0].result for member in run.member_responses]
+        print(json.dumps([os.getpid(), tools, teamtape.actor_processes(), run.metrics.model_calls]))
+    """
+    driver, tools, actors, calls = json.loads(run_script(tmp_path, source, server.url, "run")[0])
+    assert calls == 6
+    assert len({driver, *tools, actors["team-0"], actors["session-0"]}) == 5
+    assert sorted(tools) == sorted(pid for name, pid in actors.items() if name.startswith("member"))
+
+    _, reused_tools, actors, calls = json.loads(run_script(tmp_path, source, server.url, "regenerate")[0])
+    assert (calls, len(server.requests), reused_tools) == (1, 7, tools)
+    assert sorted(actors) == ["session-0", "team-0"]
+
+
+def test_a_session_reads_back_whole_without_ray(inline, server, db, tmp_path):
+    team = travel_team(http_model(server), db)
+    team.continue_run(team.run(QUESTION, session_id="s"), regenerate=True)
+    source = """
+        import sys
+        from teamtape import SqliteDb
+
+        print(SqliteDb("tape.db").get_session("s").model_dump_json())
+        assert "ray" not in sys.modules
+    """
+    assert run_script(tmp_path, source)[0].strip() == db.get_session("s").model_dump_json()
+    assert db.get_session("unknown") is None

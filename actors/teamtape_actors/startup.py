@@ -4,12 +4,14 @@ import concurrent.futures
 import contextlib
 import logging
 import os
+import secrets
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, worker
 
 from teamtape.schema.errors import ClusterError
 
@@ -21,6 +23,9 @@ _EMBEDDED_ENVIRONMENT = {
 }
 # Mail is nearly always small enough to travel inside its call.
 _OBJECT_STORE_BYTES = 400_000_000
+# One for the life of the process, since Ray remembers the first that it reads.
+_TOKEN = secrets.token_hex(32)
+_print_ray_message = worker.print_to_stdstream
 
 
 def start(address: str | None) -> bool:
@@ -62,8 +67,10 @@ def _start_and_stay(address: str, started: "concurrent.futures.Future[None]") ->
 @contextlib.contextmanager
 def _embedded() -> Iterator[None]:
     """These are Ray's private names. A test watches every connection, in case a release moves them."""
-    before = {name: os.environ.get(name) for name in _EMBEDDED_ENVIRONMENT}
-    os.environ.update(_EMBEDDED_ENVIRONMENT)
+    environment = _EMBEDDED_ENVIRONMENT | _own_token()
+    before = {name: os.environ.get(name) for name in environment}
+    os.environ.update(environment)
+    worker.print_to_stdstream = _print_unless_raylet
     try:
         with (
             _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -81,6 +88,20 @@ def _embedded() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def _own_token() -> dict[str, str]:
+    """Left without a token, Ray writes one into the user's home and says so."""
+    configured = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
+    return {} if configured or (Path.home() / ".ray" / "auth_token").exists() else {"RAY_AUTH_TOKEN": _TOKEN}
+
+
+def _print_unless_raylet(data: dict[str, Any], ignore_prefix: bool) -> None:
+    """What tools print still reaches the driver. Ray's page about each dead worker goes to our log."""
+    if data.get("pid") == "raylet":
+        logging.getLogger("teamtape").info("Ray says: %s", " ".join(data["lines"]))
+    else:
+        _print_ray_message(data, ignore_prefix)
 
 
 @contextlib.contextmanager

@@ -143,6 +143,9 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
         steering = run.steering if run.regenerating else None
         reason = "The answer is regenerated." if run.regenerating else "The team has summary_instructions."
         return _engine_asks(run, member=SELF, summary=True, task=steering or rules.summary_instructions, reason=reason)
+    if run.steering and not run.regenerating and chosen < run.inherited:
+        # The fork kept all that the protocol needed, so nobody has heard the steering yet.
+        return _engine_asks(run, member=SELF, summary=True, reason="The fork is steered.")
     answer = steps[chosen]
     if answer.error is not None:
         return unfinished("error", answer.error)

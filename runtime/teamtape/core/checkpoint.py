@@ -2,7 +2,9 @@
 
 from teamtape.core import transcript
 from teamtape.core.library import Library
+from teamtape.core.reuse import corrected
 from teamtape.core.state import RunState
+from teamtape.core.structured import Mismatch
 from teamtape.schema.errors import RunNotContinuableError
 from teamtape.schema.events import Cut, Fork, RunStatus
 from teamtape.schema.names import nearest
@@ -37,6 +39,7 @@ def fork_for(library: Library, source: RunState, order: Branch) -> Fork:
     fork = Fork(mode="branch", steering=order.steering, **fields)  # type: ignore[arg-type]
     if order.at == "rerun":
         _check_members(source, [*order.rerun, *order.outputs])
+        _check_corrections(source, order)
         return fork.model_copy(update={"mode": "rerun", "rerun": order.rerun, "outputs": order.outputs})
     if order.at == "end":
         index, cut = None, Cut(steps=len(source.steps))
@@ -56,6 +59,16 @@ def _check_members(source: RunState, names: list[str]) -> None:
         if name not in asked:
             known = [member for member in asked if member != SUPERVISOR]
             raise ValueError(f"Run {source.run_id} did not ask a member named {name!r}. {nearest(name, known)}")
+
+
+def _check_corrections(source: RunState, order: Branch) -> None:
+    """A person's output must have the form that the member was asked for."""
+    for name, output in order.outputs.items():
+        plan = next(step.plan for step in reversed(source.steps) if step.plan.member == name)
+        try:
+            corrected(source, plan, output)
+        except Mismatch as mismatch:
+            raise ValueError(f"The correction of {name} does not have the form asked of it: {mismatch}.") from None
 
 
 def _before_answer(source: RunState) -> tuple[int, Cut]:

@@ -1,8 +1,6 @@
 """A folded run as the output that callers hold."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from teamtape.core import transcript
 from teamtape.core.advance import answer_step
@@ -10,41 +8,16 @@ from teamtape.core.checkpoint import cuts
 from teamtape.core.fold import begin
 from teamtape.core.ids import parent_id
 from teamtape.core.library import Library
-from teamtape.core.state import CallState, Exchange, RunState, StepState
+from teamtape.core.metrics import metrics_of
+from teamtape.core.state import RunState
+from teamtape.core.tree import children, family, held_calls
 from teamtape.protocols.interface import is_work, verdict_on
 from teamtape.schema.base import Json
 from teamtape.schema.events import Ended, Fork, RunStatus
-from teamtape.schema.outputs import Checkpoint, Metrics, Requirement, RunOutput, Spend, TeamRunOutput, ToolExecution
+from teamtape.schema.outputs import Checkpoint, Requirement, RunOutput, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SUPERVISOR, Step, Verdict
 
-
-@dataclass(slots=True)
-class _Tally:
-    model_calls: int = 0
-    tool_calls: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost: float | None = None
-    duration: float = 0
-    estimated: bool = False
-
-    def add(self, other: "_Tally | Spend") -> None:
-        self.model_calls += other.model_calls
-        self.tool_calls += other.tool_calls
-        self.input_tokens += other.input_tokens
-        self.output_tokens += other.output_tokens
-        self.estimated |= other.estimated
-        if other.cost is not None:
-            self.cost = (self.cost or 0) + other.cost
-
-    def add_reply(self, exchange: Exchange) -> None:
-        replied, usage = exchange.replied, exchange.replied.usage
-        calls = max(1, exchange.attempts)
-        self.add(_Tally(calls, 0, usage.input_tokens, usage.output_tokens, replied.cost, 0, usage.estimated))
-
-    def fields(self) -> dict[str, Json]:
-        tallied = {name: getattr(self, name) for name in self.__slots__}
-        return tallied | {"total_tokens": self.input_tokens + self.output_tokens}
+_LEFT_BEHIND = Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
 
 
 def output_of(library: Library, run: RunState | None = None) -> RunOutput:
@@ -53,31 +26,8 @@ def output_of(library: Library, run: RunState | None = None) -> RunOutput:
     return _output(library, run or top, None if run in (None, top) else top.ended)
 
 
-def children(library: Library, run: RunState) -> Iterator[tuple[StepState, RunState]]:
-    """Each member's run, wherever it was paid for."""
-    for step in run.steps:
-        if step.is_member and (child := library.child(step.origin) or (step.resumes and library.child(step.resumes))):
-            yield step, child
-
-
-def family(library: Library, run: RunState) -> Iterator[RunState]:
-    """The run and its descendants."""
-    yield run
-    for _, child in children(library, run):
-        yield from family(library, child)
-
-
-def held_calls(library: Library, run: RunState) -> Iterator[tuple[RunState, CallState]]:
-    """The calls that wait for a person."""
-    for step in run.outstanding():
-        yield from ((run, call) for call in step.calls if call.held)
-        if step.is_member and (child := library.child(step.origin)):
-            yield from held_calls(library, child)
-
-
 def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunOutput:
-    # A member that was cut off has no end of its own: it shares its team's.
-    ended = run.ended or (_cut_off(parent_ended) if parent_ended else None)
+    ended = _end_of(run, parent_ended)
     members = _member_outputs(library, run, ended)
     steps, turn, fork = run.public_steps(), run.started.turn, run.fork
     status = ended.status if ended else RunStatus.running
@@ -108,12 +58,12 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
         "rounds": run.round,
         "verdict": verdict,
         "approved": verdict.approved if verdict else None,
-        "metrics": _metrics(run, members),
+        "metrics": metrics_of(library, run),
         "forked_from_run_id": source,
         "forked_from_message_index": fork.message_index if fork and source else None,
         "regenerated_from": source if fork and fork.mode == "regenerate" else None,
         "session_state": run.session_state(),
-        "requirements": [] if status is RunStatus.cancelled else _requirements(library, run),
+        "requirements": _requirements(library, run) if _may_go_on(run, ended) else [],
         "tools": _executions(run),
     }
     if run.definition.outline.kind != "team":
@@ -124,9 +74,18 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
     return TeamRunOutput.model_validate(fields)
 
 
-def _cut_off(parent: Ended) -> Ended:
+def _may_go_on(run: RunState, ended: Ended | None) -> bool:
+    return ended is None or (ended.status is not RunStatus.cancelled and ended is not _LEFT_BEHIND)
+
+
+def _end_of(run: RunState, parent: Ended | None) -> Ended | None:
+    """A member that was cut off, or that waits for what will never come, shares its team's end."""
+    if parent is None or (run.ended and run.status is not RunStatus.paused):
+        return run.ended
+    if run.ended and _may_go_on(run, parent) and parent.status is not RunStatus.completed:
+        return run.ended
     if parent.status is RunStatus.completed:
-        return Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
+        return _LEFT_BEHIND
     return parent
 
 
@@ -166,8 +125,8 @@ def _verdict(run: RunState, steps: tuple[Step, ...]) -> Verdict | None:
 
 
 def _partial(run: RunState, steps: tuple[Step, ...], members: dict[int, RunOutput]) -> Json:
-    if run.ended and run.ended.stop_reason == "aborted" and answer_step(run) is not None:
-        return None  # A post-hook refused it.
+    if run.ended and run.ended.withheld:
+        return None
     for step in reversed(steps):
         if is_work(step, run.definition.reviewer):
             return step.output
@@ -199,23 +158,6 @@ def _with_stops(run: RunState, steps: tuple[Step, ...]) -> list[Step]:
             )
             listed.insert(count, stop)
     return listed
-
-
-def _metrics(run: RunState, members: dict[int, RunOutput]) -> Metrics:
-    own, reused = _Tally(duration=run.duration), _Tally()
-    for step in run.steps:
-        paid_here = step.origin.run_id == run.run_id
-        own.model_calls += step.attempts if paid_here else 0
-        for exchange in step.exchanges:
-            (own if exchange.run_id == run.run_id and not exchange.replied.reused else reused).add_reply(exchange)
-            for call in exchange.calls:
-                (own if call.run_id == run.run_id else reused).tool_calls += call.attempts
-        if member := members.get(step.id):
-            paid_here = member.parent_run_id == run.run_id
-            (own if paid_here else reused).add(member.metrics)
-            reused.add(member.metrics.reused)
-            reused.duration += member.metrics.reused.duration + (0 if paid_here else member.metrics.duration)
-    return Metrics(**own.fields(), reused=Spend(**reused.fields()))
 
 
 def _executions(run: RunState) -> list[ToolExecution]:
@@ -286,5 +228,7 @@ def checkpoints_of(library: Library) -> list[Checkpoint]:
             label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
         else:
             label = "after the answer" if last.role == "assistant" else "after the instruction"
-        found.append(Checkpoint(message_index=index, label=label, reuses=names, reused=_metrics(kept, members).reused))
+        found.append(
+            Checkpoint(message_index=index, label=label, reuses=names, reused=metrics_of(library, kept).reused)
+        )
     return found

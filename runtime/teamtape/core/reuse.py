@@ -1,10 +1,11 @@
 """Which recorded results a run may take instead of paying again."""
 
 from teamtape.core.state import Origin, RunState, StepState
+from teamtape.core.structured import Form, Mismatch
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Image, ModelRequest
-from teamtape.schema.events import Answered, Replied, Reused
-from teamtape.schema.steps import SELF
+from teamtape.schema.events import Answered, Plan, Replied, Reused
+from teamtape.schema.steps import SELF, Verdict
 
 
 def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
@@ -19,10 +20,21 @@ def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
         return None if not _decided_calls(run, base, step) else _match(run, base, step, by_content)
     if found := _match(run, base, step, by_content):
         return found
-    corrected = any(other.plan.member == member and other.result and other.result.corrected for other in _own(run))
-    if member in fork.outputs and not corrected:
-        return Answered(step=step.id, output=fork.outputs[member], corrected=True)
+    used = any(other.plan.member == member and other.result and other.result.corrected for other in _own(run))
+    if member in fork.outputs and not used:
+        try:
+            return Answered(step=step.id, output=corrected(run, step.plan, fork.outputs[member]), corrected=True)
+        except Mismatch as mismatch:
+            return Answered(step=step.id, error=f"Its correction does not fit: {mismatch}.", corrected=True)
     return None
+
+
+def corrected(run: RunState, plan: Plan, output: Json) -> Json:
+    if plan.reviews is not None:
+        return Form.of(Verdict).read(output)
+    outline = run.definition.outline.members.get(plan.member or "")
+    schema = plan.output_schema or (outline and outline.output_schema)
+    return Form(schema, enforce=plan.enforce).read(output) if schema else output
 
 
 def _own(run: RunState) -> list[StepState]:
@@ -70,14 +82,14 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
     plan = step.plan
     seen = run.steps[: step.batch] if plan.member == SELF else [run.steps[number] for number in plan.sees]
     asked = (plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary)
-    context = (as_images(run), run.input, run.session_state(step.batch))
+    context = (_image_urls(run), run.input, run.session_state(step.batch))
     if not by_content:
         return digest(asked, context, [_identity(other) for other in seen])
     member = run.definition.outline.members.get(plan.member or "")
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
 
 
-def as_images(run: RunState) -> list[str]:
+def _image_urls(run: RunState) -> list[str]:
     return [image.url for image in run.started.images]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from teamtape.core.ids import child_id, split_id
-from teamtape.schema.base import Json, digest
+from teamtape.schema.base import Json, digest, too_deep
 from teamtape.schema.chat import Message, ToolCall
 from teamtape.schema.events import (
     NO_CHANGE,
@@ -80,7 +80,7 @@ class CallState:
             value = json.loads(self.call.arguments or "{}", parse_constant=str)
         except (ValueError, RecursionError):
             return None
-        return value if isinstance(value, dict) else None
+        return value if isinstance(value, dict) and not too_deep(value) else None
 
 
 @dataclass(slots=True)
@@ -156,6 +156,7 @@ class StepState:
                 verdict=Verdict.model_validate(result.output) if result and judged else None,
                 reviews=plan.reviews,
                 done=result is not None or plan.member is None,
+                dropped_turns=max((exchange.replied.dropped_turns for exchange in self.exchanges), default=0),
                 reused=self.origin.run_id != run_id,
             )
         return self._public
@@ -253,10 +254,3 @@ def combined(deltas: list[Delta]) -> Delta:
 
 def applied(state: Mapping[str, Json], delta: Delta) -> dict[str, Json]:
     return {key: value for key, value in state.items() if key not in delta.drop} | delta.put
-
-
-def difference(before: Mapping[str, Json], after: Mapping[str, Json]) -> Delta:
-    # Compared as JSON, since Python holds 1, 1.0 and True equal.
-    put = {key: value for key, value in after.items() if key not in before or digest(before[key]) != digest(value)}
-    drop = tuple(key for key in before if key not in after)
-    return Delta(put=put, drop=drop) if put or drop else NO_CHANGE

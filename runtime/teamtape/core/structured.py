@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from teamtape.schema.base import Json, digest
+from teamtape.schema.base import Json, digest, too_deep
 from teamtape.schema.codec import json_text
 
 _OPENING = re.compile(r"[\[{]")
@@ -44,7 +44,9 @@ class Form:
         except Mismatch:
             if self.enforce:
                 raise
-        return next(_values_in(output), output) if isinstance(output, str) else output
+        if not isinstance(output, str):
+            return output
+        return next((value for value in _values_in(output) if not too_deep(value)), output)
 
     def instance(self, value: Json) -> Any:
         """A value that was read, as its model if that is known."""
@@ -66,6 +68,8 @@ class Form:
         raise fault or Mismatch("it holds no JSON value")
 
     def _check(self, value: Json) -> Json:
+        if too_deep(value):
+            raise Mismatch("it is nested too deep")
         if self.model is None:
             if fault := next(_validator(self.text).iter_errors(value), None):
                 raise Mismatch(f"{'.'.join(map(str, fault.path)) or 'the value'}: {fault.message[:300]}")

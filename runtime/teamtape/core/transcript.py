@@ -140,7 +140,7 @@ class _Projection:
 
     def _own(self, step: StepState, alone: bool) -> None:
         plan, live = step.plan, step is self.speaker
-        if plan.summary:
+        if plan.summary and not (self.lines and self.lines[-1].steering and not plan.task):
             del self.lines[answer_start(self.lines) :]
         said = "\n\n".join(filter(None, [plan.task, plan.feedback]))
         stale_steering = plan.summary and step.id < self.run.inherited

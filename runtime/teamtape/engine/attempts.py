@@ -48,7 +48,7 @@ async def _with_retries(run: Run, step: StepState, form: Form | None, model: Mod
             run.journal.record(recorded)
             return "stop"
         try:
-            reply, usage = await _attempt(run, step, model, request)
+            reply, usage = await _attempt(run, step, model, request, len(kept))
         except ModelError as error:
             run.journal.record(AttemptFailed(step=step.id, error=str(error)))
             if error.fault == "context" and kept:
@@ -82,7 +82,9 @@ def _backoff(model: Model, retries: int, retry_after: float | None) -> float:
     return min(model.retry_delay * 2.0 ** min(retries, 30), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
 
 
-async def _attempt(run: Run, step: StepState, model: Model, request: ModelRequest) -> tuple[ModelReply, Usage]:
+async def _attempt(
+    run: Run, step: StepState, model: Model, request: ModelRequest, history_turns: int
+) -> tuple[ModelReply, Usage]:
     input_tokens = estimate_tokens(request.messages, request.tools)
     reserved = Usage(
         input_tokens=min(input_tokens, _MAX_RESERVED_INPUT),
@@ -91,7 +93,10 @@ async def _attempt(run: Run, step: StepState, model: Model, request: ModelReques
     tokens, cost = reserved.input_tokens + reserved.output_tokens, model.prices.cost(reserved) if model.prices else 0
     run.services.model_classes.add(type(model))
     async with _place_at(run, model):
-        await run.journal.request(Granted(step=step.id, tokens=tokens, cost=cost))
+        other = None if model is run.blueprint.model else model.id
+        await run.journal.request(
+            Granted(step=step.id, tokens=tokens, cost=cost, model=other, history_turns=history_turns)
+        )
         try:
             reply = await _respond(run, model, request)
         except ModelError as error:

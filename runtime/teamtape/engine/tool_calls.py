@@ -4,13 +4,14 @@ import asyncio
 import copy
 from collections.abc import Sequence
 
-from teamtape.core.state import CallState, StepState, difference
+from teamtape.core.state import CallState, StepState
+from teamtape.engine.draft import Draft
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.errors import StopRun
-from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
+from teamtape.schema.events import NO_CHANGE, Delta, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
 from teamtape.schema.sizes import MAX_RESULT_CHARS
-from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool, to_json
+from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
 
 _GRACE_SECONDS = 30
 """How long an async write may go on once its run has stopped. Cutting it off would lose its outcome."""
@@ -80,7 +81,7 @@ def _hold(run: Run, call: CallState, kind: RequirementKind, arguments: dict[str,
 async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, arguments: dict[str, Json]) -> Ended | None:
     context = RunContext()
     if tool.takes_context or tool.resources or run.blueprint.tool_hooks:
-        state = copy.deepcopy(run.state.session_state(step.batch, *step.deltas()))
+        state = Draft(run.state.session_state(step.batch, *step.deltas()))
         try:
             context = await run.context(call.idempotency_key, state, dict(tool.resources))
         except Exception as error:
@@ -95,16 +96,26 @@ async def _call(
     run: Run, call: CallState, tool: Tool, arguments: dict[str, Json], context: RunContext
 ) -> tuple[ToolEnded, Exception | None]:
     where = {"step": call.step, "call": call.number, "attempt": call.attempts}
-    before = copy.deepcopy(context.session_state)
+    draft = context.session_state
     try:
         output = await tool.call(copy.deepcopy(arguments), context, run.blueprint.tool_hooks)
-        change = difference(before, to_json(context.session_state)) if before or context.session_state else NO_CHANGE
+        change = _changes(context, draft)
     except Exception as error:
         return ToolEnded(**where, error=describe(error)), error  # type: ignore[arg-type]
     if (size := len(as_text(output))) > MAX_RESULT_CHARS:
         problem = f"the tool ran, but its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}."
         return ToolEnded(**where, error=problem, state=change), None  # type: ignore[arg-type]
     return ToolEnded(**where, output=output, state=change), None  # type: ignore[arg-type]
+
+
+def _changes(context: RunContext, draft: dict[str, Json]) -> Delta:
+    if not isinstance(draft, Draft):
+        return NO_CHANGE
+    if context.session_state is not draft:  # The tool put a new dict in its place.
+        replacement = dict(context.session_state)
+        draft.clear()
+        dict.update(draft, replacement)
+    return draft.changes()
 
 
 async def _await_outcome(

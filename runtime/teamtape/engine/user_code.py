@@ -7,10 +7,10 @@ from typing import Any
 from teamtape.core.advance import unfinished
 from teamtape.core.library import Library
 from teamtape.core.report import output_of
-from teamtape.core.state import difference
 from teamtape.core.structured import Mismatch
 from teamtape.engine.blueprint import Hook
-from teamtape.engine.run import Run, describe
+from teamtape.engine.draft import Draft
+from teamtape.engine.run import Run, describe, halting
 from teamtape.schema.base import Json, as_text, digest
 from teamtape.schema.errors import StopRun
 from teamtape.schema.events import Checked, Delta, Ended, RunStatus
@@ -37,14 +37,14 @@ async def call_function(run: Run) -> Ended:
     function, brief = run.blueprint.function, run.brief
     assert function is not None and brief is not None
     await run.journal.commit()
-    brief = brief.model_copy(deep=True)
+    state = Draft(brief.session_state)
+    brief = brief.model_copy(update={"session_state": state}, deep=True)
     offered: dict[str, Any] = {brief_parameter(function): brief}
-    before = copy.deepcopy(brief.session_state)
     try:
         if declares(function, "run_context"):
-            offered["run_context"] = await run.context(digest(run.state.run_id), brief.session_state)
+            offered["run_context"] = await run.context(digest(run.state.run_id), state)
         returned = await call_by_name(function, offered)
-        change = difference(before, to_json(brief.session_state))
+        change = state.changes()
         if moves := _moves(run, returned):
             return Ended(moves=moves, state=change)
         output = to_json(returned)
@@ -95,6 +95,12 @@ async def check_input(run: Run) -> Ended | None:
 async def check_output(run: Run, ended: Ended) -> Ended:
     if not run.blueprint.post_hooks or ended.status is not RunStatus.completed or ended.moves:
         return ended
+    checked = await halting(_post_hooks(run, ended))
+    assert checked is not None
+    return checked if checked.status is RunStatus.completed else checked.model_copy(update={"withheld": True})
+
+
+async def _post_hooks(run: Run, ended: Ended) -> Ended:
     await run.journal.commit()
     library = Library((await run.journal.ask(Read)).bundle)
     output = output_of(library, library.run(run.state.run_id))
@@ -116,14 +122,14 @@ async def check_output(run: Run, ended: Ended) -> Ended:
 
 async def _call_hooks(run: Run, hooks: Sequence[Hook], before: dict[str, Json], **offered: Any) -> Delta:
     """A hook that breaks stops the run too: a guardrail must not fail open."""
-    state, hook = copy.deepcopy(before), hooks[0]
+    state, hook = Draft(before), hooks[0]
     try:
         if any(declares(hook, "run_context") for hook in hooks):
             offered["run_context"] = await run.context(digest(run.state.run_id, *offered), state)
         offered |= {"session_state": state, "user_id": run.scope.user_id, "metadata": run.scope.metadata}
         for hook in hooks:
             await call_by_name(hook, offered)
-        return difference(before, to_json(state))
+        return state.changes()
     except StopRun:
         raise
     except Exception as error:

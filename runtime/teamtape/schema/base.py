@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from teamtape.schema.sizes import MAX_DEPTH
+
 # Any value that JSON can hold. pydantic's JsonValue would check it again at every hop.
 Json = Any
 
@@ -31,6 +33,12 @@ def valid_json(value: Json) -> Json:
     if isinstance(value, list | tuple):
         return [valid_json(item) for item in value]
     return value
+
+
+def too_deep(value: Json, room: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return room == 0 or any(too_deep(item, room - 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
 def as_text(value: Json) -> str:

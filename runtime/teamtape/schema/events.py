@@ -50,6 +50,8 @@ class Outline(Record):
     fingerprint: str
     protocol: str = ""
     tools: tuple[str, ...] = ()
+    output_schema: str | None = None
+    """JSON text."""
     members: dict[str, "Outline"] = Field(default={})
 
 
@@ -187,6 +189,9 @@ class Granted(Record):
     step: int
     tokens: int = 0
     cost: float = 0
+    model: str | None = None
+    """Left out if it is the definition's."""
+    history_turns: int = 0
 
 
 class AttemptFailed(Record):
@@ -306,6 +311,8 @@ class Ended(Record):
     """The path of the run whose budget ran out. If that is above this run, this one is only held up."""
     fatal: bool = False
     """A model failed in a way that no other run will escape."""
+    withheld: bool = False
+    """The answer did not pass the post-hooks, so it is not offered as partial work either."""
     duration: float | None = None
 
 

@@ -79,6 +79,8 @@ class Step(Record):
     """For a review, the step whose output it judges."""
     done: bool = True
     reused: bool = False
+    dropped_turns: int = 0
+    """How many turns of history were left out, because the model found the request too long."""
 
     @property
     def ok(self) -> bool:

@@ -6,7 +6,7 @@ from teamtape.core import transcript
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.ids import split_id
 from teamtape.core.library import Library
-from teamtape.core.report import family
+from teamtape.core.tree import family
 from teamtape.schema.chat import Message
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
 from teamtape.schema.events import RunStatus

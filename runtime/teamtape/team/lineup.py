@@ -150,12 +150,13 @@ def _definition(member: Configured, blueprint: Blueprint, members: dict[str, Lin
     model = blueprint.model.describe() if blueprint.model else None
     outlines = {name: read_definition(each.blueprint.definition).outline for name, each in members.items()}
     hooks = (blueprint.pre_hooks, blueprint.post_hooks, blueprint.tool_hooks)
+    schema = Form.of(blueprint.output_schema).text if blueprint.output_schema else None
     shape = (
         [system, model, blueprint.summary_instructions, blueprint.session_state],
         [tool.fingerprint() for tool in blueprint.tools.values()],
         [outline.fingerprint for outline in outlines.values()],
         [roster.reviewer, roster.require_approval, blueprint.limits.chosen()],
-        blueprint.output_schema and Form.of(blueprint.output_schema).text,
+        schema,
         blueprint.window and blueprint.window.model_dump(),
         fingerprint((blueprint.protocol if members else None, hooks)),
     )
@@ -165,6 +166,7 @@ def _definition(member: Configured, blueprint: Blueprint, members: dict[str, Lin
         fingerprint=digest(shape),
         protocol=protocol_name(blueprint.protocol) if members else "",
         tools=tuple(blueprint.tools),
+        output_schema=schema,
         members=outlines,
     )
     specs = tuple(tool.spec for tool in blueprint.tools.values())

@@ -59,6 +59,7 @@ class ContinueOptions(CallOptions, total=False):
 
 def start_order(input: object, options: RunOptions) -> Start:
     refuse_unknown("run", options, [*RunOptions.__annotations__, "stream"])
+    check_type("protocol", options.get("protocol"), str, "one of the names in allowed_protocols")
     run_id, session_id = _new_id("run_id", options.get("run_id")), options.get("session_id")
     return Start(
         order="start",

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from teamtape.schema.base import Json, valid_json
-from teamtape.tools.conversion import MAX_DEPTH
+from teamtape.schema.base import Json, too_deep, valid_json
 from teamtape.tools.errors import ArgumentError
 
 _MAX_PROBLEMS = 5
@@ -19,7 +18,7 @@ def parse_arguments(text: str) -> dict[str, Json]:
         # Models write line breaks inside strings unescaped, and their meaning is plain.
         arguments = valid_json(json.loads(text, strict=False)) if text.strip() else {}
         json.dumps(arguments, allow_nan=False)
-        if _depth(arguments) > MAX_DEPTH:
+        if too_deep(arguments):
             raise RecursionError
     except json.JSONDecodeError as error:
         raise ArgumentError(f"The arguments are not valid JSON: {error}. Send one JSON object.") from None
@@ -32,12 +31,6 @@ def parse_arguments(text: str) -> dict[str, Json]:
     if not isinstance(arguments, dict):
         raise ArgumentError("The arguments must be one JSON object that maps parameters' names to values.")
     return arguments
-
-
-def _depth(value: Json) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def unknown_argument(known: Iterable[str]) -> str:

@@ -14,10 +14,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from teamtape.schema.base import Json, as_text, valid_json
-from teamtape.schema.sizes import MAX_RESULT_CHARS
+from teamtape.schema.sizes import MAX_DEPTH, MAX_RESULT_CHARS
 
-# pydantic refuses to write or read JSON that is nested much deeper.
-MAX_DEPTH = 64
 # Python refuses to write an integer of more than 4,300 digits.
 _MAX_INTEGER_BITS = 14_000
 # Each item takes a character and a comma, so more could never be stored.
@@ -27,7 +25,7 @@ MAX_ITEMS = MAX_RESULT_CHARS // 2
 def to_json(value: Any) -> Json:
     """Valid JSON data, with `str` for objects that have no better form. NaN and the infinities become their names.
 
-    Raises `ValueError` for a generator that does not end.
+    Raises `ValueError` for a generator that does not end, and for a value that is nested too deep.
     """
     return valid_json(_convert(value, ()))
 
@@ -54,8 +52,8 @@ def _convert(value: Any, parents: tuple[int, ...]) -> Json:
         return float(value) if math.isfinite(value) else json.dumps(value)
     if id(value) in parents:
         return "<circular reference>"
-    if len(parents) >= MAX_DEPTH:
-        return "<nested too deeply>"
+    if len(parents) > MAX_DEPTH:
+        raise ValueError(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
     parents = (*parents, id(value))
     if isinstance(value, Mapping):
         return {as_text(_convert(key, parents)): _convert(item, parents) for key, item in value.items()}

@@ -8,8 +8,8 @@ from teamtape.core.changes import obstacles
 from teamtape.core.checkpoint import fork_for
 from teamtape.core.fold import begin
 from teamtape.core.library import Library
-from teamtape.core.report import family, held_calls
 from teamtape.core.state import RunState
+from teamtape.core.tree import family, held_calls
 from teamtape.schema import events as ev
 from teamtape.schema.base import digest
 from teamtape.schema.codec import json_text

@@ -1,0 +1,28 @@
+"""Walking from a run to its members' runs."""
+
+from collections.abc import Iterator
+
+from teamtape.core.library import Library
+from teamtape.core.state import CallState, RunState, StepState
+
+
+def children(library: Library, run: RunState) -> Iterator[tuple[StepState, RunState]]:
+    """Each member's run, wherever it was paid for."""
+    for step in run.steps:
+        if step.is_member and (child := library.child(step.origin) or (step.resumes and library.child(step.resumes))):
+            yield step, child
+
+
+def family(library: Library, run: RunState) -> Iterator[RunState]:
+    """The run and its descendants."""
+    yield run
+    for _, child in children(library, run):
+        yield from family(library, child)
+
+
+def held_calls(library: Library, run: RunState) -> Iterator[tuple[RunState, CallState]]:
+    """The calls that wait for a person."""
+    for step in run.outstanding():
+        yield from ((run, call) for call in step.calls if call.held)
+        if step.is_member and (child := library.child(step.origin)):
+            yield from held_calls(library, child)

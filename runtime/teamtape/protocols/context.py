@@ -1,7 +1,7 @@
 """What each member is shown of the run so far."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from teamtape.protocols.interface import Ask, Protocol, Roster, View
@@ -48,7 +48,10 @@ class Context(Settings):
         return standing(view.steps, view.members if self.sees == "latest" else self.sees)
 
 
-def standing(steps: Sequence[Step], members: Sequence[str]) -> tuple[int, ...]:
+_UNSET = Context()
+
+
+def standing(steps: Sequence[Step], members: Collection[str]) -> tuple[int, ...]:
     """Each member's latest output, and its failure if that came later. So it does not grow as a run goes on."""
     own = [step for step in steps if step.member in members]
     last = {step.member: step.id for step in own}
@@ -83,9 +86,14 @@ class BuiltIn(Settings, Protocol):
 
     def _ask(self, view: View, member: str, task: str = "", *, sees: Sequence[int] | None = None, **ask: Any) -> Ask:
         """`sees` is what the member is shown unless the user chose otherwise; without it, the latest outputs."""
-        context = self._context_of(member)
         default = standing(view.steps, view.members) if sees is None else sees
-        return Ask(member, task, context.steps(view, default), max_chars=context.max_chars, **ask)
+        return self._in_context(view, Ask(member, task, default, **ask))
+
+    def _in_context(self, view: View, ask: Ask) -> Ask:
+        if self.context == _UNSET:
+            return ask
+        context = self._context_of(ask.who)
+        return replace(ask, sees=context.steps(view, ask.sees), max_chars=context.max_chars)
 
     def _check_team(self, roster: Roster, *, needs_leader: bool = False, asks_reviewer: bool = False) -> None:
         if needs_leader and not roster.has_model:

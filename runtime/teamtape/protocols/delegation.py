@@ -1,8 +1,9 @@
 """To a team's model, a member is a tool."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
-from teamtape.protocols.interface import Ask, Refuse, View
+from teamtape.protocols.interface import Ask, Refuse
 from teamtape.schema.base import as_text
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.steps import SELF, Move
@@ -26,10 +27,10 @@ def delegate_tool(members: tuple[str, ...]) -> ToolSpec:
     )
 
 
-def delegation(view: View, move: Move) -> Ask | Refuse:
+def delegation(move: Move, members: Sequence[str]) -> Ask | Refuse:
     """The ask that a call to the delegate tool stands for, or why there is none."""
     member = move.arguments.get("member_id")
-    if member not in view.workers:
-        return Refuse(f"There is no member {member!r}. The members are: {', '.join(view.workers)}.", answers=move.id)
+    if not isinstance(member, str) or member not in members:
+        return Refuse(f"There is no member {member!r} to ask. The members are: {', '.join(members)}.", answers=move.id)
     task = as_text(move.arguments.get("task") or "")
     return Ask(member, task, answers=move.id, reason="The leader delegated.", decided_by=SELF)

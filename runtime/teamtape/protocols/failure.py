@@ -93,3 +93,11 @@ def failure_routes(on_failure: OnFailure, roster: Roster) -> list[Route]:
         retries = f"up to {policy.times} more attempts, then " if policy.times else ""
         routes.append(Route(f"{name or ('another member' if named else 'a member')} fails", retries + policy.then))
     return routes
+
+
+def too_few(steps: Sequence[Step], min_successes: int) -> Abort | None:
+    """`steps` holds the last step of each member."""
+    if (answered := sum(step.ok for step in steps)) >= min_successes:
+        return None
+    failures = " ".join(f"{step.member} failed: {step.error}" for step in steps if not step.ok)
+    return Abort(f"{answered} of {len(steps)} members answered, and min_successes is {min_successes}. {failures}")

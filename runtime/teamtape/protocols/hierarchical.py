@@ -174,10 +174,8 @@ def _why_not(view: View, member: str | None, revising: bool) -> str:
 def _state_of_work(view: View) -> str:
     if view.work is None:
         return "There is no work yet."
-    judged = (
-        "not been reviewed" if view.verdict is None else f"been {'approved' if view.verdict.approved else 'rejected'}"
-    )
-    return f"The latest work is by {view.work.member}" + (f", and has {judged}." if view.reviewer else ".")
+    judged = "unreviewed" if view.verdict is None else "approved" if view.verdict.approved else "rejected"
+    return f"The latest work is by {view.work.member}" + (f", and is {judged}." if view.reviewer else ".")
 
 
 def _schema(actions: Sequence[str], assignees: Sequence[str]) -> dict[str, Json]:

@@ -2,14 +2,22 @@
 
 from typing import Any
 
+from teamtape.protocols.broadcast import Broadcast
 from teamtape.protocols.coordinate import Coordinate
+from teamtape.protocols.debate import Debate
+from teamtape.protocols.graph import Graph
+from teamtape.protocols.handoff import Handoff
 from teamtape.protocols.hierarchical import Hierarchical
 from teamtape.protocols.interface import Protocol
+from teamtape.protocols.router import Router
 from teamtape.protocols.sequential import Sequential
+from teamtape.protocols.tasks import Tasks
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import nearest
 
-BUILT_IN: dict[str, type[Protocol]] = {kind.name: kind for kind in (Coordinate, Sequential, Hierarchical)}
+BUILT_IN: dict[str, type[Protocol]] = {
+    kind.name: kind for kind in (Coordinate, Sequential, Hierarchical, Router, Broadcast, Tasks, Handoff, Graph, Debate)
+}
 
 
 def as_protocol(given: Any) -> Any:

@@ -1,0 +1,133 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from teamtape.protocols.board import cycle_in
+from teamtape.protocols.context import BuiltIn, standing
+from teamtape.protocols.edges import END, Edge, as_edge, reachable, upstream
+from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes
+from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View
+from teamtape.protocols.review import feedback_in, rejection
+from teamtape.protocols.settings import check_members, member_names
+from teamtape.protocols.walk import Walk, Wave
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.steps import Step
+
+
+@dataclass(frozen=True)
+class Graph(BuiltIn):
+    """Members run along the edges given, and the last output to reach END is the answer."""
+
+    name = "graph"
+
+    edges: Sequence[Edge | Any] = ()
+    """Each is an `Edge`, a dict of its keywords, or a `(source, target)` pair."""
+    start: str | Sequence[str] | None = None
+    """Who runs first. Without it, the source of the first edge."""
+    on_failure: OnFailure = "abort"
+    """As for `Sequential`. After any retries, an edge with `when="failed"` comes before aborting or skipping."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.edges, list | tuple) or not self.edges:
+            raise ConfigurationError('The graph protocol needs a list of edges, as in Graph([("a", "b"), ("b", END)]).')
+        self._keep(edges=tuple(map(as_edge, self.edges)), on_failure=checked_on_failure(self.on_failure))
+        self._keep(start=member_names("Graph: start", self.start or self.edges[0].source))
+
+    def decide(self, view: View) -> Moves:
+        walk, wave, done = Walk(self.edges), Wave(dict.fromkeys(self.start or (), "It starts.")), 0
+        while wave.reasons:
+            if done == len(view.steps):
+                return self._begin(view, wave)
+            attempts: dict[str, list[Step]] = {name: [] for name in wave.reasons}
+            asked = list(attempts)
+            while asked:
+                batch, done = view.steps[done : done + len(asked)], done + len(asked)
+                if [step.member for step in batch] != asked:
+                    return Abort("The steps do not fit the graph. It changed, or a condition is not pure.", "error")
+                for name, step in zip(asked, batch, strict=True):
+                    attempts[name].append(step)
+                retries = self._retries(walk, [attempts[name] for name in asked])
+                if isinstance(retries, Abort) or (retries and done == len(view.steps)):
+                    return retries
+                asked = [retry.who for retry in retries]
+            wave = walk.after([steps[-1] for steps in attempts.values()])
+        return _outcome(view, walk.answer)
+
+    def _begin(self, view: View, wave: Wave) -> Moves:
+        if view.reviewer in wave.reasons and view.work is None:
+            return Abort(f"There is no work for {view.reviewer} to review, since every member before it failed.")
+        return [
+            self._ask(
+                view,
+                name,
+                sees=standing(view.steps, upstream(self.edges, name)),
+                feedback=None if name == view.reviewer else feedback_in(rejection(view)),
+                new_round=wave.new_round,
+                reason=reason,
+            )
+            for name, reason in wave.reasons.items()
+        ]
+
+    def _retries(self, walk: Walk, attempts: Sequence[Sequence[Step]]) -> list[Ask] | Abort:
+        retries = []
+        for steps in attempts:
+            if not (last := steps[-1]).ok:
+                move = after_failure(self.on_failure, steps, self._context_of(last.member or "").max_chars)
+                if isinstance(move, Ask):
+                    retries.append(move)
+                elif move and not walk.catches(last):
+                    return move
+        return retries
+
+    def check(self, roster: Roster) -> Sequence[Route]:
+        self._check_team(roster, asks_reviewer=True)
+        self._check_names(roster)
+        self._check_shape(roster)
+        routes = [Route("at the start", ", ".join(self.start or ()))]
+        for edge in self.edges:
+            then = ", ".join("finish" if name == END else name for name in edge.target)
+            bound = f", in a new round, at most {edge.max_times} times" if edge.max_times else ""
+            routes.append(Route(edge.describe(), then + bound))
+        return (*routes, *failure_routes(self.on_failure, roster))
+
+    def _check_names(self, roster: Roster) -> None:
+        if any(name.lower() == END for name in roster.members):
+            raise ConfigurationError(f"In a graph, {END!r} is where the edges end. Give that member another name.")
+        check_members("Graph: start", self.start or (), roster.workers)
+        for edge in self.edges:
+            check_members("An edge's source", edge.source, roster.members)
+            check_members("An edge's target", edge.target, (*roster.members, END))
+            if edge.when in ("approved", "rejected") and edge.source[0] != roster.reviewer:
+                raise ConfigurationError(f"when={edge.when!r} needs the team's reviewer, and {edge.source[0]} is not.")
+
+    def _check_shape(self, roster: Roster) -> None:
+        # A reviewer may be left out, since the engine asks it about unreviewed work.
+        named = {name for edge in self.edges for name in (*edge.source, *edge.target)}
+        members = [name for name in roster.members if name != roster.reviewer or name in named]
+        reached, ending = reachable(self.edges, self.start or ()), upstream(self.edges, END)
+        if unreachable := [name for name in members if name not in reached]:
+            raise ConfigurationError(
+                f"The graph cannot reach {', '.join(unreachable)} from {', '.join(self.start or ())}. Add an edge."
+            )
+        if stuck := [name for name in members if name not in ending]:
+            raise ConfigurationError(f"The graph has a dead end: no edges lead from {', '.join(stuck)} to END.")
+        unbounded = [edge for edge in self.edges if edge.max_times is None]
+        before = {name: [each for edge in unbounded if name in edge.target for each in edge.source] for name in members}
+        if cycle := cycle_in(before):
+            raise ConfigurationError(f"The loop {cycle} has no bound. Give one of its edges max_times=.")
+
+
+def _outcome(view: View, answer: Step | None) -> Moves:
+    """Nobody is left to run."""
+    last = view.steps[-1]
+    if feedback_in(last):
+        return Finish(last.id, "The reviewer rejected the work, and no edge leads back.")
+    if answer is None:
+        failure = "" if last.ok else f" It failed: {last.error}"
+        return Abort(f"The run stopped short of END: no edge out of {last.member} holds.{failure}")
+    if answer.ok:
+        return Finish(answer.id, f"{answer.member} reached the end.")
+    if view.work is None:
+        return Abort(f"Every member failed. The last was {answer.member}: {answer.error}")
+    return Finish(view.work.id, f"{answer.member} failed, and is skipped.")

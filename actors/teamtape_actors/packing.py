@@ -3,8 +3,8 @@
 import base64
 import contextlib
 import functools
-import importlib.machinery
 import inspect
+import os
 import pickle
 import sys
 import types
@@ -16,6 +16,8 @@ from ray import cloudpickle
 from teamtape.engine.blueprint import Blueprint, Parcel
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools import Tool, name_of
+from teamtape_actors.importing import MailedModules
+from teamtape_actors.sources import Gatherer, is_own, is_unimportable
 
 _ADVICE = (
     "It runs in another process, so create that inside the function, or pass it as "
@@ -23,30 +25,37 @@ _ADVICE = (
 )
 
 
-def pack(value: object) -> str:
-    """With the driver's import path, so that modules beside the script are found as they are there."""
+def pack(value: object, gatherer: Gatherer | None) -> str:
+    """With the driver's import path, and with a gatherer its modules too, so that they are found as they are there."""
     try:
         with _unimportable_by_value():
             pickled = cloudpickle.dumps(value)
     except Exception as error:
         raise ConfigurationError(_diagnosis(value, error)) from None
-    return base64.b64encode(pickle.dumps((sys.path, pickled))).decode()
+    path, modules = sys.path, ""
+    if gatherer:
+        path = [os.path.abspath(entry) for entry in path if is_own(entry)]
+        # A parcel is packed for each call, and is always opened after its team's blueprint.
+        modules = (gatherer.additions() if isinstance(value, Parcel) else gatherer.whole()).text
+    return f"{modules}.{base64.b64encode(pickle.dumps((path, pickled))).decode()}"
 
 
-def unpack(text: str) -> Any:
-    path, pickled = pickle.loads(base64.b64decode(text))
+def unpack(text: str, mailed: MailedModules) -> Any:
+    modules, _, packed = text.partition(".")
+    path, pickled = pickle.loads(base64.b64decode(packed))
     sys.path += [entry for entry in path if entry not in sys.path]
+    if modules:
+        mailed.receive(modules)
     return pickle.loads(pickled)
 
 
 @contextlib.contextmanager
 def _unimportable_by_value() -> Iterator[None]:
-    """A module that was loaded from a path, as test runners and plugins are, cannot be imported by its name."""
     already = cloudpickle.list_registry_pickle_by_value()
     modules = [
         module
         for name, module in list(sys.modules.items())
-        if name not in already and isinstance(module, types.ModuleType) and _is_unimportable(name)
+        if name not in already and isinstance(module, types.ModuleType) and is_unimportable(name)
     ]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
@@ -55,18 +64,6 @@ def _unimportable_by_value() -> Iterator[None]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-@functools.cache
-def _is_unimportable(name: str) -> bool:
-    top, fields = name.partition(".")[0], vars(sys.modules[name])
-    file = fields.get("__file__")
-    if not isinstance(file, str) or fields.get("__name__") != name or "-packages" in file:
-        return False
-    if top in sys.stdlib_module_names or top in ("__main__", "teamtape", "teamtape_actors"):
-        return False
-    finders: list[Any] = [finder for finder in sys.meta_path if "editable" in repr(finder).lower()]
-    return not any(finder.find_spec(top, None) for finder in [importlib.machinery.PathFinder, *finders])
 
 
 def _fails(value: object) -> bool:

@@ -1,8 +1,11 @@
 """The driver's actors: which there are, who shares one, and making each again if Ray gives up on it."""
 
 import asyncio
+import logging
+import os
 import secrets
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -11,27 +14,53 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from teamtape.engine.platform import Settings, Wish
 from teamtape.schema.base import digest
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.schema.steps import SUPERVISOR
 from teamtape_actors import startup
-from teamtape_actors.actors import MemberActor, SessionActor, TeamActor
-from teamtape_actors.platform import RayPlatform
+from teamtape_actors.actors import MemberActor, SessionActor, Setup, TeamActor
+from teamtape_actors.nodes import Nodes, demand_of, version
+from teamtape_actors.platform import RayPlatform, check_options
+from teamtape_actors.sources import Gatherer
+
+logger = logging.getLogger("teamtape")
 
 _SHELLS = {"session": SessionActor, "team": TeamActor, "member": MemberActor}
+_MOST_SHARDS = 8
+_OWN_PLACEMENT = {"scheduling_strategy", "label_selector", "placement_group"}
+_FAILED_STARTS = 3
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The replicas that serve one wish."""
+
+    name: str
+    wish: Wish
+    options: dict[str, Any]
 
 
 class RayRuntime(RayPlatform):
     def __init__(self, settings: Settings) -> None:
         """Blocks until Ray is up."""
         self._owns_ray = startup.start(settings.address)
-        super().__init__(f"teamtape-{secrets.token_hex(4)}")
-        self._settings = settings
-        self._job = self._current_job()
+        self._embedded = self._owns_ray and (settings.address or os.environ.get("RAY_ADDRESS") or "local") == "local"
+        if settings.detached and self._embedded:
+            logger.warning("There is no cluster to detach to, so runs end with this process. Set RAY_ADDRESS.")
+        detached = settings.detached and not self._embedded
+        namespace = (settings.namespace or "teamtape") if detached else f"teamtape-{secrets.token_hex(4)}"
+        # Embedded Ray shares the driver's disk and packages, so there is nothing to send or to check.
+        setup = Setup(namespace, detached, version=None if self._embedded else version())
+        super().__init__(setup, gatherer=None if self._embedded else Gatherer())
+        self._settings, self._nodes = settings, Nodes(probe=not self._embedded)
+        self._job = self._node_id, _ = self._current_job()
+        self._placed: dict[str, tuple[str, ...]] = {}
+        self._placing = asyncio.Lock()
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._members: dict[str, str] = {}
+        self._ending: list[str] | None = None
 
     @staticmethod
-    def _current_job() -> object:
+    def _current_job() -> tuple[str, str]:
         context = ray.get_runtime_context()
         return context.get_node_id(), context.get_job_id()
 
@@ -39,26 +68,19 @@ class RayRuntime(RayPlatform):
         return ray.is_initialized() and self._current_job() == self._job
 
     async def place(self, wish: Wish) -> tuple[str, ...]:
-        options = dict(wish.options)
-        replicas = options.pop("replicas", 1)
-        if wish.local:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=False
-            )
-        name = self._name(wish)
-        addresses = tuple(f"{name}-{number}" for number in range(replicas))
-        for address in addresses:
-            if address not in self._watchers:
-                try:
-                    handle = self.create(_SHELLS[wish.role], address, **options)
-                except (TypeError, ValueError) as error:
-                    raise ConfigurationError(f"The ray_options of {wish.name} are not valid: {error}") from None
-                self._watchers[address] = asyncio.create_task(self._watch(handle, wish, address, options))
-        return addresses
+        name = self._name(wish) + self._suffix(wish)
+        if name not in self._placed:
+            async with self._placing:
+                if name not in self._placed:
+                    options = {option: value for option, value in wish.options.items() if option != "replicas"}
+                    self._placed[name] = await self._start(_Group(name, wish, options))
+        return self._placed[name]
 
     def _name(self, wish: Wish) -> str:
         if wish.options:
             return f"{wish.role}-{wish.name}-{digest(repr(sorted(wish.options.items())))[:6]}"
+        if wish.role == "session":
+            return "session" if wish.local or self._embedded else "shard"
         if wish.role != "member":
             return wish.role
         if wish.name == SUPERVISOR:
@@ -70,28 +92,94 @@ class RayRuntime(RayPlatform):
             )
         return self._members[wish.name]
 
-    async def _watch(self, handle: Any, wish: Wish, address: str, options: dict[str, Any]) -> None:
-        """Ray restarts an actor whose process died, but not one that was killed through Ray."""
-        while True:
+    def _suffix(self, wish: Wish) -> str:
+        """A process holds one module of each name, so drivers share detached actors only if their code is the same."""
+        if not (self._setup.detached and self._gatherer):
+            return ""
+        if wish.role == "session":
+            return f"-{digest(version(), wish.local and self._node_id)[:8]}"
+        installed = {key: value for key, value in ray.get_runtime_context().runtime_env.items() if key != "env_vars"}
+        return f"-{digest(version(), self._gatherer.whole().digest, installed)[:8]}"
+
+    async def _start(self, group: _Group) -> tuple[str, ...]:
+        wish = group.wish
+        try:
+            check_options(group.options)
+        except (TypeError, ValueError) as error:
+            raise ConfigurationError(f"The ray_options of {wish.name} are not valid: {error}") from None
+        demand = demand_of(group.options)
+        if demand or not self._embedded:
+            await self._nodes.survey()
+        if wish.local:
+            self._nodes.check(self._node_id)
+        addresses = tuple(f"{group.name}-{number}" for number in range(self._replicas(wish, bool(demand))))
+        if demand and not self._settings.wait_for_nodes and "scheduling_strategy" not in group.options:
+            self._nodes.check_room(wish.name, demand, len(set(addresses) - set(self._detached_actors())))
+        for address in addresses:
+            self._watchers[address] = asyncio.create_task(self._watch(self._create(group, address), group, address))
+        return addresses
+
+    def _replicas(self, wish: Wish, has_demand: bool) -> int:
+        if wish.local or (wish.role == "session" and self._embedded):
+            return 1
+        # Replicas that hold resources are made only when they are asked for.
+        if wanted := wish.options.get("replicas") or has_demand:
+            return int(wanted)
+        default = self._settings.replicas or (1 if self._embedded else self._nodes.replicas())
+        return min(default, _MOST_SHARDS) if wish.role == "session" else default
+
+    def _create(self, group: _Group, address: str) -> Any:
+        options, demand = dict(group.options), demand_of(group.options)
+        ours_to_choose = (demand or not self._embedded) and not _OWN_PLACEMENT & options.keys()
+        if group.wish.local:
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
+        elif ours_to_choose and (node := self._nodes.choose(group.name, demand)):
+            # Softly, so that it starts again elsewhere if its node dies or others have filled it.
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node.id, True, bool(demand))
+        return self.create(_SHELLS[group.wish.role], address, **options)
+
+    async def _watch(self, handle: Any, group: _Group, address: str) -> None:
+        """Ray restarts an actor whose process died, but not one that was killed through Ray, or could not start."""
+        failed_starts = 0
+        while failed_starts < _FAILED_STARTS:
             try:
                 await handle.outlive.remote()
+                failed_starts = 0
             except RayError as error:
-                if isinstance(error, ActorDiedError) and not error.actor_init_failed and self.is_alive():
-                    with suppress(ValueError):  # Its name is not free yet.
-                        handle = self.create(_SHELLS[wish.role], address, **options)
-            await asyncio.sleep(0.2)
+                if isinstance(error, ActorDiedError) and self.is_alive():
+                    failed_starts += error.actor_init_failed
+                    with suppress(ValueError, ClusterError):  # Its name is not free yet, or no node will do.
+                        handle = await self._replace(group, address)
+                await asyncio.sleep(0.2)
+
+    async def _replace(self, group: _Group, address: str) -> Any:
+        if not self._embedded:
+            await self._nodes.survey()  # Ray may have moved it to a new node that lacks the package.
+        return self._create(group, address)
+
+    def _detached_actors(self) -> list[str]:
+        named: list[Any] = ray.util.list_named_actors(all_namespaces=True) if self._setup.detached else []
+        return [actor["name"] for actor in named if actor["namespace"] == self._setup.namespace]
+
+    def end_detached(self) -> None:
+        """Have every actor of the namespace end with this runtime, whoever started it."""
+        if self._setup.detached:
+            self._ending = self._detached_actors()
 
     def addresses(self) -> list[str]:
-        return list(self._watchers) if self.is_alive() else []
+        if not self.is_alive():
+            return []
+        return (self._ending or []) if self._setup.detached else list(self._watchers)
 
     async def processes(self) -> dict[str, int]:
-        return {address: await (await self._find(address)).pid.remote() for address in self._watchers}
+        addresses = self._detached_actors() if self._setup.detached else list(self._watchers)
+        return {address: await (await self._find(address)).pid.remote() for address in addresses}
 
     async def close(self) -> None:
         for watcher in self._watchers.values():
             watcher.cancel()
-        if self.is_alive() and not self._owns_ray:
-            for address in list(self._handles):
+        if self.is_alive() and not self._embedded:
+            for address in self.addresses() if self._setup.detached else list(self._handles):
                 await self.retire(address)
 
     def shut_down(self) -> None:

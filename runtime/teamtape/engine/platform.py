@@ -48,6 +48,10 @@ class Settings:
 
     address: str | None = None
     inline: bool = False
+    detached: bool = False
+    namespace: str | None = None
+    replicas: int | None = None
+    wait_for_nodes: bool = False
     max_member_actors: int = 8
     max_in_flight: int = 10_000
     max_queued: int = 100_000

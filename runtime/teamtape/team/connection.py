@@ -33,17 +33,17 @@ def connect(address: str | None = None, **settings: Any) -> None:
     one on loopback.
 
     - `inline=True` runs the same engine in this process, without Ray, for debuggers and unit tests.
+    - `detached=True` leaves the actors, and so the runs, on the cluster when this process ends. Other drivers find
+      them by `namespace` ("teamtape"), and `disconnect(end_detached=True)` ends them.
+    - `replicas` is how many there are of each actor. By default that follows the cluster's size.
+    - `wait_for_nodes=True` lets a member ask for resources that no node has yet, for an autoscaler to add.
     - `max_member_actors` (8): members get an actor each up to this many, and then share them.
     - `max_in_flight` (10,000) runs are under way at once. `max_queued` (100,000) more wait, and any beyond that
       raise `OverloadedError`.
     """
     refuse_unknown("connect", settings, [each.name for each in fields(Settings)])
     wanted = Settings(address=address, **settings)
-    for name, least in (("max_member_actors", 1), ("max_in_flight", 1), ("max_queued", 0)):
-        if not isinstance(value := getattr(wanted, name), int) or value < least:
-            raise ConfigurationError(f"{name}={value!r} must be a whole number, {least} or more.")
-    if wanted.inline and address:
-        raise ConfigurationError("connect() takes an address or inline=True, not both.")
+    _check(wanted)
     with _lock:
         if (client := _connected()) and client.settings != wanted and client.calls:
             raise ConfigurationError("Runs are under way with other settings. Call connect() before the first run.")
@@ -52,16 +52,45 @@ def connect(address: str | None = None, **settings: Any) -> None:
             _open(wanted)
 
 
-def disconnect() -> None:
-    """Close resources, end the actors, and stop Ray if teamtape started it. This also happens at exit."""
+def _check(settings: Settings) -> None:
+    for name, least in (("max_member_actors", 1), ("max_in_flight", 1), ("max_queued", 0), ("replicas", 1)):
+        value = getattr(settings, name)
+        if (not isinstance(value, int) or value < least) and (name, value) != ("replicas", None):
+            raise ConfigurationError(f"{name}={value!r} must be a whole number, {least} or more.")
+    if settings.inline and (settings.address or settings.detached):
+        other = "an address" if settings.address else "detached=True"
+        raise ConfigurationError(f"connect() takes {other} or inline=True, not both.")
+    if settings.namespace is not None and not settings.detached:
+        raise ConfigurationError("namespace= is where drivers find detached actors, so it needs detached=True.")
+    if settings.namespace is not None and not (isinstance(settings.namespace, str) and settings.namespace):
+        raise ConfigurationError(f"namespace={settings.namespace!r} must be a name.")
+
+
+def disconnect(*, end_detached: bool = False) -> None:
+    """Close resources, end the actors, and stop Ray if teamtape started it. This also happens at exit.
+
+    Detached actors stay, unless `end_detached=True`, which ends all those of the namespace, whoever started them.
+    Their runs then wait for `recover()`.
+    """
     with _lock:
+        if end_detached:
+            _end_detached(_connected())
         if client := _clients.pop(os.getpid(), None):
             wait(client.close())
             client.runtime.shut_down()
 
 
+def _end_detached(client: Client | None) -> None:
+    if client is None or not client.settings.detached:
+        raise ConfigurationError("To end detached actors, first connect(detached=True, namespace=...) to them.")
+    from teamtape_actors.runtime import RayRuntime
+
+    assert isinstance(client.runtime, RayRuntime)
+    client.runtime.end_detached()
+
+
 def actor_processes() -> dict[str, int]:
-    """The actors that this process has started, each with its process id."""
+    """The actors that this process has started, or all the detached ones of its namespace, with their process ids."""
     client = _connected()
     return wait(client.runtime.processes()) if client else {}
 

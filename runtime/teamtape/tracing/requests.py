@@ -33,7 +33,7 @@ def _told(call: Activity) -> Granted | Replied:
 def request_of(library: Library, call: Activity, history: Sequence[Sequence[Message]] = ()) -> ModelRequest:
     """The request of a model call. The session's earlier turns are on other tapes, so they are passed in."""
     run = _as_it_stood(library, call)
-    step, asked = run.steps[call.step], _asked_by(library, run)
+    step, asked = run.steps[call.step], asked_by(library, run)
     earlier = earlier_turns(run, history)
     kept = earlier[max(0, len(earlier) - turns_sent(call)) :]
     offers = decode_specs(asked.offers if asked else None)
@@ -55,7 +55,8 @@ def _as_it_stood(library: Library, call: Activity) -> RunState:
     return run
 
 
-def _asked_by(library: Library, run: RunState) -> Plan | None:
+def asked_by(library: Library, run: RunState) -> Plan | None:
+    """The ask that started a member's run."""
     parent = parent_id(run.run_id)
     return library.run(parent).steps[int(run.run_id.rpartition(SEPARATOR)[2])].plan if parent else None
 

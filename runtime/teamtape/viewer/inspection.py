@@ -2,7 +2,8 @@
 
 import json
 
-from teamtape.core.ids import split_id
+from teamtape.core.ids import parent_id, split_id
+from teamtape.core.library import Library
 from teamtape.core.reuse import request_digest
 from teamtape.core.state import RunState
 from teamtape.schema import events as ev
@@ -13,7 +14,7 @@ from teamtape.stores.lookup import history
 from teamtape.stores.rows import SESSION_COLUMNS, SessionRow
 from teamtape.stores.tapes import Tapes
 from teamtape.tracing.activity import Activity
-from teamtape.tracing.requests import request_of, turns_sent
+from teamtape.tracing.requests import asked_by, request_of, turns_sent
 from teamtape.viewer.query import NotFound, Query, shown
 from teamtape.viewer.summaries import Found, find_run
 from teamtape.viewer.timeline import bar, placed_activities
@@ -28,10 +29,12 @@ async def activity_view(tapes: Tapes, query: Query) -> Json:
     run = library.run(activity.run_id)
     if activity.kind == "model":
         details = await _model_call(tapes, found, run, activity)
+    elif activity.kind == "run":
+        details = _member_run(run, activity) | _briefing(library, run)
     else:
-        details = _member_run(run, activity) if activity.kind == "run" else _tool_call(run, activity)
-    payer = split_id(run.fork.base if run.fork and activity.kind == "model" and not activity.made else run.run_id)[0]
-    return bar(library, placed) | details | {"error": activity.error, "paid_by": payer if placed.reused else None}
+        details = _tool_call(run, activity)
+    source = split_id(run.fork.base if run.fork and activity.kind == "model" and not activity.made else run.run_id)[0]
+    return bar(library, placed) | details | {"error": activity.error, "source": source if placed.reused else None}
 
 
 async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity) -> dict[str, Json]:
@@ -95,6 +98,16 @@ def _member_run(run: RunState, activity: Activity) -> dict[str, Json]:
         moves = [{"id": move.id, "name": move.name, "arguments": shown(move.arguments)} for move in ended.moves]
         details |= {"output": shown(ended.output), "moves": moves, "state": _change(ended.state)}
     return details
+
+
+def _briefing(library: Library, run: RunState) -> dict[str, Json]:
+    """What else a function was told. An agent's input is a prompt, which already holds it."""
+    parent, plan = parent_id(run.run_id), asked_by(library, run)
+    if parent is None or plan is None or run.definition.outline.kind != "function":
+        return {}
+    steps = library.run(parent).public_steps()
+    seen = {steps[number].member: shown(steps[number].output) for number in plan.sees if steps[number].ok}
+    return {"feedback": plan.feedback, "seen": list(seen.items())}
 
 
 def _change(delta: ev.Delta) -> str | None:

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from teamtape.core.budget import Account
-from teamtape.core.ids import path_and_ancestors
+from teamtape.core.ids import path_and_ancestors, split_id
 from teamtape.core.library import Library
 from teamtape.core.report import children, family, output_of
 from teamtape.core.state import RunState, StepState
 from teamtape.schema.base import Json
 from teamtape.schema.limits import Limits
 from teamtape.schema.outputs import Requirement
-from teamtape.schema.steps import SELF, Step
+from teamtape.schema.steps import SELF, SUPERVISOR, Step
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer.query import Query, shown, snippet
 from teamtape.viewer.sessions import read_turns
@@ -24,7 +24,6 @@ async def run_view(tapes: Tapes, query: Query) -> Json:
     output, placed = output_of(library), placed_activities(library)
     return await summary(tapes, found, output) | {
         "protocol": library.top.definition.outline.protocol,
-        "evaluation": row.batch,
         "input": shown(output.input),
         "answer": shown(output.content),
         "partial": shown(output.partial),
@@ -61,16 +60,18 @@ def _decisions(library: Library, run: RunState, bars: dict[object, str], depth: 
         about = _decision(run, step) | {"depth": depth}
         if step.kind == "ask":
             about |= _result(run.steps[step.id], members.get(step.id), bars)
-            about["reused"] = not run.steps[step.id].origin.run_id.startswith(library.top.run_id) or step.reused
+            about["reused"] = split_id(run.steps[step.id].origin.run_id)[0] != library.top.run_id
         yield about
         if (child := members.get(step.id)) and child.definition.outline.kind == "team":
             yield from _decisions(library, child, bars, depth + 1)
 
 
 def _decision(run: RunState, step: Step) -> dict[str, Json]:
-    plain = step.model_dump(include={"id", "kind", "decided_by", "reason", "round", "done", "verdict", "sees"})
+    plain = step.model_dump(include={"id", "kind", "reason", "round", "done", "verdict"})
     return plain | {
         "member": run.name if step.member == SELF else step.member,
+        "decided_by": run.name if step.decided_by == SELF else step.decided_by,
+        "supervises": step.member == SUPERVISOR,
         "task": snippet(step.task),
         "feedback": snippet(step.feedback),
         "output": snippet(step.output),
@@ -94,18 +95,14 @@ def _budgets(library: Library) -> list[Json]:
             amounts = accounts[row.path].charge(event)
             for holder in path_and_ancestors(row.path):
                 accounts[holder].add(amounts)
-    budgets = []
-    for run in family(library, top):
-        if run.run_id == top.run_id + run.path:
-            used = accounts[run.path].spent | {"max_rounds": run.round, "timeout_seconds": run.duration}
-            budgets += [
-                {
-                    "member": None if run is top else run.name,
-                    "name": name,
-                    "limit": run.terms.limits.get(name),
-                    "used": used.get(name, 0),
-                }
-                for name in Limits.model_fields
-                if name in run.terms.limits or (run is top and used.get(name))
-            ]
-    return budgets
+    own = [run for run in family(library, top) if split_id(run.run_id)[0] == top.run_id]
+    return [_budget(run, accounts[run.path]) for run in own if run is top or run.terms.limits]
+
+
+def _budget(run: RunState, account: Account) -> Json:
+    limits, used = run.terms.limits, account.spent | {"max_rounds": run.round, "timeout_seconds": run.duration}
+    names = [name for name in Limits.model_fields if name in limits or (not run.path and used.get(name))]
+    return {
+        "member": run.name if run.path else None,
+        "limits": [{"name": name, "limit": limits.get(name), "used": used.get(name, 0)} for name in names],
+    }

@@ -17,16 +17,21 @@ from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.stores.db import Db
 from teamtape.stores.tapes import Tapes
-from teamtape.viewer import forks, inspection, runs, sessions
+from teamtape.viewer import evaluations, forks, inspection, runs, sessions
 from teamtape.viewer.query import BadQuery, NotFound, Query
 
-_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
+_TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
     "sessions": sessions.sessions_view,
     "session": sessions.session_view,
     "find": sessions.find_view,
     "run": runs.run_view,
     "activity": inspection.activity_view,
     "diff": forks.diff_view,
+}
+_EVALUATION_VIEWS: dict[str, Callable[[Db, Query], Awaitable[Json]]] = {
+    "evaluations": evaluations.evaluations_view,
+    "evaluation": evaluations.evaluation_view,
+    "comparison": evaluations.comparison_view,
 }
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -113,11 +118,7 @@ class _Site:
 
     async def _view(self, name: str, request: web.Request) -> web.Response:
         try:
-            if name not in _VIEWS:
-                raise NotFound("There is no such page.")
-            query = Query(request.query)
-            if (view := await self._db._transact(lambda tapes: _VIEWS[name](tapes, query), None)) is None:
-                raise NotFound("Nothing is on this tape yet. Runs appear here as soon as they start.")
+            view = await self._read(name, Query(request.query))
         except (BadQuery, NotFound, TeamtapeError) as error:
             status = 400 if isinstance(error, BadQuery) else 404 if isinstance(error, LookupError) else 503
             return web.Response(status=status, text=str(error))
@@ -126,3 +127,12 @@ class _Site:
         if request.headers.get("If-None-Match") == tag:
             return web.Response(status=304, headers={"ETag": tag})
         return web.Response(body=body, content_type="application/json", headers={"ETag": tag})
+
+    async def _read(self, name: str, query: Query) -> Json:
+        if name in _EVALUATION_VIEWS:
+            return await _EVALUATION_VIEWS[name](self._db, query)
+        if name not in _TAPE_VIEWS:
+            raise NotFound("There is no such page.")
+        if (view := await self._db._transact(lambda tapes: _TAPE_VIEWS[name](tapes, query), None)) is None:
+            raise NotFound("Nothing is on this tape yet. Runs appear here as soon as they start.")
+        return view

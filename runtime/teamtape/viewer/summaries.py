@@ -43,6 +43,7 @@ async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Js
         "id": output.run_id,
         "session": output.session_id,
         "turn": output.turn,
+        "evaluation": found.row.batch,
         "name": output.name,
         "status": await status_of(tapes, found.row, output.status),
         "stop_reason": output.stop_reason,

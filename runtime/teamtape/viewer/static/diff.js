@@ -4,23 +4,24 @@ import { read } from "./api.js";
 import { h } from "./dom.js";
 import { cost, counted, number, shortId } from "./format.js";
 import { crumbs, figures, forkLabel, id, line, section, spendFigures, status, tag } from "./parts.js";
-import { href, runHref } from "./route.js";
+import { runHref } from "./route.js";
+import { pathTo } from "./run.js";
 import { legend, timeline } from "./timeline.js";
 
 export async function diffPage(parameters) {
   const { sides, answer, members } = await read("diff", parameters);
-  const second = sides[1];
+  const [first, second] = sides;
   const labels = parameters.against ? ["First", "Second"] : ["Source", "Fork"];
   const body = [
-    crumbs([["Sessions", href("")], [shortId(second.id), runHref(second)]], "comparison"),
+    crumbs([...pathTo(second), [shortId(second.id), runHref(second)]], "comparison"),
     h("header.title", h("h1", parameters.against ? "Two runs" : "A fork beside its source"), line(second.input, "muted")),
-    savings(second.metrics),
+    second.fork?.source === first.id && savings(second.metrics),
     h("div.pair", sides.map((run, index) => sideHeading(labels[index], run))),
     section("Answer", sameTag(answer), pair(answer, sides.map((run) => run.answer === null && (run.error ?? "No answer.")))),
     section("Timeline", legend(sides.flatMap((run) => run.timeline.bars)), h("div.pair", sides.map(sideTimeline))),
     members.map(member),
   ];
-  return { title: `${shortId(second.id)} compared`, body };
+  return { title: `${shortId(second.id)} compared`, section: second.evaluation && "evaluations", body };
 }
 
 function savings({ reused, model_calls: paid }) {

@@ -32,15 +32,25 @@ function isPresent(value) {
 
 /** Make `live` hold what `fresh` holds, in place, so that an update keeps focus, selection and scroll. */
 export function patchChildren(live, fresh) {
-  const [olds, news] = [[...live.childNodes], [...fresh.childNodes]];
-  news.forEach((node, index) => (olds[index] ? patch(olds[index], node) : live.append(node)));
-  olds.slice(news.length).forEach((node) => node.remove());
+  const spare = Map.groupBy(live.childNodes, identity);
+  const nodes = [...fresh.childNodes].map((node) => {
+    const old = spare.get(identity(node))?.shift();
+    if (old) patch(old, node);
+    return old ?? node;
+  });
+  for (const node of [...spare.values()].flat()) node.remove();
+  nodes.forEach((node, index) => {
+    if (live.childNodes[index] !== node) live.insertBefore(node, live.childNodes[index] ?? null);
+  });
+}
+
+/** Siblings that are alike in this are paired in order. */
+function identity(node) {
+  return `${node.nodeName} ${node.dataset?.key ?? ""}`;
 }
 
 function patch(live, fresh) {
-  if (live.nodeName !== fresh.nodeName || live.dataset?.key !== fresh.dataset?.key) {
-    live.replaceWith(fresh);
-  } else if (live.nodeType === Node.TEXT_NODE) {
+  if (live.nodeType === Node.TEXT_NODE) {
     if (live.textContent !== fresh.textContent) live.textContent = fresh.textContent;
   } else {
     for (const name of new Set([...live.getAttributeNames(), ...fresh.getAttributeNames()])) {

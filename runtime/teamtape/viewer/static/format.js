@@ -2,6 +2,8 @@
 
 export const number = (value) => Math.round(value).toLocaleString("en");
 
+export const brief = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
+
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 /** Prices name no currency, so neither does a cost. */
@@ -25,8 +27,11 @@ export function moment(epochSeconds) {
   return date.toLocaleString("en", { year, month: "short", day: "numeric", ...clock });
 }
 
-/** Generated ids are cut as the command line takes them. One that somebody chose is left whole. */
-export const shortId = (id) => (/^[0-9a-f-]{20,}$/.test(id) ? id.slice(0, 8) : id);
+/** Generated ids are cut short. One that somebody chose is left whole. */
+export function shortId(id) {
+  if (/^[0-9a-f]{8}[0-9a-f-]{12,}$/.test(id)) return id.slice(0, 8);
+  return id.replace(/^(eval-[0-9a-f]{4})[0-9a-f]+-0*(\d+-\d+)$/, "$1…$2");
+}
 
 /** Round values for an axis, about `count` of them. */
 export function ticks(low, high, count) {

@@ -29,7 +29,7 @@ function facts({ usage, ...step }) {
     usage?.cached_tokens && `${number(usage.cached_tokens)} cached`,
     step.cost && `cost ${cost(step.cost)}`,
     step.kind === "tool" && !step.ran && "the tool did not run",
-    step.paid_by && ["paid for by ", h("a", { href: runHref({ id: step.paid_by }) }, id(step.paid_by))],
+    step.source && ["from ", h("a", { href: runHref({ id: step.source }) }, id(step.source))],
   ];
 }
 
@@ -86,6 +86,8 @@ function otherStep({ resolution, ...step }) {
     part(isCall ? "Result" : "Answered", step.output),
     step.moves?.length > 0 && h("div.part", h("h3", "Moves"), step.moves.map(call)),
     part(isCall ? "Arguments" : "Asked", step.input, isCall && "code"),
+    part("Feedback to address", step.feedback),
+    step.seen?.map(([member, output]) => part(`Shown from ${member}`, output)),
     part("State at its start", step.state_before, "code"),
     part("Changes to the state", step.state, "code"),
   ];

@@ -1,8 +1,10 @@
 // Shows the page that the address names, and keeps it up to date.
 
 import { Refusal } from "./api.js";
+import { comparisonPage } from "./comparison.js";
 import { diffPage } from "./diff.js";
 import { h, patchChildren } from "./dom.js";
+import { evaluationPage, evaluationsPage } from "./evaluations.js";
 import { listenToKeys } from "./keys.js";
 import { empty } from "./parts.js";
 import { currentRoute, href } from "./route.js";
@@ -15,6 +17,9 @@ const PAGES = new Map([
   ["find", findPage],
   ["run", runPage],
   ["diff", diffPage],
+  ["evaluations", evaluationsPage],
+  ["evaluation", evaluationPage],
+  ["comparison", comparisonPage],
 ]);
 const POLL_MS = 700;
 // A page that is slow to read is read less often, so that watching never takes much from the runs themselves.
@@ -52,7 +57,8 @@ function show(page, { name, parameters }) {
   for (const link of document.querySelectorAll("[data-section]")) {
     link.ariaCurrent = link.dataset.section === (page.section ?? "sessions") ? "true" : null;
   }
-  const address = href(name, { ...parameters, pick: null });
+  // These change a part of the page, so focus and scroll stay where they are.
+  const address = href(name, { ...parameters, pick: null, scorer: null, price: null, which: null });
   if (address === shown) return patchChildren(main, h("main", page.body));
   shown = address;
   main.replaceChildren(...h("main", page.body).childNodes);

@@ -13,7 +13,7 @@ export function crumbs(links, here) {
 }
 
 export function section(title, aside, ...body) {
-  return h("section", { "aria-label": title }, h("header", h("h2", title), aside), body);
+  return h("section", { "aria-label": title, "data-key": title }, h("header", h("h2", title), aside), body);
 }
 
 /** A column whose title starts with "#" holds numbers. */
@@ -21,6 +21,7 @@ export function table(titles, rows) {
   const numeric = titles.map((title) => title.startsWith("#") && "num");
   const head = titles.map((title, index) => h("th", { scope: "col", class: numeric[index] }, title.replace(/^#/, "")));
   const body = rows.map((cells) => h("tr", cells.map((cell, index) => h("td", { class: numeric[index] }, cell))));
+  for (const row of body) row.dataset.key = row.cells[0].textContent;
   return h("div.card.scrolls", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
@@ -30,12 +31,19 @@ export function pager(page, noun, [before, after] = ["Newer", "Older"]) {
       ? h("a", { href: changed({ page: target }), rel }, label)
       : h("span.muted", label);
   return h("nav.pager", { "aria-label": "Pages" },
-    h("span.muted", counted(page.total, noun)),
+    page.total !== null && h("span.muted", counted(page.total, noun)),
     (page.count > 1 || page.number > 1) && [
       to("First", 1), to(before, page.number - 1, "prev"),
-      h("span", `${number(page.number)} / ${number(page.count)}`),
-      to(after, page.number + 1, "next"), to("Last", page.count),
+      h("span", number(page.number), page.total !== null && ` / ${number(page.count)}`),
+      to(after, page.number + 1, "next"), page.total !== null && to("Last", page.count),
     ]);
+}
+
+/** Links that set one parameter of the address. `options` are pairs of a value and its label. */
+export function choices(parameter, options, chosen) {
+  const link = ([value, label]) =>
+    h("a", { href: changed({ [parameter]: value, page: null }), "aria-current": value === chosen && "true" }, label);
+  return options.length > 1 && h("nav.choices", { "aria-label": parameter }, options.map(link));
 }
 
 export function status(run) {

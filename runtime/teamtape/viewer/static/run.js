@@ -29,14 +29,14 @@ export async function runPage({ id: runId, session, pick, page }) {
   const step = await read("activity", { id: runId, session, pick: picked });
   const options = { link: (bar) => pickLink(bar.id), picked, live: run.status === "running" };
   const body = [
-    path(run),
+    crumbs(pathTo(run), `turn ${number(run.turn)}`),
     heading(run),
     h("div.workspace",
       h("div.overview", exchange(run), section("Timeline", legend(bars), timeline(run.timeline, options))),
       inspector(step),
       h("div.rest",
         decisions(run, picked, Number(page) || 1),
-        section("Budgets", null, h("div.card.budgets", run.budgets.map(budget))),
+        section("Budgets", null, h("div.card", run.budgets.map(budgets))),
         run.attempts.total > 1 && section("Runs of this turn", null,
           h("div.card.turn", forkTree(run.attempts.runs, run.id), allRunsLink(run.session, run.attempts))),
         run.state && section("Session state at its end", null, h("div.card.padded", text(run.state, "code"))))),
@@ -44,11 +44,10 @@ export async function runPage({ id: runId, session, pick, page }) {
   return { title: `${run.name} ${shortId(run.id)}`, section: run.evaluation && "evaluations", body };
 }
 
-function path(run) {
-  const links = run.evaluation
+export function pathTo(run) {
+  return run.evaluation
     ? [["Evaluations", href("evaluations")], [run.evaluation, href("evaluation", { name: run.evaluation })]]
     : [["Sessions", href("")], [shortId(run.session), href("session", { id: run.session })]];
-  return crumbs(links, `turn ${number(run.turn)}`);
 }
 
 function heading(run) {
@@ -93,32 +92,43 @@ function decisions(run, picked, pageNumber) {
 
 function decision(step, current, hasRounds) {
   const who = step.bar ? h("a", { ...pickLink(step.bar), "data-row": "" }, step.member) : h("b", step.member);
-  const move = { ask: [step.verdict ? "review by " : "ask ", who], refuse: "refuse", stop: `stop: ${step.output ?? "paused"}` }[step.kind];
-  const said = (label, value, tone) => value && h("div.detail", h("span.muted", label), line(value, tone));
-  const result = step.verdict ? step.verdict.feedback : step.output || [...new Set(step.moves)].join(", ");
-  return h("li", { class: current && "current", style: { "--depth": step.depth } },
+  const moves = { ask: [step.verdict ? "review by " : "ask ", who], refuse: "refuse", stop: `stop: ${step.output ?? "paused"}` };
+  const notes = [(step.round > 1 || (hasRounds && !step.depth)) && `round ${step.round}`, step.decided_by !== "protocol" && `decided by ${step.decided_by}`];
+  // What a supervisor decided is the next line, so asking it takes only one.
+  const routine = step.supervises && !step.error;
+  return h("li", { class: [current && "current", routine && "routine"], style: { "--depth": step.depth } },
     h("span.count", step.kind !== "stop" && step.id + 1),
-    h("div.move",
-      h("div", move),
-      h("small", [hasRounds && `round ${step.round}`, `by ${step.decided_by}`].filter(Boolean).join(" · "))),
+    h("div.move", h("div", moves[step.kind]), !routine && h("small", notes.filter(Boolean).join(" · "))),
     h("div.why",
       step.reason && step.reason !== step.output && h("div.text", { dir: "auto" }, step.reason),
-      said("task", step.task), said("feedback", step.feedback),
-      step.kind === "ask" && [said(step.moves.length && !step.output ? "called" : "said", result), said("error", step.error, "bad")]),
+      step.kind === "ask" && !routine && askDetails(step)),
     h("div.marks",
       step.verdict && verdictTag(step.verdict.approved),
       step.kind === "refuse" && tag("refused", "bad"),
       step.corrected && tag("corrected", "warn"), step.reused && tag("reused"), !step.done && tag("open", "warn")));
 }
 
-function budget({ member, name, limit, used }) {
-  const [noun, format] = BUDGETS[name];
-  const label = member ? `${noun} of ${member}` : noun;
+function askDetails(step) {
+  const detail = (label, value, tone) => value && h("div.detail", h("span.muted", label), line(value, tone));
+  return [
+    detail("task", step.task),
+    detail("feedback", step.feedback),
+    detail("said", step.verdict ? step.verdict.feedback : step.output),
+    detail("called", [...new Set(step.moves)].join(", ")),
+    detail("error", step.error, "bad"),
+  ];
+}
+
+function budgets({ member, limits }) {
+  return h("div.budgets", member && h("h3", member), limits.map(budget));
+}
+
+function budget({ name, limit, used }) {
+  const [label, format] = BUDGETS[name];
   const share = limit === null ? 0 : Math.min(1, used / limit || 0);
+  const meter = { role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": limit, style: { "--share": share } };
   return h("div.budget", { class: share >= 1 && "spent" },
-    h("span.muted.line", { title: name }, label),
-    h("span", format(used), h("span.muted", limit === null ? " · no limit" : ` of ${format(limit)}`)),
-    limit !== null && h("div.meter", {
-      role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": limit, style: { "--share": share },
-    }));
+    h("small", { title: name }, label),
+    h("div", format(used), limit !== null && h("span.muted", ` of ${format(limit)}`)),
+    limit === null ? h("small", "no limit") : h("div.meter", meter));
 }

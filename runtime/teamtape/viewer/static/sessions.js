@@ -53,7 +53,7 @@ function turnForm(session) {
 
 function turnCard(session, turn, alone) {
   const [first] = turn.runs;
-  return h("article.card.turn", { "aria-label": `Turn ${turn.number}` },
+  return h("article.card.turn", { "aria-label": `Turn ${turn.number}`, "data-key": turn.number },
     h("header", h("span.count", number(turn.number)), h("h2", line(first?.input)), first && h("span.muted", moment(first.created_at))),
     forkTree(turn.runs),
     !alone && allRunsLink(session, turn));

@@ -29,7 +29,7 @@ export function timeline({ lanes, bars }, { link, picked, live }) {
       class: [bar.kind, bar.reused && "reused", bar.outcome.replace(" ", "-")],
       style: { ...span(bar), "--row": row },
       title: description, "aria-label": description, "aria-current": bar.id === picked && "true",
-      tabindex: bar.id === stop ? 0 : -1, "data-order": bar.order, "data-lane": bar.lane,
+      tabindex: bar.id === stop ? 0 : -1, "data-order": bar.order, "data-lane": bar.lane, "data-key": bar.id,
     }, bar.kind !== "run" && h("span", bar.label));
   }
 
@@ -45,14 +45,14 @@ export function timeline({ lanes, bars }, { link, picked, live }) {
 
   return h("div.card.scrolls",
     h("div.timeline", { style: { "--least": `${scale.steps * PIXELS_A_STEP}px` } },
-      h("div.axis", { "aria-hidden": "true" }, scale.stretches.map((stretch) => axisOf(stretch, scale, span))),
+      h("div.axis", { "aria-hidden": "true" }, scale.stretches.map((stretch, index) => axisOf(stretch, index, scale, span))),
       lanes.map(laneOf)));
 }
 
-function axisOf(stretch, scale, span) {
+function axisOf(stretch, index, scale, span) {
   const [from, to] = [scale.place(stretch.start), scale.place(stretch.end)];
   const seconds = stretch.end - stretch.start;
-  const opening = stretch.earlier ? "reused" : stretch.skipped ? `${duration(stretch.skipped)} later` : "0";
+  const opening = openingOf(stretch, scale.stretches[index - 1]);
   const marks = [];
   let free = from + ROOM_FOR_A_TICK * (opening === "0" ? 1 : 2);
   for (const value of ticks(0, seconds, Math.max(1, TICKS * (to - from)))) {
@@ -62,6 +62,12 @@ function axisOf(stretch, scale, span) {
     free = place + ROOM_FOR_A_TICK;
   }
   return h("div.stretch", { class: stretch.earlier && "earlier", style: span(stretch) }, h("span.tick", opening), marks);
+}
+
+function openingOf(stretch, previous) {
+  if (stretch.earlier) return "reused";
+  if (!previous) return "0";
+  return previous.earlier ? "this run" : `${duration(stretch.skipped)} later`;
 }
 
 /** A row for each bar, the first in which it overlaps no other. */

@@ -1,0 +1,146 @@
+"""Evaluations: their scores and prices, their items, and the items on which two of them disagree."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import asdict
+from typing import cast, get_args
+
+from teamtape.evaluation.comparison import PRICES, paired
+from teamtape.evaluation.results import Evaluation
+from teamtape.evaluation.wording import caveats
+from teamtape.schema.base import Json
+from teamtape.schema.errors import ConfigurationError
+from teamtape.stores import evaluations as stored
+from teamtape.stores.db import Db
+from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo, Item
+from teamtape.viewer.intervals import interval
+from teamtape.viewer.query import BadQuery, NotFound, Query, snippet
+
+_EVALUATIONS_A_PAGE = 12
+_ITEMS_A_PAGE = 50
+_ANSWERS = """SELECT r.id, r.input, r.target, i.run_id, i.session_id, i.content, i.cause FROM {t}_eval_rows r
+    JOIN {t}_eval_items i ON i.evaluation = r.evaluation AND i.position = r.position
+    WHERE r.evaluation = ? AND r.id IN (...) ORDER BY i.repeat"""
+
+
+async def evaluations_view(db: Db, query: Query) -> Json:
+    page, names = query.page(_EVALUATIONS_A_PAGE), await stored.read_names(db)
+    listed = await stored.list_evaluations(db, limit=page.size, offset=page.offset)
+    return {"page": page.of(len(names)), "names": names, "evaluations": [_about(info) for info in listed]}
+
+
+def _about(info: EvaluationInfo) -> dict[str, Json]:
+    shown = {"name", "team", "created_at", "repeats", "regenerated_from", "reused_from", "total", "failures", "metrics"}
+    return info.model_dump(include=shown) | {
+        "failed": info.failed,
+        "unfinished": info.unfinished,
+        "scores": [
+            {"scorer": name, "mean": score.mean, "rows": score.rows, "interval": interval(score)}
+            for name, score in info.scores.items()
+        ],
+        "price": {name: _price_of_one_item(info, name) for name in PRICES},
+        "notes": list(caveats(info)),
+    }
+
+
+def _price_of_one_item(info: EvaluationInfo, measure: str) -> float | None:
+    """Spent and reused together, since that is what the team would cost if it were shipped."""
+    parts = [part for spend in (info.metrics, info.metrics.reused) if (part := getattr(spend, measure)) is not None]
+    ran = info.total - info.failures.get(UNFINISHED, 0) - info.failures.get(NO_SOURCE, 0)
+    return sum(parts) / ran if parts and ran else None
+
+
+async def _info(db: Db, name: str) -> EvaluationInfo:
+    if info := await stored.read_evaluation(db, name):
+        return info
+    raise NotFound(f"There is no evaluation {name!r}.")
+
+
+async def evaluation_view(db: Db, query: Query) -> Json:
+    page, which = query.page(_ITEMS_A_PAGE), query.optional("which") or "all"
+    if which not in get_args(stored.Which):
+        raise BadQuery(f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
+    info = await _info(db, query.text("name"))
+    items = await stored.read_items(
+        db, info.key, which=cast(stored.Which, which), limit=page.size + 1, offset=page.offset
+    )
+    total = {"all": info.total, "failed": info.failed, "answered": info.total - info.failed}.get(which)
+    uncounted = {"number": page.number, "count": page.number + (len(items) > page.size), "total": None}
+    return _about(info) | {
+        "page": uncounted if total is None else page.of(total),
+        "names": await stored.read_names(db),
+        "items": [_item(item, info) for item in items[: page.size]],
+    }
+
+
+def _item(item: Item, info: EvaluationInfo) -> Json:
+    return item.model_dump(include={"id", "position", "repeat", "cause", "metrics"}) | {
+        "run": {"id": item.run_id, "session": item.session_id} if item.run_id else None,
+        "input": snippet(item.input),
+        "target": snippet(item.target),
+        "answer": snippet(item.content),
+        "error": snippet(item.error),
+        "scores": [{"value": item.scores.get(name), "error": item.scorer_errors.get(name)} for name in info.scores],
+    }
+
+
+async def comparison_view(db: Db, query: Query) -> Json:
+    first, second = await _info(db, query.text("first")), await _info(db, query.text("second"))
+    scorers = [name for name in first.scores if name in second.scores]
+    scorer = query.optional("scorer") or next(iter(scorers), None)
+    if scorer is not None and scorer not in scorers:
+        raise NotFound(f"The two have no scorer {scorer!r} in common.")
+    page, changes = query.page(_ITEMS_A_PAGE), await _changes(db, first, second, scorer) if scorer else []
+    some = changes[page.offset : page.offset + page.size]
+    before, after = [await _answers(db, info, [row for row, _, _ in some]) for info in (first, second)]
+    return await _statistics(db, first, second) | {
+        "sides": [_about(first), _about(second)],
+        "scorers": scorers,
+        "scorer": scorer,
+        "page": page.of(len(changes)),
+        "rows": [{"id": row, "scores": [old, new], "answers": [before[row], after[row]]} for row, old, new in some],
+    }
+
+
+async def _statistics(db: Db, first: EvaluationInfo, second: EvaluationInfo) -> dict[str, Json]:
+    try:
+        comparison = await paired(Evaluation(db, first), Evaluation(db, second))
+    except ConfigurationError as error:  # SciPy is missing, or the two share no item.
+        return {"differences": [], "spend": {}, "notes": [str(error)]}
+    return {
+        "differences": [
+            asdict(change) | {"scorer": name, "sentence": change.sentence(first.name, second.name)}
+            for name, change in comparison.items()
+        ],
+        "spend": {name: [change.first, change.second] for name, change in comparison.spend.items()},
+        "notes": comparison.notes,
+    }
+
+
+async def _changes(
+    db: Db, first: EvaluationInfo, second: EvaluationInfo, scorer: str
+) -> list[tuple[str, float, float]]:
+    """The rows that scored differently, from the greatest loss to the greatest gain."""
+    old, new = [dict(await stored.read_row_scores(db, info.key, scorer)) for info in (first, second)]
+    rows = [row for row in old if row in new and not math.isclose(old[row], new[row], rel_tol=1e-12)]
+    rows.sort(key=lambda row: (new[row] - old[row], len(row), row))
+    return [(row, old[row], new[row]) for row in rows]
+
+
+async def _answers(db: Db, info: EvaluationInfo, ids: list[str]) -> dict[str, list[Json]]:
+    """By row, what came of each of its repeats."""
+    answers: defaultdict[str, list[Json]] = defaultdict(list)
+    statement = _ANSWERS.replace("...", ",".join("?" * len(ids)))
+    rows = await db._transact(lambda tapes: tapes.connection.fetch(statement, [info.key, *ids]), []) if ids else []
+    for row, input, target, run_id, session_id, content, cause in rows:
+        answers[row].append(
+            {
+                "input": snippet(json.loads(input)),
+                "target": snippet(json.loads(target)),
+                "run": {"id": run_id, "session": session_id} if run_id else None,
+                "answer": snippet(json.loads(content or "null")),
+                "cause": cause,
+            }
+        )
+    return answers

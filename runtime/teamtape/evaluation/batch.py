@@ -13,7 +13,7 @@ from teamtape.evaluation.scoring import score_from_tape, score_item
 from teamtape.evaluation.wording import caveats
 from teamtape.evaluation.workers import pages_of, work_through
 from teamtape.models.base import Model
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, RunNotFoundError
 from teamtape.schema.events import Resolution, RunStatus
 from teamtape.schema.orders import Branch, GoOn, Order, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
@@ -62,10 +62,13 @@ class Batch:
         info = await self._read(name)
         if resumed:
             await score_from_tape(self._db, info.key, self._task.scorers, self._task.team._typed, self._concurrency)
+        if info.halted:
+            await evaluations.set_halted(self._db, info.key, None)
         if info.failed:
             await current_client()  # Starting Ray is no part of the rate.
             with shown(progress := Progress.of(info), self._show) as watcher:
                 await self._work_through(info, resumed, progress, watcher)
+        if self._halted:
             await evaluations.set_halted(self._db, info.key, self._halted)
         info = await self._read(name)
         warn_about(info)
@@ -106,9 +109,14 @@ class Batch:
     async def _outcome(self, before: Item, order: Start | Branch, resumed: bool) -> Item:
         task = self._task
         dependencies = await call_user(task.dependencies, before) if task.dependencies else None
-        run = await self._send(order, dependencies)
-        if resumed and not self._halted and (again := self._going_on(order, run)):
-            run = await self._send(again, dependencies)
+        try:
+            run = await self._send(order, dependencies)
+            if resumed and not self._halted and (again := self._going_on(order, run)):
+                run = await self._send(again, dependencies)
+        except ConfigurationError:
+            raise
+        except (RunNotFoundError, ValueError) as refusal:  # Only this item is at fault, as when its run was deleted.
+            return before.model_copy(update={"status": RunStatus.error, "cause": "error", "error": str(refusal)})
         item = before.model_copy(update=_outcome_of(run))
         if item.cause in (BUDGET, FATAL):
             self._halted = self._halted or run.error

@@ -3,7 +3,7 @@
 import json
 import pickle
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,17 +76,16 @@ class Cases:
     def close(self) -> None:
         self._file.close()
 
-    def read(self, rows: Iterable[Row], columns: Columns) -> None:
-        for row in rows:
-            data = _storable(row, columns)
-            content = digest(sorted((column_key(name), digest(value)) for name, value in data.items()))
-            id = self._id_by_content(content) if columns.id is None else _given_id(row, columns.id)
-            target = to_json(value_in(row, "target", columns.target))
-            state = _sized(row, "session_state", to_json(mapping_in(row, "session_state", columns.session_state)))
-            if isinstance(columns.dependencies, str):
-                mapping_in(row, "dependencies", columns.dependencies)
-            case = Case(id, *map(stored_text, (_input(row, columns.input), target, state, data)))
-            self.add(case, content, row.where, self._pickled(id, row) if columns.dependencies else None)
+    def add_row(self, row: Row, columns: Columns) -> None:
+        data = _storable(row, columns)
+        content = digest(sorted((column_key(name), digest(value)) for name, value in data.items()))
+        id = self._id_by_content(content) if columns.id is None else _given_id(row, columns.id)
+        target = to_json(value_in(row, "target", columns.target))
+        state = _sized(row, "session_state", to_json(mapping_in(row, "session_state", columns.session_state)))
+        if isinstance(columns.dependencies, str):
+            mapping_in(row, "dependencies", columns.dependencies)
+        case = Case(id, *map(stored_text, (_input(row, columns.input), target, state, data)))
+        self.add(case, content, row.where, self._pickled(id, row) if columns.dependencies else None)
 
     def add(self, case: Case, content: str = "", place: str = "", original: bytes | None = None) -> None:
         try:

@@ -92,7 +92,8 @@ async def paired(first: Evaluation, second: Evaluation) -> Comparison:
             f"{first.name!r} and {second.name!r} have no item in common. Items are paired by id, and without id=, "
             "a row is known by all of its content."
         )
-    if others := await evaluations.count_other_targets(first.db, before.key, after.key):
+    together = evaluations.same_place(first.db, second.db)
+    if together and (others := await evaluations.count_other_targets(first.db, before.key, after.key)):
         notes.append(f"The two sides have different targets for {counted(others, 'row')}.")
     return Comparison(first.name, second.name, differences, spend, notes)
 

@@ -5,16 +5,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from teamtape.blocking import at_home, blocking
+from teamtape.blocking import at_home, wait
+from teamtape.evaluation.cases import Cases
 from teamtape.evaluation.comparison import LABELS, Comparison, amount, paired
 from teamtape.evaluation.datasets import Dataset
 from teamtape.evaluation.results import Evaluation
-from teamtape.evaluation.running import DatasetOptions, Plan, read_cases
+from teamtape.evaluation.running import DatasetOptions, Plan, aread_cases, read_cases
+from teamtape.evaluation.statistics import scipy_stats
 from teamtape.evaluation.wording import caveats, table
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id, refuse_unknown
 from teamtape.team.team import Team
+
+Protocols = Mapping[str, Any] | Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,29 +60,41 @@ def _price_of_one_item(evaluation: Evaluation) -> Iterator[str]:
         yield amount(sum(parts) / evaluation.total) if parts else "-"
 
 
-async def aevaluate_protocols(
-    team: Team,
-    dataset: Dataset,
-    *,
-    name: str,
-    protocols: Mapping[str, Any] | Sequence[Any],
-    **options: Unpack[DatasetOptions],
+def evaluate_protocols(
+    team: Team, dataset: Dataset, *, name: str, protocols: Protocols, **options: Unpack[DatasetOptions]
 ) -> Contest:
     """Evaluate the team under each protocol in turn, as `name/protocol`. The keywords are those of `evaluate`."""
+    plans = _plans(team, name, protocols, options)
+    with closing(Cases()) as cases:
+        read_cases(cases, dataset, options)
+        return wait(_hold(plans, cases))
+
+
+async def aevaluate_protocols(
+    team: Team, dataset: Dataset, *, name: str, protocols: Protocols, **options: Unpack[DatasetOptions]
+) -> Contest:
+    """The async form of `evaluate_protocols`."""
+    plans = _plans(team, name, protocols, options)
+    with closing(Cases()) as cases:
+        await aread_cases(cases, dataset, options)
+        return await at_home(_hold(plans, cases))
+
+
+def _plans(team: Team, name: str, protocols: Protocols, options: DatasetOptions) -> dict[str, Plan]:
+    """All are checked before any is paid for."""
     refuse_unknown("evaluate_protocols", options, ["name", "protocols", *DatasetOptions.__annotations__])
     check_id(name="" if name is None else name)
-    # All are checked before any is paid for.
-    plans = {label: Plan(team, f"{name}/{label}", each, options) for label, each in _labelled(protocols).items()}
-    with closing(await read_cases(dataset, options)) as cases:
-        done = {label: await at_home(plan.carry_out(cases)) for label, plan in plans.items()}
+    scipy_stats()
+    return {label: Plan(team, f"{name}/{label}", each, options) for label, each in _labelled(protocols).items()}
+
+
+async def _hold(plans: dict[str, Plan], cases: Cases) -> Contest:
+    done = {label: await plan.carry_out(cases) for label, plan in plans.items()}
     (_, first), *others = done.items()
     return Contest(done, {label: await paired(first, other) for label, other in others})
 
 
-evaluate_protocols = blocking(aevaluate_protocols)
-
-
-def _labelled(protocols: Mapping[str, Any] | Sequence[Any]) -> Mapping[str, Any]:
+def _labelled(protocols: Protocols) -> Mapping[str, Any]:
     if not isinstance(protocols, Mapping | list | tuple) or not protocols:
         raise ConfigurationError("protocols must be a list of protocols or their names, or a dict that labels them.")
     if isinstance(protocols, Mapping):

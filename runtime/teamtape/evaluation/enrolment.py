@@ -41,8 +41,8 @@ class Proposal:
         return setup
 
 
-async def enrol(db: Db, proposal: Proposal, cases: Cases) -> tuple[str, bool]:
-    """The evaluation's key, and whether it existed before. A refused proposal changes nothing."""
+async def enrol(db: Db, proposal: Proposal, cases: Cases) -> bool:
+    """Whether the evaluation existed before. A refused proposal changes nothing."""
     now, key = time.time(), secrets.token_hex(6)
     fields = {name: value for name, value in vars(proposal).items() if name in Heading.model_fields}
     stored = await evaluations.create(
@@ -57,7 +57,7 @@ async def enrol(db: Db, proposal: Proposal, cases: Cases) -> tuple[str, bool]:
         )
     for page in cases.pages(_PAGE) if known < cases.count else ():
         await evaluations.add_cases(db, stored.key, page)
-    return stored.key, existed
+    return existed
 
 
 def _refusal(stored: Heading, what: str, advice: str = "") -> ConfigurationError:

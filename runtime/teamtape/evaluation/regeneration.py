@@ -9,14 +9,14 @@ from teamtape.evaluation.batch import Batch, Earlier, Task
 from teamtape.evaluation.cases import Cases, mapping_in
 from teamtape.evaluation.definition import parts_of
 from teamtape.evaluation.enrolment import Proposal, enrol
+from teamtape.evaluation.lasting import lasting_fingerprints
 from teamtape.evaluation.options import BatchOptions
 from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
 from teamtape.evaluation.rows import Row
 from teamtape.evaluation.running import snapshot
-from teamtape.evaluation.scoring import fingerprints
 from teamtape.evaluation.workers import PAGE
 from teamtape.models.base import Model
-from teamtape.schema.base import digest, valid_text
+from teamtape.schema.base import valid_text
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id
 from teamtape.schema.orders import Branch
@@ -57,7 +57,7 @@ async def regenerate(
     protocol = info.setup["terms"]["protocol"]
     task = _task(source, rewrite, makings, protocol)
     batch = Batch(task, options)
-    model = rewrite.model and f"{rewrite.model.id} ({digest(rewrite.model.resolved().describe())[:6]})"
+    model = rewrite.model and f"{rewrite.model.id} ({lasting_fingerprints({0: rewrite.model})[0][:6]})"
     proposal = Proposal(
         name=name,
         team=info.team,
@@ -69,13 +69,13 @@ async def regenerate(
             "model": model,
         },
         repeats=info.repeats,
-        scorers=fingerprints(task.scorers),
+        scorers=lasting_fingerprints(task.scorers),
         regenerated_from=info.name,
         accept_changes=options.get("accept_changes", False),
     )
     with closing(Cases()) as cases:
         await _copy_rows(source, ids, cases)
-        _, resumed = await enrol(db, proposal, cases)
+        resumed = await enrol(db, proposal, cases)
     return Evaluation(db, await batch.run(name, resumed), makings)
 
 
@@ -99,7 +99,8 @@ def _task(source: Evaluation, rewrite: Rewrite, makings: Makings, protocol: str 
         model=rewrite.model,
     )
     if function := makings.dependencies:
-        check_type("dependencies", None if callable(function) else function, (), "a function of the row")
+        if not callable(function):
+            raise ConfigurationError("Dependencies are never stored, so regenerate takes a function of the row.")
         task.dependencies = lambda item: mapping_in(Row(item.row, item.position), "dependencies", function)
     return task
 

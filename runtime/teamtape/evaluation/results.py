@@ -132,11 +132,12 @@ class Evaluation:
 
     async def arescore(self, scorers: "Scorers", *, concurrency: int = CONCURRENCY) -> Self:
         """Score the recorded answers again, with no team call. Scores under other names stay."""
-        from teamtape.evaluation.scoring import by_name, fingerprints, score_from_tape
+        from teamtape.evaluation.lasting import lasting_fingerprints
+        from teamtape.evaluation.scoring import by_name, score_from_tape
 
         named, team, key = by_name(scorers), self._makings.team, self.info.key
         whole_number("concurrency", concurrency)
-        await evaluations.revise(self.db, key, scorers=fingerprints(named), afresh=True)
+        await evaluations.revise(self.db, key, scorers=lasting_fingerprints(named), afresh=True)
         await at_home(score_from_tape(self.db, key, named, team._typed if team else None, concurrency))
         self.info = await info_or_raise(self.db, self.name)
         self._makings = replace(self._makings, scorers=(self._makings.scorers or {}) | named)

@@ -1,31 +1,33 @@
 """`evaluate`: from its arguments to a finished evaluation."""
 
+import asyncio
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any, Literal, Unpack
 
-from teamtape.blocking import at_home, blocking
+from teamtape.blocking import at_home, wait
 from teamtape.engine.client import Lineup
 from teamtape.evaluation.batch import Batch, Earlier, Task
 from teamtape.evaluation.cases import Cases, Column, Columns, mapping_in
 from teamtape.evaluation.datasets import Dataset, read_rows
 from teamtape.evaluation.definition import parts_of
 from teamtape.evaluation.enrolment import Proposal, enrol
+from teamtape.evaluation.lasting import lasting_fingerprints
 from teamtape.evaluation.options import BatchOptions, whole_number
 from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
-from teamtape.evaluation.scoring import Scorers, by_name, fingerprints
+from teamtape.evaluation.scoring import Scorers, by_name
 from teamtape.protocols.registry import as_protocol
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.orders import Start
+from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item
 from teamtape.team.lineup import everyone
 from teamtape.team.options import check_type
 from teamtape.team.runnable import Runnable
 from teamtape.team.team import Team
-from teamtape.tools import call_user
 
 
 class DatasetOptions(BatchOptions, total=False):
@@ -46,7 +48,7 @@ class DatasetOptions(BatchOptions, total=False):
     force: Iterable[str] | str | None
 
 
-async def aevaluate(
+def evaluate(
     team: Runnable[Any], dataset: Dataset, *, name: str, protocol: Any = None, **options: Unpack[DatasetOptions]
 ) -> Evaluation:
     """Run a team or agent on each row, and score the answers. The same call again finishes what is missing.
@@ -54,33 +56,51 @@ async def aevaluate(
     `dataset` is a path or an iterable of dicts. `input`, `target`, `id`, `session_state` and `dependencies` each
     take a column's name or a function of the row. Ctrl-C interrupts the runs, and does not cancel them.
     """
-    refuse_unknown("evaluate", options, ["name", "protocol", *DatasetOptions.__annotations__])
     plan = Plan(team, name, protocol, options)
-    with closing(await read_cases(dataset, options)) as cases:
+    with closing(Cases()) as cases:
+        read_cases(cases, dataset, options)
+        return wait(plan.carry_out(cases))
+
+
+async def aevaluate(
+    team: Runnable[Any], dataset: Dataset, *, name: str, protocol: Any = None, **options: Unpack[DatasetOptions]
+) -> Evaluation:
+    """The async form of `evaluate`. Cancelling it interrupts the runs, and does not cancel them."""
+    plan = Plan(team, name, protocol, options)
+    with closing(Cases()) as cases:
+        await aread_cases(cases, dataset, options)
         return await at_home(plan.carry_out(cases))
 
 
-evaluate = blocking(aevaluate)
+def read_cases(cases: Cases, dataset: Dataset, options: DatasetOptions) -> None:
+    """On the caller's thread, since an iterable may be tied to it, as a database's cursor is."""
+    for _ in _reading(cases, dataset, options):
+        pass
 
 
-async def read_cases(dataset: Dataset, options: DatasetOptions) -> Cases:
-    given: Mapping[str, Any] = options
-    roles = ("target", "id", "session_state", "dependencies")
-    columns, cases = Columns(options.get("input", "input"), *map(given.get, roles)), Cases()
-    try:
-        await call_user(
-            cases.read, read_rows(dataset, columns=columns.named(), encoding=options.get("encoding")), columns
-        )
-    except BaseException:
-        cases.close()
-        raise
-    return cases
+async def aread_cases(cases: Cases, dataset: Dataset, options: DatasetOptions) -> None:
+    for _ in _reading(cases, dataset, options):
+        await asyncio.sleep(0)
+
+
+def _reading(cases: Cases, dataset: Dataset, options: DatasetOptions) -> Iterator[None]:
+    columns = Columns(
+        input=options.get("input", "input"),
+        target=options.get("target", lambda row: row.get("target")),
+        id=options.get("id"),
+        session_state=options.get("session_state"),
+        dependencies=options.get("dependencies"),
+    )
+    for row in read_rows(dataset, columns=columns.named(), encoding=options.get("encoding")):
+        cases.add_row(row, columns)
+        yield
 
 
 class Plan:
     """Checked arguments. Making one stores nothing."""
 
     def __init__(self, team: Runnable[Any], name: str, protocol: Any, options: DatasetOptions) -> None:
+        refuse_unknown("evaluate", options, ["name", "protocol", *DatasetOptions.__annotations__])
         check_id(name="" if name is None else name)
         self._name, self._options = name, options
         self._team, self._protocol = _variant(team, protocol, options.get("db"))
@@ -124,11 +144,11 @@ class Plan:
             parts=parts_of(task.lineup),
             terms=terms | {"reuse": source and source.name, "force": self._force},
             repeats=self._repeats,
-            scorers=fingerprints(task.scorers),
+            scorers=lasting_fingerprints(task.scorers),
             reused_from=source.name if source else None,
             accept_changes=self._options.get("accept_changes", False),
         )
-        _, resumed = await enrol(db, proposal, cases)
+        resumed = await enrol(db, proposal, cases)
         info = await self._batch.run(self._name, resumed)
         return Evaluation(db, info, Makings(self._team, dict(task.scorers), column if callable(column) else None))
 
@@ -136,9 +156,7 @@ class Plan:
         if (reuse := self._options.get("reuse")) is None:
             return None
         check_type("reuse", reuse, Evaluation | str, "an evaluation, or its name")
-        if isinstance(reuse, Evaluation) and reuse.db._location.model_dump(include=_PLACE) != (
-            self._team.db._location.model_dump(include=_PLACE)
-        ):
+        if isinstance(reuse, Evaluation) and not evaluations.same_place(reuse.db, self._team.db):
             raise ConfigurationError(
                 f"The evaluation {reuse.name!r} is in another database than this one would be. Pass db=reuse.db."
             )
@@ -146,9 +164,6 @@ class Plan:
         if name == self._name:
             raise ConfigurationError(f"{name!r} cannot reuse itself. Give this evaluation a new name.")
         return await info_or_raise(self._team.db, name)
-
-
-_PLACE = {"kind", "target", "table"}
 
 
 def snapshot(team: Runnable[Any], db: Db | None) -> Runnable[Any]:

@@ -15,7 +15,7 @@ from teamtape.stores import reading
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import Item
 from teamtape.stores.tapes import Tapes
-from teamtape.tools import fingerprint, name_of
+from teamtape.tools import name_of
 
 Scorers = Sequence[Scorer] | Mapping[str, Scorer] | Scorer
 
@@ -36,10 +36,6 @@ def by_name(scorers: Scorers) -> dict[str, Scorer]:
             raise ConfigurationError(f"Two scorers are called {name!r}. Name them: scorers={{'a': ..., 'b': ...}}.")
         named[name] = scorer
     return named
-
-
-def fingerprints(scorers: Mapping[str, Scorer]) -> dict[str, str]:
-    return {name: fingerprint(scorer) for name, scorer in scorers.items()}
 
 
 async def score_item(item: Item, run: RunOutput, scorers: Mapping[str, Scorer]) -> Item:

@@ -75,7 +75,7 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
     The p-value is McNemar's exact one where every item's mean is 0 or 1, and otherwise the paired t-test's. The
     interval is Student's, which is too narrow when only a handful of items differ: trust the p-value there.
     """
-    stats = _scipy_stats()
+    stats = scipy_stats()
     before, after = _item_means(first), _item_means(second)
     pairs = [(before[item], after[item]) for item in before if item in after]
     if not pairs:
@@ -124,7 +124,7 @@ def _estimate(values: Sequence[float]) -> Estimate:
     return Estimate(mean, math.sqrt(variance / max(count, 1)), count)
 
 
-def _scipy_stats() -> Any:
+def scipy_stats() -> Any:
     try:
         from scipy import stats
     except ImportError:

@@ -68,13 +68,19 @@ _FILTERS: dict[Which, str] = {
 }
 
 
-async def _read(db: Db, work: Callable[[Connection], Awaitable[T]], empty: T) -> T:
-    exists = "SELECT 1 WHERE to_regclass('{t}_evaluations') IS NOT NULL"
-    if db._location.kind == "sqlite":
-        exists = "SELECT 1 FROM sqlite_master WHERE name = '{t}_evaluations'"
+def same_place(db: Db, other: Db) -> bool:
+    return all(getattr(db._location, part) == getattr(other._location, part) for part in ("kind", "target", "table"))
 
+
+async def _has_tables(db: Db, connection: Connection) -> bool:
+    if db._location.kind == "sqlite":
+        return bool(await connection.fetch("SELECT 1 FROM sqlite_master WHERE name = '{t}_evaluations'"))
+    return bool(await connection.fetch("SELECT 1 WHERE to_regclass('{t}_evaluations') IS NOT NULL"))
+
+
+async def _read(db: Db, work: Callable[[Connection], Awaitable[T]], empty: T) -> T:
     async def if_there(tapes: Tapes) -> T:
-        return await work(tapes.connection) if await tapes.connection.fetch(exists) else empty
+        return await work(tapes.connection) if await _has_tables(db, tapes.connection) else empty
 
     return await db._transact(if_there, empty)
 
@@ -268,12 +274,12 @@ async def create(db: Db, heading: Heading) -> Heading:
     insert = f"INSERT INTO {{t}}_evaluations ({', '.join(fields)}) VALUES ({','.join('?' * len(fields))})"
 
     async def work(tapes: Tapes) -> Heading | None:
-        for statement in _TABLES:
+        for statement in () if await _has_tables(db, tapes.connection) else _TABLES:
             await tapes.connection.fetch(statement)
         await tapes.connection.fetch(f"{insert} ON CONFLICT (name) DO NOTHING", list(fields.values()))
         return (await _headings(tapes.connection, "WHERE name = ?", [heading.name]))[0]
 
-    stored = await db._transact(work, None, write=True)
+    stored = await db._transact(work, None, write=True, locks=["evaluations"])
     assert stored is not None
     return stored
 

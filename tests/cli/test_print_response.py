@@ -61,6 +61,12 @@ def test_a_models_text_is_neither_control_nor_markup(inline, fails):
     assert shown.count(SPELT_OUT) >= 2
 
 
+def test_a_terminal_that_lacks_a_character_still_gets_the_answer(inline):
+    file = io.TextIOWrapper(io.BytesIO(), "ascii")
+    Agent(model=ScriptedModel(["Paris, 巴黎"])).print_response("Where?", console=Console(file=file))
+    assert b"Paris, ??" in file.buffer.getvalue()
+
+
 def test_a_pause_says_what_it_waits_for(inline, capsys):
     @tool(requires_confirmation=True)
     def book(city: str) -> str:

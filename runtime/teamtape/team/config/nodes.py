@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ def error_at(file: str, line: int, problem: str) -> FileError:
 
 def folded(name: str) -> str:
     """`max_rounds`, `Max-Rounds` and `maxRounds` are one name."""
-    return re.sub(r"[\s_-]", "", name).casefold()
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def same_name(name: str, known: Iterable[str]) -> str | None:

@@ -17,13 +17,14 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_UP_TO_VALUE = re.compile(r"^[ \xa0-]*+(?:[\w\"'.-]++[ \xa0]*+[:=][ \xa0]*+)?", re.MULTILINE)
 
 
 def read_file(path: str | os.PathLike[str]) -> Node:
     name, suffix = os.fspath(path), Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise error_at(name, 0, "the name of a team's file ends in .yaml, .yml, .json or .toml.")
-    text = _decoded(name, _content(name))
+    text = _as_meant(read_text(name))
     if not text.strip():
         raise error_at(name, 0, "the file is empty. It needs the key 'team'.")
     # Imported one by one, since commands that only read have no time to spare.
@@ -37,6 +38,19 @@ def read_file(path: str | os.PathLike[str]) -> Node:
         return parse(name, text)
     except RecursionError:
         raise error_at(name, 0, "its values are nested too deeply to read.") from None
+
+
+def read_text(name: str) -> str:
+    return _decoded(name, _content(name))
+
+
+def _as_meant(text: str) -> str:
+    """Undo what copying from a page or a chat adds, and keep every line's number."""
+    lines = text.rstrip().split("\n")
+    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    if lines[first].startswith("```") and lines[-1] == "```":
+        text = "\n" * (first + 1) + "\n".join(lines[first + 1 : -1]) + "\n"
+    return _UP_TO_VALUE.sub(lambda start: start[0].replace("\xa0", " "), text)
 
 
 def _content(name: str) -> bytes:

@@ -56,7 +56,11 @@ class Reader:
                 return kind(**keywords)
             except ValidationError as error:
                 fault = error.errors()[0]
-                raise node.error(f"{'.'.join(map(str, fault['loc']))} is not allowed. {fault['msg']}.") from None
+                where = ".".join(map(str, fault["loc"]))
+                problem = (
+                    f"{node.key} needs a value for {where}" if fault["type"] == "missing" else f"{where} is not allowed"
+                )
+                raise node.error(f"{problem}. {fault['msg']}.") from None
 
     def value(self, node: Node, annotation: Any, name: str) -> Any:
         options = _options(annotation)

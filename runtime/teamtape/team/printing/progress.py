@@ -13,6 +13,7 @@ from rich.text import Text
 from teamtape.core.ids import SEPARATOR
 from teamtape.schema import live
 from teamtape.schema.events import RunStatus
+from teamtape.schema.steps import SUPERVISOR, Verdict
 from teamtape.team.printing.summary import call_text, status_text, verdict_text
 from teamtape.terminal import one_line, safe
 
@@ -63,7 +64,15 @@ class Progress:
         if isinstance(event, live.RunEnded):
             del self._lanes[event.run_id]
         if line := self._told(event, lane):
-            self.console.print(Text.assemble("  " * lane.depth, lane.label, line), soft_wrap=True)
+            self.say(Text.assemble("  " * lane.depth, lane.label, line))
+
+    def say(self, line: Text) -> None:
+        self.console.print(self._encodable(line), soft_wrap=True)
+
+    def _encodable(self, text: Text) -> Text:
+        """A run that has been paid for must not end in an error because the terminal lacks a character."""
+        text.plain = text.plain.encode(self.console.encoding, "replace").decode(self.console.encoding)
+        return text
 
     def _name(self, member: str) -> Text:
         colour = self._colours.setdefault(member, _COLOURS[len(self._colours) % len(_COLOURS)])
@@ -72,7 +81,7 @@ class Progress:
     def _told(self, event: live.RunEvent, lane: _Lane) -> Text | None:
         match event:
             case live.Routed(to=str(member)):
-                why = _cut(event.reason or event.task)
+                why = _cut(event.reason if member == SUPERVISOR else event.task or event.reason)
                 later = f" (round {event.round})" if event.round > 1 else ""
                 return Text.assemble(" asks ", self._name(member), later, (why and f": {why}", "dim"))
             case live.Routed():
@@ -86,9 +95,13 @@ class Progress:
             case live.TextDiscarded():
                 return Text(f" drops a reply: {_cut(event.reason)}", "yellow")
             case live.Reviewed():
-                return Text.assemble(" is ", verdict_text(event.verdict, _LINE_CHARS), f" ({_cut(event.reviewer)})")
+                return Text.assemble(
+                    " hears from ", self._name(event.reviewer), ": ", verdict_text(event.verdict, _LINE_CHARS)
+                )
             case live.Paused():
                 return Text(f" pauses at {call_text(event.tool_name, event.tool_args, _LINE_CHARS)}", "yellow")
+            case live.RunEnded(content=dict(content)) if content.keys() == Verdict.model_fields.keys():
+                return None  # Its team tells of the verdict.
             case live.RunEnded(status=RunStatus.completed) if lane.depth:
                 return Text(f" answers: {_cut(event.content)}")
             case live.RunEnded() if lane.depth and event.status is not RunStatus.paused:
@@ -106,10 +119,12 @@ class Progress:
         return Group(*(part for lane in shown for part in self._drawn(lane, min(rows, 12))), *more)
 
     def _drawn(self, lane: _Lane, rows: int) -> Iterator[RenderableType]:
-        yield Text.assemble("  " * lane.depth, self._spin(), " ", lane.label, no_wrap=True)
+        yield self._encodable(Text.assemble("  " * lane.depth, self._spin(), " ", lane.label, no_wrap=True))
         if lane.writing and rows:
             indent = 2 * lane.depth + 2
-            wrapped = Text(safe(lane.writing).strip()).wrap(self.console, max(1, self.console.width - indent))
+            wrapped = self._encodable(Text(safe(lane.writing).strip())).wrap(
+                self.console, max(1, self.console.width - indent)
+            )
             yield Padding(Group(*wrapped[-rows:]), (0, 0, 0, indent), expand=False)
 
     def _spin(self) -> Text:

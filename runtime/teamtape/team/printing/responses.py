@@ -28,7 +28,7 @@ class Printable(Runnable[Out]):
                     run = item
                 elif stream:
                     progress.hear(item)
-        return _ended(run, progress.console)
+        return _ended(run, progress)
 
     async def aprint_response(
         self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
@@ -40,7 +40,7 @@ class Printable(Runnable[Out]):
                     run = item
                 elif stream:
                     progress.hear(item)
-        return _ended(run, progress.console)
+        return _ended(run, progress)
 
 
 @contextmanager
@@ -54,12 +54,12 @@ def _watching(console: "Console | None") -> Iterator["Progress"]:
         yield progress
 
 
-def _ended(run: Out, console: "Console") -> Out:
+def _ended(run: Out, progress: "Progress") -> Out:
     from rich.text import Text
 
     from teamtape.team.printing.summary import outcome_lines
 
     if run.content is not None:
-        console.print(Text(f"\n{safe(run.content)}\n"), soft_wrap=True)
-    console.print(Text("\n").join(outcome_lines(run)), soft_wrap=True)
+        progress.say(Text(f"\n{safe(run.content)}\n"))
+    progress.say(Text("\n").join(outcome_lines(run)))
     return run

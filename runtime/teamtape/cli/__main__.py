@@ -1,0 +1,5 @@
+import sys
+
+from teamtape.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,256 @@
+"""The commands that run a team."""
+
+import os
+import sys
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from teamtape.cli import options
+from teamtape.cli.exits import UsageError
+from teamtape.cli.options import (
+    DbOption,
+    InlineOption,
+    InstructionsOption,
+    JsonOption,
+    LimitOption,
+    ModelOption,
+    PermissionOption,
+    QuietOption,
+    RunArgument,
+    TableOption,
+    TeamOption,
+)
+
+if TYPE_CHECKING:
+    from teamtape.cli.working import Work
+    from teamtape.schema.outputs import Requirement, RunOutput
+
+_Keep = Annotated[bool, Option("--keep", help="Keep the old answer in the session's history, beside the new one.")]
+_Only = Annotated[
+    list[str] | None, Option("--only", metavar="ID", help="Just this waiting call, by the id in brackets. Repeatable.")
+]
+_By = Annotated[str | None, Option("--by", metavar="NAME", help="Who decides, for the record.")]
+_Note = Annotated[str | None, Option("--note", metavar="TEXT", help="Why. The model is told a rejection's note.")]
+
+
+def start_work(
+    team: str | None, db: str | None, table: str | None, inline: bool, quiet: bool, as_json: bool
+) -> AbstractContextManager["Work"]:
+    from teamtape.cli.output import Output
+    from teamtape.cli.target import Target
+    from teamtape.cli.working import working
+
+    return working(Target(team, db, table), Output(as_json, quiet), inline)
+
+
+def run(
+    words: Annotated[
+        list[str] | None, Argument(metavar="[TEAM] QUESTION", help="The question, in quotes, or - to read stdin.")
+    ] = None,
+    session: Annotated[
+        str | None, Option("--session", "-s", metavar="ID", help="The session to add a turn to. By default a new one.")
+    ] = None,
+    user: Annotated[str | None, Option("--user", metavar="ID", help="Whose session it is.")] = None,
+    run_id: Annotated[str | None, Option(metavar="ID", help="Given twice, it runs once.")] = None,
+    image: Annotated[list[str] | None, Option(metavar="FILE|URL", help="An image to look at. Repeatable.")] = None,
+    protocol: Annotated[str | None, Option(metavar="NAME", help="One of the team's allowed_protocols.")] = None,
+    permission: PermissionOption = None,
+    limit: LimitOption = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Ask a team a question, and watch it work."""
+    from teamtape.cli.finding import session_to_join
+
+    team, question = _team_and_question(words or [], team)
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        stream = work.target.team.run(
+            question,
+            stream=True,
+            session_id=session_to_join(work.target.team.db, session),
+            user_id=user,
+            run_id=run_id,
+            images=image,
+            protocol=protocol,
+            permissions=permission,
+            limits=options.limits("--limit", limit),
+        )
+        work.finish(stream)
+
+
+def _team_and_question(words: list[str], team: str | None) -> tuple[str | None, str]:
+    # A team's file alone is a forgotten question, and not one to pay for.
+    if words and options.is_team(words[0]) and (len(words) > 1 or os.path.isfile(words[0])):
+        team, *words = words
+    if len(words) > 1:
+        raise UsageError('Put the question in quotes, after the team if you name one: teamtape run team.yaml "..."')
+    if words == ["-"]:
+        from teamtape.schema.sizes import MAX_INPUT_CHARS
+
+        words = [sys.stdin.read(MAX_INPUT_CHARS + 2).removeprefix("\ufeff").removesuffix("\n")]
+    if not (words and words[0].strip()):
+        raise UsageError('There is no question. Write: teamtape run "QUESTION", or - in its place to read stdin.')
+    return team, words[0]
+
+
+def regenerate(
+    run: RunArgument = None,
+    instructions: InstructionsOption = None,
+    model: ModelOption = None,
+    keep: _Keep = False,
+    limit: LimitOption = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run's answer again, without asking its members again."""
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        stream = work.target.team.continue_run(
+            work.find(run),
+            stream=True,
+            regenerate=True,
+            additional_instructions=instructions,
+            model=work.target.model(model),
+            replace_original=not keep,
+            limits=options.limits("--limit", limit),
+        )
+        work.finish(stream)
+
+
+def rerun(
+    run: RunArgument = None,
+    member: Annotated[
+        list[str] | None, Option("--member", "-m", metavar="NAME", help="Ask this member again. Repeatable.")
+    ] = None,
+    correct: Annotated[
+        list[str] | None, Option(metavar="MEMBER=TEXT", help="Use this in place of a member's output. Repeatable.")
+    ] = None,
+    at: Annotated[int | None, Option("--from", metavar="N", help="Keep the first N messages, and go on.")] = None,
+    instructions: InstructionsOption = None,
+    keep: _Keep = False,
+    limit: LimitOption = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Redo part of a run, and reuse the rest.
+
+    Whatever used the output of a member that is asked again, or corrected, is redone too. With none of --member,
+    --correct and --from, everything after the question is redone.
+    """
+    outputs = {name: options.value_of(text) for name, text in options.pairs("--correct", correct).items()}
+    if (member or outputs) and at is not None:
+        raise UsageError("--member and --correct decide again from the start. Drop --from.")
+    where: dict[str, Any] = {"rerun": member, "outputs": outputs or None}
+    if not (member or outputs):
+        where = {"continue_from": "last_user" if at is None else at}
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        where |= {"additional_instructions": instructions, "limits": options.limits("--limit", limit)}
+        work.finish(work.target.team.continue_run(work.find(run), stream=True, replace_original=not keep, **where))
+
+
+def resume(
+    run: RunArgument = None,
+    extend: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Raise a limit, as in max_model_calls=200. Repeatable.")
+    ] = None,
+    fork: Annotated[bool, Option("--fork", help="Go on in a new run, as a cancelled one must.")] = False,
+    every: Annotated[bool, Option("--all", help="Finish every run of the team that a crash interrupted.")] = False,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Go on with an interrupted, failed or stopped run."""
+    if every and (run or extend or fork):
+        raise UsageError("--all takes no run, --extend or --fork.")
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        if every:
+            _recover(work)
+        raised = options.limits("--extend", extend)
+        work.finish(work.target.team.continue_run(work.find(run), stream=True, fork=fork, extend_limits=raised))
+
+
+def _recover(work: "Work") -> None:
+    from teamtape.cli.working import exit_code
+
+    runs = work.target.team.recover()
+    for each in runs:
+        work.tell(each)
+    lines = [f"{each.run_id} {each.status.name}" for each in runs]
+    work.out.result(runs, "\n".join(lines) or "No run was interrupted.")
+    raise typer.Exit(min(filter(None, map(exit_code, runs)), default=0))
+
+
+def approve(
+    run: RunArgument = None,
+    only: _Only = None,
+    result: Annotated[str | None, Option(metavar="TEXT", help="The call's result. The tool does not run.")] = None,
+    by: _By = None,
+    note: _Note = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Allow the tool calls that a paused run waits for, and go on."""
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        waiting = _waiting(work, paused := work.find(run), only)
+        if result is not None and len(waiting) > 1:
+            raise UsageError("--result is for one call, and several are waiting. Choose one with --only.")
+        for each in waiting:
+            if result is not None:
+                each.provide_result(options.value_of(result), by=by)
+            elif each.kind == "external_execution":
+                raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
+            else:
+                each.confirm(by=by, note=note)
+        work.finish(work.target.team.continue_run(paused, stream=True))
+
+
+def reject(
+    run: RunArgument = None,
+    only: _Only = None,
+    by: _By = None,
+    note: _Note = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Refuse the tool calls that a paused run waits for, and go on."""
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        for each in _waiting(work, paused := work.find(run), only):
+            each.reject(note=note, by=by)
+        work.finish(work.target.team.continue_run(paused, stream=True))
+
+
+def _waiting(work: "Work", run: "RunOutput", only: list[str] | None) -> list["Requirement"]:
+    """An older paused run is never taken in the latest's place, or approving twice would approve two runs."""
+    if not run.requirements:
+        inbox = work.target.command("runs", "--status", "paused")
+        raise UsageError(f"Run {run.run_id} waits for nothing: it is {run.status.name}. For those that do: {inbox}")
+    for start in only or ():
+        if sum(each.id.startswith(start) for each in run.requirements) != 1:
+            known = ", ".join(f"{each.id[:8]} ({each.tool_name})" for each in run.requirements)
+            raise UsageError(f"--only {start} does not name exactly one of the waiting calls: {known}.")
+    return [each for each in run.requirements if not only or each.id.startswith(tuple(only))]

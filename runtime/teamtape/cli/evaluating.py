@@ -1,0 +1,192 @@
+"""The commands that measure a team."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from teamtape.cli import options
+from teamtape.cli.acting import start_work
+from teamtape.cli.exits import Exit, UsageError
+from teamtape.cli.options import (
+    DbOption,
+    InlineOption,
+    InstructionsOption,
+    JsonOption,
+    LimitOption,
+    ModelOption,
+    PermissionOption,
+    QuietOption,
+    TableOption,
+    TeamOption,
+)
+
+if TYPE_CHECKING:
+    from teamtape.cli.working import Work
+    from teamtape.evaluation.progress import Watcher
+    from teamtape.evaluation.results import Evaluation
+
+_SCORERS = ("contains", "exact_match", "number", "regex")
+
+
+def _column(flag: str, meaning: str) -> Any:
+    return Option(flag, metavar="COLUMN", help=meaning)
+
+
+def evaluate(
+    words: Annotated[
+        list[str] | None, Argument(metavar="[TEAM] DATASET", help="A file of rows: JSON Lines, JSON, CSV or TSV.")
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="What to store it as. By default the data set's name.")
+    ] = None,
+    input: Annotated[str | None, _column("--input", "The question's column. By default input.")] = None,
+    target: Annotated[str | None, _column("--target", "The right answer's column. By default target.")] = None,
+    id: Annotated[str | None, _column("--id", "The rows' ids. By default a row is known by its content.")] = None,
+    scorer: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="contains (the default), exact_match, number, regex or module:name. Repeatable."),
+    ] = None,
+    regenerate: Annotated[
+        str | None, Option(metavar="EVAL", help="In place of a data set: only write that evaluation's answers again.")
+    ] = None,
+    instructions: InstructionsOption = None,
+    model: ModelOption = None,
+    reuse: Annotated[str | None, Option(metavar="EVAL", help="Pay only for what changed since that one.")] = None,
+    protocol: Annotated[str | None, Option(metavar="NAME", help="Run the members under this protocol.")] = None,
+    repeats: Annotated[int | None, Option(min=1, metavar="N", help="Runs for each row. By default 1.")] = None,
+    concurrency: Annotated[int | None, Option(min=1, metavar="N", help="Runs at once. By default 50.")] = None,
+    budget: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="A limit on all runs together, as in max_cost=5.")
+    ] = None,
+    limit: LimitOption = None,
+    permission: PermissionOption = None,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run again the items that failed.")] = False,
+    accept_changes: Annotated[bool, Option("--accept-changes", help="Go on although the team changed.")] = False,
+    encoding: Annotated[str | None, Option(metavar="NAME", help="The data set's, if it is not Unicode.")] = None,
+    file: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write items to .jsonl or .csv.")
+    ] = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a team on each row of a data set, and score it.
+
+    The same command again finishes what is missing, and repeats nothing.
+    """
+    for_rows = {"input": input, "target": target, "id": id, "reuse": reuse, "protocol": protocol, "repeats": repeats}
+    for_rows = _given(for_rows | {"encoding": encoding, "permissions": permission})
+    team, dataset = _team_and_dataset(words or [], team, regenerate is not None)
+    _check_choice(regenerate, name, for_rows, bool(instructions or model), file)
+    with start_work(team, db, table, inline, quiet, as_json) as work:
+        from teamtape import evaluation
+
+        shared = _given({"concurrency": concurrency, "retry_failed": retry_failed, "accept_changes": accept_changes})
+        shared |= {"budget": options.limits("--budget", budget), "limits": options.limits("--limit", limit)}
+        shared |= {"name": name or Path(dataset).stem, "progress": _progress(work), "team": work.target.team}
+        if regenerate is None:
+            rows = {"target": "target"} | for_rows
+            done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
+        else:
+            source = evaluation.load_evaluation(regenerate, work.target.team.db)
+            shared |= {"additional_instructions": instructions, "model": work.target.model(model)}
+            done = source.regenerate(scorers=_scorers(work, scorer or _stored_scorers(source)), **shared)
+        _finish(work, done, file)
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _team_and_dataset(words: list[str], team: str | None, regenerating: bool) -> tuple[str | None, str]:
+    wanted = 0 if regenerating else 1
+    if len(words) == wanted + 1 and options.is_team(words[0]):
+        team, *words = words
+    if len(words) != wanted:
+        raise UsageError("Give one data set, as in: teamtape eval questions.jsonl. Or give none, and --regenerate.")
+    return team, "".join(words)
+
+
+def _check_choice(
+    source: str | None, name: str | None, for_rows: dict[str, Any], rewrites: bool, file: Path | None
+) -> None:
+    if source is None and rewrites:
+        raise UsageError("--instructions and --model are for --regenerate, which names the evaluation to start from.")
+    if source is not None and for_rows:
+        flag = min(for_rows).replace("permissions", "permission")
+        raise UsageError(f"--regenerate takes its rows and runs from {source}. Drop --{flag}.")
+    if source is not None and name is None:
+        raise UsageError("--regenerate makes a new evaluation. Give it a --name.")
+    if file and (file.suffix.lower() not in (".jsonl", ".csv") or file.exists()):
+        raise UsageError(f"--output takes a .jsonl or .csv file that does not exist yet, which {file} is not.")
+
+
+def _scorers(work: "Work", names: list[str] | None) -> list[Any]:
+    from teamtape import evaluation
+    from teamtape.team.config.imports import import_object, is_import_path
+    from teamtape.team.config.nodes import Node
+
+    return [
+        import_object(name, work.target.folder)
+        if is_import_path(name)
+        else getattr(evaluation, Node(name, "--scorer", 0, "unless it is module:name, it").choice(_SCORERS))()
+        for name in names or ["contains"]
+    ]
+
+
+def _stored_scorers(source: "Evaluation") -> list[str]:
+    if own := [name for name in source.scores if name not in _SCORERS]:
+        raise UsageError(f"{source.name} was scored by {own[0]}, whose code is not stored. Name it with --scorer.")
+    return list(source.scores)
+
+
+def _progress(work: "Work") -> "bool | Watcher":
+    """A bar in a terminal, and in a log, a line for each tenth."""
+    if work.out.quiet or work.out.notes.is_interactive:
+        return not work.out.quiet
+    tenths = {0}
+
+    def tell(progress: Any) -> None:
+        if (tenth := 10 * progress.done // max(1, progress.total)) not in tenths:
+            tenths.add(tenth)
+            work.out.note(str(progress))
+
+    return tell
+
+
+def _finish(work: "Work", done: "Evaluation", file: Path | None) -> None:
+    facts = done.info.model_dump(exclude={"key", "setup", "scorers"})
+    work.out.result(facts | {"failed": done.failed, "complete": done.complete}, str(done))
+    if file:
+        done.export(file)
+    raise typer.Exit(Exit.stopped if not done.complete else Exit.failed if done.failed else Exit.finished)
+
+
+def compare(
+    names: Annotated[
+        list[str] | None, Argument(metavar="[FIRST SECOND]", help="Two evaluations. By default the latest two.")
+    ] = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Tell whether two evaluations differ, item by item."""
+    from teamtape import evaluation
+    from teamtape.blocking import wait
+    from teamtape.cli.output import Output
+    from teamtape.cli.target import Target
+    from teamtape.stores.evaluations import read_names
+
+    out, tape = Output(as_json), Target(team, db, table).db
+    stored = wait(read_names(tape))
+    if len(pair := names or stored[:2][::-1]) != 2:
+        there = f"Stored: {', '.join(stored)}." if stored else "None is stored yet."
+        raise UsageError(f"compare takes two evaluations. {there} Make one with: teamtape eval DATASET --name NAME")
+    found = evaluation.compare(*(evaluation.load_evaluation(name, tape) for name in pair))
+    out.result(vars(found), str(found))

@@ -1,0 +1,62 @@
+"""The commands that come before a first run."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from teamtape.cli.exits import UsageError
+from teamtape.cli.options import DbOption, JsonOption, TableOption, TeamOption
+
+_STARTER = ("team.yaml", "tools.py", "stand_in.py", "questions.jsonl")
+_IGNORED = ".env\nteamtape.db*\n__pycache__/\n"
+_NEXT = """
+Try:{cd}
+  teamtape run "What is the weather and population of Paris?"
+  teamtape regenerate -i "Only mention the weather."
+  teamtape show
+
+It needs no API key. team.yaml says how to use a real model."""
+
+
+def init(
+    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="By default this one.", show_default=False)] = Path(),
+    as_json: JsonOption = False,
+) -> None:
+    """Write a small project that works with no API key."""
+    import shlex
+    from importlib import resources
+
+    from teamtape.cli.output import Output
+
+    if taken := [name for name in _STARTER if (folder / name).exists()]:
+        raise UsageError(f"{folder / taken[0]} exists, so nothing was written. Name a new folder: teamtape init FOLDER")
+    starter = resources.files("teamtape.cli") / "starter"
+    files = {folder / name: (starter / name).read_bytes() for name in _STARTER}
+    if not (folder / ".gitignore").exists():
+        files[folder / ".gitignore"] = _IGNORED.encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        path.write_bytes(content)
+    out = Output(as_json)
+    out.result({"files": list(map(str, files))}, "\n".join(map(str, files)))
+    out.note(_NEXT.format(cd="" if folder == Path() else f"\n  cd {shlex.quote(str(folder))}"))
+
+
+def check(
+    named: Annotated[str | None, Argument(metavar="[TEAM]", help="The same as --team.")] = None,
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Review a team's routes, limits, log and tools. No model is called."""
+    from teamtape.cli.output import Output
+    from teamtape.cli.target import Target
+
+    out = Output(as_json)
+    with redirect_stdout(sys.stderr):
+        report = Target(named or team, db, table).team_as_declared().check()
+    out.result(report, str(report))

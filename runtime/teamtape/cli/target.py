@@ -1,0 +1,130 @@
+"""Which team and which database a command is about."""
+
+import io
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from teamtape.cli.exits import UsageError
+from teamtape.stores.db import Db, PostgresDb, SqliteDb
+from teamtape.team.config.database import database, is_url
+from teamtape.team.config.imports import import_object, is_import_path
+from teamtape.team.config.reading import SUFFIXES, read_file, read_text
+
+if TYPE_CHECKING:
+    from teamtape.agent import Agent
+    from teamtape.models.base import Model
+    from teamtape.team.team import Team
+
+_DEFAULT_DB = "teamtape.db"
+
+
+def load_dotenv(folder: Path) -> None:
+    """A variable that is already set keeps its value."""
+    if (file := folder / ".env").is_file():
+        import dotenv
+
+        dotenv.load_dotenv(stream=io.StringIO(read_text(str(file))))
+
+
+@dataclass
+class Target:
+    team_option: str | None
+    db_option: str | None
+    table: str | None
+
+    @cached_property
+    def _file(self) -> Path | None:
+        if self.team_option is None:
+            found = [path for suffix in SUFFIXES if (path := Path(f"team{suffix}")).exists()]
+            if len(found) > 1:
+                raise UsageError(f"This folder has both {found[0]} and {found[1]}. Choose one with --team.")
+            return found[0] if found else None
+        if self.team_option.lower().endswith(SUFFIXES):
+            load_dotenv((file := Path(self.team_option).expanduser()).parent)
+            return file
+        if not is_import_path(self.team_option):
+            raise UsageError(
+                f"{self.team_option!r} names no team. Give a .yaml, .json or .toml file, or module:name, "
+                "as in app:team or app.py:team."
+            )
+        return None
+
+    @cached_property
+    def team(self) -> "Team | Agent":
+        """It always has a db, since the next command is another process."""
+        team = self.team_as_declared()
+        team.db = self._chosen_db() or team._db or self._default_db()
+        return team
+
+    def team_as_declared(self) -> "Team | Agent":
+        from teamtape.team.team import Team
+
+        db = self._chosen_db()
+        if self._file:
+            return Team.from_config(self._file, **{"db": db} if db else {})
+        if self.team_option is None:
+            raise UsageError("This folder has no team.yaml. Name a team with --team, or make one with: teamtape init")
+        team = _imported_team(self.team_option)
+        team.db = db or team._db
+        return team
+
+    @cached_property
+    def db(self) -> Db:
+        """Of a team's file only `db` is read, so none of the user's code is imported."""
+        if chosen := self._chosen_db():
+            return chosen
+        if self._file is None:
+            return self.team.db if self.team_option else self._default_db()
+        team = read_file(self._file).get("team")
+        declared = team.get("db") if team else None
+        if declared is None or declared.value is None:
+            return self._default_db()
+        return database(declared, self._file.resolve().parent)
+
+    def _chosen_db(self) -> Db | None:
+        if self.db_option is None and self.table is None:
+            return None
+        place, table = self.db_option or _DEFAULT_DB, self.table or "teamtape"
+        return PostgresDb(place, session_table=table) if is_url(place) else SqliteDb(place, session_table=table)
+
+    def _default_db(self) -> Db:
+        return SqliteDb(self.folder / _DEFAULT_DB)
+
+    @property
+    def folder(self) -> Path:
+        """Where import paths are looked up."""
+        return self._file.resolve().parent if self._file else Path()
+
+    def model(self, name: str | None) -> "Model | None":
+        from teamtape.team.config.models import Models
+        from teamtape.team.config.nodes import Node
+        from teamtape.team.config.values import Reader
+
+        if name is None:
+            return None
+        declared = read_file(self._file).get("models") if self._file else None
+        return Models(declared, Reader(self.folder)).model(Node(name, "--model", 0, "the model"))
+
+    def command(self, *words: str) -> str:
+        """A command about the same team and database, to suggest. A URL may hold a password, so it is left out."""
+        db = "URL" if self.db_option and is_url(self.db_option) else self.db_option
+        given = {"--team": self.team_option, "--db": db, "--table": self.table}
+        flags = [word for flag, value in given.items() if value for word in (flag, value)]
+        return shlex.join(["teamtape", *words, *flags])
+
+
+def _imported_team(path: str) -> "Team | Agent":
+    import copy
+
+    from teamtape.agent import Agent
+    from teamtape.team.team import Team
+
+    found: Any = import_object(path, Path())
+    if callable(found) and not isinstance(found, type):
+        found = found()
+    if not isinstance(found, Team | Agent):
+        raise UsageError(f"{path} is a {type(found).__name__}, not a Team, an Agent or a function that returns one.")
+    return copy.copy(found)

@@ -13,6 +13,7 @@ EXCUSED_SKIPS = ("shared data:", "local model: not downloadable")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped for a missing program")
+    parser.addoption("--schedules", type=int, default=150, help="how many random schedules the simulation tries")
 
 
 def pytest_collection_modifyitems(items):

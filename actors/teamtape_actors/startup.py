@@ -20,6 +20,7 @@ _EMBEDDED_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, any busy process on the machine starves the actors.
 }
 # Mail is nearly always small enough to travel inside its call.
 _OBJECT_STORE_BYTES = 400_000_000

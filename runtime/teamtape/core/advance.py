@@ -101,7 +101,9 @@ def _plan(rules: Rules, view: View, move: Ask | Refuse, round: int) -> Plan:
         raise BadMove(f"step {move.resumes} is not {move.who}'s to resume.")
     sees = {_step(view, number).id for number in move.sees}
     schema, reviews = move.schema, None
-    if move.who == view.reviewer and (work := view.work):
+    if move.who == view.reviewer:
+        if (work := view.work) is None:
+            raise BadMove("it asks the reviewer, and there is no work to review.")
         schema, reviews = Verdict, work.id
         sees.add(work.id)
     return Plan(
@@ -127,17 +129,9 @@ def _schema_text(schema: Any | Mapping[str, Json] | None) -> str | None:
     return None if schema is None else Form.of(schema).text
 
 
-def answer_step(run: RunState) -> int | None:
-    """The step whose output is, or is to become, the answer."""
-    for step in reversed(run.steps):
-        if step.plan.summary and not step.abandoned:
-            return step.id
-    return run.finishing.step if run.finishing else None
-
-
 def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
     """The gates between the protocol's finish and the answer. Forks and resumed runs pass the same ones."""
-    chosen = answer_step(run)
+    chosen = run.answer_step
     summarised = chosen is not None and run.steps[chosen].plan.summary
     if chosen is None or (rules.summary_instructions and not summarised):
         steering = run.steering if run.regenerating else None
@@ -157,8 +151,15 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
             if summarised or not rules.roster.has_model:
                 return unfinished("error", f"The answer does not fit the output_schema: {mismatch}.")
             return _engine_asks(run, member=SELF, summary=True, reason="The answer does not fit the output_schema.")
-    by = answer.member if answer.member != SELF else None
-    return _review(run, rules.roster, steps, chosen) or _verdict(rules.roster, steps, chosen, output, by)
+    return _review(run, rules.roster, steps, chosen) or _verdict(rules.roster, steps, chosen, output, _author(run))
+
+
+def _author(run: RunState) -> str | None:
+    """The member who answered, even if a summary then put that in other words."""
+    if run.finishing is None:
+        return run.base.ended.by if run.base and run.base.ended else None
+    member = run.steps[run.finishing.step].plan.member
+    return None if member == SELF else member
 
 
 def _review(run: RunState, roster: Roster, steps: Sequence[Step], work: int) -> Next | None:

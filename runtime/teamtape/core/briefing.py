@@ -17,9 +17,11 @@ def brief_for(run: RunState, step: StepState, outer: Brief | None) -> Brief:
     works = [seen for seen in shown if is_work(seen, run.definition.reviewer) and plan.reviews in (None, seen.id)]
     outputs = {seen.member: seen.output for seen in shown if seen.ok and seen.member and seen.member != SUPERVISOR}
     outer = outer or Brief(input=run.input, images=run.started.images)
+    # A leader, supervisor or member who wrote the task knew the outer one. A protocol's fixed text does not.
+    relayed = plan.task and plan.decided_by != "protocol"
     return Brief(
         input=outer.input,
-        task=plan.task or outer.task,
+        task=plan.task if relayed else "\n\n".join(filter(None, [outer.task, plan.task])),
         outputs=outer.outputs | outputs,
         feedback=outer.feedback if plan.feedback is None else plan.feedback,
         work=works[-1].output if works else outer.work,

@@ -3,7 +3,6 @@
 import json
 
 from teamtape.core import transcript
-from teamtape.core.advance import answer_step
 from teamtape.core.checkpoint import cuts
 from teamtape.core.fold import begin
 from teamtape.core.ids import parent_id
@@ -118,7 +117,7 @@ def _member_outputs(library: Library, run: RunState, ended: Ended | None) -> dic
 def _verdict(run: RunState, steps: tuple[Step, ...]) -> Verdict | None:
     if run.definition.reviewer is None:
         return None
-    chosen = answer_step(run)
+    chosen = run.answer_step
     if chosen is None and not run.regenerating:
         chosen = next((step.id for step in reversed(steps) if is_work(step, run.definition.reviewer)), None)
     return None if chosen is None else verdict_on(steps, chosen)

@@ -221,6 +221,14 @@ class RunState:
             return any(step.plan.summary for step in self.steps[: self.fork.cut.steps])
         return self.fork.mode == "regenerate"
 
+    @property
+    def answer_step(self) -> int | None:
+        """The step whose output is, or is to become, the answer."""
+        for step in reversed(self.steps):
+            if step.plan.summary and not step.abandoned:
+                return step.id
+        return self.finishing.step if self.finishing else None
+
     def outstanding(self) -> list[StepState]:
         return [step for step in self.steps if step.outstanding]
 

@@ -202,10 +202,9 @@ class _Projection:
         if ended is None or ended.status is not RunStatus.completed or ended.moves:
             return
         answer = Message.of("assistant", as_text(ended.output))
-        spoken = self.last_spoken is not None and _is_answer(self.lines[-1].message)
-        result = self.run.steps[self.last_spoken].result if spoken and self.last_spoken is not None else None
-        post = self.run.checks.get("post")
-        if result and post and post.replacement and ended.by is None:
-            self.lines[-1] = self.lines[-1]._replace(message=answer)
-        elif not (result and result.output == ended.output):
+        if self.last_spoken == self.run.answer_step and self.lines and _is_answer(self.lines[-1].message):
+            post = self.run.checks.get("post")
+            if post and post.replacement:
+                self.lines[-1] = self.lines[-1]._replace(message=answer)
+        else:
             self._add(answer, Cut(steps=self.kept))

@@ -14,8 +14,12 @@ from teamtape.stores.tapes import Tapes
 async def owned_rows(tapes: Tapes, session_id: str, run_id: str) -> tuple[SessionRow, RunRow]:
     session, run = await tapes.session(session_id), await tapes.run(split_id(run_id)[0])
     if session is None or run is None or run.session != session.key:
-        raise RunNotFoundError(f"Session {session_id!r} was deleted while run {run_id} was under way.")
+        raise session_deleted(session_id, run_id)
     return session, run
+
+
+def session_deleted(session_id: str, run_id: str) -> RunNotFoundError:
+    return RunNotFoundError(f"Session {session_id!r} was deleted while run {run_id} was under way.")
 
 
 def is_fenced(run: RunRow, epoch: int) -> bool:

@@ -10,6 +10,7 @@ from teamtape.core.fold import begin
 from teamtape.core.library import Library
 from teamtape.core.state import RunState
 from teamtape.core.tree import family, held_calls
+from teamtape.engine.keeper.appends import session_deleted
 from teamtape.schema import events as ev
 from teamtape.schema.base import digest
 from teamtape.schema.codec import json_text
@@ -45,7 +46,10 @@ class Opening:
         order = self.order
         if isinstance(order, GoOn):
             return await self._go_on(order)
-        if existing := await self.tapes.run(order.run_id):
+        existing = await self.tapes.run(order.run_id)
+        if self.request.joined and not (existing and await self.tapes.session(order.session_id)):
+            raise session_deleted(order.session_id, order.run_id)
+        if existing:
             return await self._repeat(existing)
         return await (self._start(order) if isinstance(order, Start) else self._branch(order))
 

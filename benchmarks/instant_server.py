@@ -1,0 +1,94 @@
+"""A Chat Completions server that plays the travel team for any framework, at as little cost as it can.
+
+    instant_server.py [SECONDS_PER_CALL]
+
+It prints its address. `GET /calls` says how many calls it has answered.
+"""
+
+import asyncio
+import json
+import re
+import sys
+
+MEMBERS = ("weather-agent", "population-agent")
+CITY = re.compile(r"City\d+")
+
+
+def tool_calls(tools, city, number):
+    made = []
+    for tool in (each["function"] for each in tools):
+        parameters = tool.get("parameters", {}).get("properties", {})
+        arguments = {name: city if name == "city" else f"Look up {city}." for name in parameters}
+        variants = [arguments | {"member_id": name} for name in MEMBERS] if "member_id" in parameters else [arguments]
+        made += [{"name": tool["name"], "arguments": json.dumps(each)} for each in variants]
+    return [{"id": f"call_{number}_{n}", "type": "function", "function": each} for n, each in enumerate(made)]
+
+
+def answer(request, number):
+    results, city = [], "City0"
+    for message in reversed(request["messages"]):
+        text = message.get("content") or ""
+        text = text if isinstance(text, str) else " ".join(part.get("text", "") for part in text)
+        if message["role"] == "tool":
+            results.insert(0, text)
+        elif message["role"] == "user" and (named := CITY.search(text)):
+            city = named[0]
+            break
+    if results or not request.get("tools"):
+        return {"role": "assistant", "content": " ".join(results) or f"{city} is cloudy."}
+    return {"role": "assistant", "content": None, "tool_calls": tool_calls(request["tools"], city, number)}
+
+
+def completion(body, number):
+    request = json.loads(body)
+    message = answer(request, number)
+    usage = {"prompt_tokens": len(body) // 4, "completion_tokens": 16, "total_tokens": len(body) // 4 + 16}
+    choice = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
+    reply = {"id": "c", "created": 0, "model": request["model"], "usage": usage}
+    if request.get("stream"):
+        chunk = reply | {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]}
+        return "text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+    return "application/json", json.dumps(
+        reply | {"object": "chat.completion", "choices": [choice | {"message": message}]}
+    )
+
+
+class Connection(asyncio.Protocol):
+    calls = 0
+    latency = 0.0
+
+    def connection_made(self, transport):
+        self.transport, self.received = transport, b""
+
+    def data_received(self, data):
+        self.received += data
+        head, found, body = self.received.partition(b"\r\n\r\n")
+        declared = re.search(rb"(?i)content-length: *(\d+)", head)
+        if not found or len(body) < (int(declared[1]) if declared else 0):
+            return
+        self.received = b""
+        if head.startswith(b"GET"):
+            self.send("application/json", str(Connection.calls))
+            return
+        Connection.calls += 1
+        reply = completion(body, Connection.calls)
+        if self.latency:
+            asyncio.get_running_loop().call_later(self.latency, self.send, *reply)
+        else:
+            self.send(*reply)
+
+    def send(self, kind, text):
+        if not self.transport.is_closing():
+            head = f"HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {len(text)}\r\n\r\n"
+            self.transport.write((head + text).encode())
+
+
+async def main():
+    Connection.latency = float(sys.argv[1]) if len(sys.argv) > 1 else 0
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=8192)
+    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

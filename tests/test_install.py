@@ -1,0 +1,116 @@
+"""As a newcomer gets it: installed, outside the checkout, with Ray starting by itself."""
+
+import ipaddress
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, run_script
+
+BIN = Path(sys.executable).parent
+
+
+def run(*command, cwd, **environment):
+    result = subprocess.run(command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def new_environment(folder):
+    """It borrows this one's libraries, since tests have no network, but not this one's teamtape."""
+    run(sys.executable, "-m", "venv", "--without-pip", ".venv", cwd=folder)
+    [packages] = (folder / ".venv").glob("lib/python*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / ".venv/bin/python"
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("runtime", "actors"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+        run("git", *command.split(), cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("how", ["wheel", "git", "uv run"])
+def test_the_example_runs_from_an_installation(repository, tmp_path, how):
+    python = new_environment(tmp_path)
+    pip = [python, "-m", "pip", "--isolated", "--disable-pip-version-check"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    source = f"git+{repository.as_uri()}"
+    if how != "git":
+        run(*pip, "wheel", *offline, repository, cwd=tmp_path)
+        [source] = tmp_path.glob("teamtape-*.whl")
+    run(*pip, "install", "--ignore-installed", *offline, source, cwd=tmp_path)
+    where = run(python, "-c", "import teamtape; print(teamtape.__file__)", cwd=tmp_path).stdout
+    assert where.startswith(str(tmp_path))
+
+    shutil.copy(ROOT / "examples/regenerate.py", tmp_path)
+    launcher = [python]
+    if how == "uv run":
+        (tmp_path / "pyproject.toml").write_text('[project]\nname = "trial"\nversion = "0"\n')
+        launcher = [BIN / "uv", "run", "--offline", "--no-sync", "python"]
+    result = run(*launcher, "regenerate.py", cwd=tmp_path, VIRTUAL_ENV=str(tmp_path / ".venv"))
+    assert "a scripted model plays the team" in result.stdout
+    assert "Paris is cloudy and 12°C.\n   model calls: 1, reused: 5" in result.stdout
+    assert not re.search(r"(?i)ray|traceback", result.stderr)
+
+
+def test_tools_from_main_and_beside_it_after_first_use_from_a_short_lived_thread(tmp_path):
+    (tmp_path / "beside.py").write_text(
+        "import threading\nlock = threading.Lock()\n"
+        "def population(city: str) -> str:\n    with lock:\n        return 'many'\n"
+    )
+    source = """
+        import contextlib, os, signal, threading
+        import teamtape
+        from beside import population
+        from support import QUESTION, travel_team
+        from teamtape.testing import ScriptedModel
+
+        @contextlib.contextmanager
+        def open_pool(folder=os.getcwd()):
+            yield "cloudy"
+            open(f"{folder}/closed", "w").close()
+
+        def weather(city: str, run_context: teamtape.RunContext) -> str:
+            return run_context.dependencies["pool"]
+
+        os.chdir("/")
+        pool = {"pool": teamtape.Resource(open_pool)}
+        team = travel_team(ScriptedModel(), None, weather, population, dependencies=pool)
+        thread = threading.Thread(target=team.run, args=[QUESTION])
+        thread.start()
+        thread.join()
+        actors = teamtape.actor_processes()
+        print(team.run(QUESTION).content, actors == teamtape.actor_processes())
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    """
+    assert run_script(tmp_path, source) == ("cloudy many True\n", "")
+    assert (tmp_path / "closed").exists()
+
+
+def test_embedded_ray_is_quiet_stays_on_loopback_and_leaves_home_alone(tmp_path):
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    home = tmp_path / "home"
+    home.mkdir()
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
+    trace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect,bind,sendto", "--output=trace"]
+    example = [sys.executable, ROOT / "examples/regenerate.py"]
+    result = subprocess.run([*trace, *example], cwd=tmp_path, env=bare, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text()))
+    assert "127.0.0.1" in {address.removeprefix("::ffff:") for address in addresses}
+    assert [each for each in addresses if not ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback] == []
+    assert list(home.iterdir()) == []

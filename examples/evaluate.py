@@ -31,9 +31,9 @@ def script(request):
         return Verdict(approved=right, feedback="" if right else "Deduct the voucher.")
     if "no work yet" in told:
         return Decision(action="delegate", assignee="clerk", reason="Nothing is priced yet.")
-    if "not been reviewed" in told:
+    if "is unreviewed" in told:
         return Decision(action="delegate", assignee="auditor", reason="The total is unchecked.")
-    if "has been rejected" in told:
+    if "is rejected" in told:
         return Decision(action="revise", assignee="clerk", reason="The auditor found a fault.")
     return Decision(action="finish", reason="The auditor agrees.")
 

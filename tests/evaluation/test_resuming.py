@@ -6,7 +6,17 @@ from contextlib import ExitStack
 import pytest
 
 from evaluation.quiz import TRAVEL, cities, echo, same, team_of, words
-from support import finish_script, get_weather, http_model, run_script, said, speaker, start_script, wait_until
+from support import (
+    finish_script,
+    get_weather,
+    http_model,
+    run_script,
+    said,
+    speaker,
+    start_script,
+    travel_team,
+    wait_until,
+)
 from teamtape import (
     Agent,
     ConfigurationError,
@@ -54,14 +64,14 @@ def replies_on_tape(db):
     return sum(message.role == "assistant" for run in runs for message in run.messages)
 
 
-@pytest.mark.ray
-def test_killed_three_times_it_repeats_only_the_calls_in_flight(db, tmp_path):
+@pytest.mark.timeout(600)
+def test_killed_three_times_it_repeats_only_the_calls_in_flight(on_ray, db, tmp_path):
     answered, in_flight = [], 0
     with ExitStack() as stack:
         # Each life has more room than the runs that wait for the last one's lease, and so need not wait itself.
-        for concurrency in (4, 8, 16):
+        for runtime, concurrency in (("inline", 4), ("inline", 8), ("ray", 16)):
             server = stack.enter_context(ModelServer(answering_only(51, answered)))
-            driver = start_script(tmp_path, DRIVER, server.url, "ray", 40, concurrency)
+            driver = start_script(tmp_path, DRIVER, server.url, runtime, 40, concurrency)
             stack.callback(driver.kill)
             wait_until(lambda server=server: len(server.requests) > 51 and replies_on_tape(db) == len(answered), 120)
             driver.kill()
@@ -69,9 +79,8 @@ def test_killed_three_times_it_repeats_only_the_calls_in_flight(db, tmp_path):
             in_flight += len(server.requests) - 51
             assert not load_evaluation("base", db).complete
         server = stack.enter_context(ModelServer(answering_only(1000, answered)))
-        run_script(tmp_path, DRIVER, server.url, "ray", 40, 40)
+        base = evaluate(travel_team(http_model(server), db), cities(40), name="base", **TRAVEL)
 
-    base = load_evaluation("base", db)
     assert [item.scores["contains"] for item in base.items] == [number % 4 > 0 for number in range(40)]
     assert (len(answered), len(set(answered))) == (240, 240)
     assert base.metrics.model_calls >= 240 + in_flight > 240
@@ -127,6 +136,21 @@ def test_a_failure_stands_unless_it_is_asked_to_be_retried(inline, server, db):
     server.script = None
     assert (evaluate(agent, words("a"), name="e").failed, len(server.requests)) == (1, 1)
     assert (evaluate(agent, words("a"), name="e", retry_failed=True).failed, len(server.requests)) == (0, 2)
+
+
+def test_retrying_a_failure_asks_only_the_member_that_failed(inline, db, ledger):
+    def first(brief):
+        ledger.add("first")
+        return "a"
+
+    def second(brief):
+        assert ledger.is_open()
+        return "b"
+
+    assert evaluate(team_of(first, second, db=db), words("b"), name="e").failures == {"error": 1}
+    ledger.open()
+    assert evaluate(team_of(first, second, db=db), words("b"), name="e", retry_failed=True).items[0].content == "b"
+    assert ledger.entries() == ["first"]
 
 
 def test_a_paused_item_is_scored_once_a_person_has_let_it_finish(inline, db):

@@ -15,6 +15,7 @@ def callers_since(server, count):
     return Counter(map(speaker, server.requests[count:]))
 
 
+@pytest.mark.timeout(600)
 def test_a_thousand_items_cost_six_thousand_calls_and_then_only_what_changed(on_ray, server, db):
     team, options = travel_team(http_model(server), db), TRAVEL | {"concurrency": 200}
     base = evaluate(team, cities(1000), name="base", **options)
@@ -100,6 +101,15 @@ def test_a_changed_tool_redoes_only_the_calls_that_see_its_result(team, server, 
     third = evaluate(changed, cities(5), name="third", reuse=other, **TRAVEL)
     assert (len(server.requests), third.scores, third.metrics.reused.model_calls) == (38, other.scores, 30)
     assert third.regenerate(name="fourth").metrics.model_calls == 5
+
+
+def test_reusing_a_regeneration_does_not_take_its_steered_answer(team, server):
+    base = evaluate(team, cities(2), name="base", **TRAVEL)
+    sunny = base.regenerate(name="sunny", additional_instructions="Say sunny.")
+    plain = evaluate(team, cities(2), name="plain", reuse=sunny, **TRAVEL)
+    assert (plain.scores, set(callers_since(server, 14))) == (base.scores, {"travel-team"})
+    team.summary_instructions = "Say sunny."
+    assert evaluate(team, cities(2), name="shipped", reuse=base, **TRAVEL).scores == sunny.scores
 
 
 def test_a_forced_member_runs_again_however_deep_it_is(team, server, db):

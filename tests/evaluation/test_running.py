@@ -15,6 +15,7 @@ from teamtape import (
     Limits,
     RunStatus,
     StopRun,
+    Team,
     aevaluate,
     compare,
     evaluate,
@@ -83,6 +84,16 @@ def test_items_without_an_answer_count_as_wrong_and_are_reported_by_cause(db, ca
     assert (result.total, result.failed, result.scores["always"].mean, result.complete) == (5, 4, 0.2, True)
     assert result.items[2].error == "pay waits for a person (confirmation)"
     assert "4 of 5 items have no answer" in caplog.text
+
+
+def test_a_member_that_fails_is_named_although_the_leader_answers(db):
+    def fussy(brief):
+        assert brief.input == "good"
+        return "fine"
+
+    result = evaluate(Team([fussy], model=ScriptedModel(), db=db), words("good", "bad"), name="e")
+    assert (result.failed, [item.failed_members for item in result.items]) == (0, [[], ["fussy"]])
+    assert "fussy failed in 1 item that the team answered" in str(result)
 
 
 def test_a_scorers_exception_is_reported_apart_and_tried_again(db, ledger):

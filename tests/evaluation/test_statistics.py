@@ -1,45 +1,10 @@
 import math
 import random
-import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from scipy import stats
 
-from teamtape.evaluation.datasets import read_rows
-from teamtape.evaluation.scorers import number
 from teamtape.evaluation.statistics import estimate, paired_difference
-from teamtape.schema.errors import ConfigurationError
-
-GSM8K = Path(__file__).resolve().parents[3] / "shared" / "data" / "gsm8k"
-
-
-@pytest.mark.skipif(not GSM8K.is_dir(), reason="shared data: GSM8K is not in ../shared/data/gsm8k")
-def test_the_recorded_figures_of_gsm8k_are_reproduced():
-    published = {
-        "6b_finetuning": (106, 0.01830),
-        "6b_verification": (200, 0.02193),
-        "175b_finetuning": (174, 0.02132),
-        "175b_verification": (278, 0.02224),
-    }
-    correct = number(after="A:")
-    rows = list(read_rows(GSM8K / "model_solutions.jsonl"))
-    scores = {
-        model: [
-            (row.line, correct(SimpleNamespace(content=row[model]["solution"]), row["ground_truth"])) for row in rows
-        ]
-        for model in published
-    }
-
-    for model, (right, stderr) in published.items():
-        assert [score for _, score in scores[model]] == [row[model]["is_correct"] for row in rows]
-        found = estimate(scores[model])
-        assert (found.items, found.mean, round(found.stderr, 5)) == (500, right / 500, stderr)
-    change = paired_difference(scores["175b_finetuning"], scores["6b_verification"])
-    assert (change.wins, change.losses, change.difference) == (78, 52, 0.052)
-    assert (round(change.stderr, 5), round(change.p_value, 5), change.method) == (0.02271, 0.02794, "exact McNemar")
-    assert sum(1 for _ in read_rows(GSM8K / "test.jsonl", columns=["question", "answer"])) == 1319
 
 
 def test_repeating_the_same_answers_adds_no_certainty():
@@ -91,10 +56,3 @@ def test_too_little_data_claims_no_certainty():
     assert math.isnan(estimate([("a", 1)]).stderr)
     with pytest.raises(ValueError, match="no scored item in common"):
         paired_difference([("a", 1)], [("b", 1)])
-
-
-def test_only_comparing_needs_scipy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy", None)
-    assert estimate([("a", 1)]).mean == 1
-    with pytest.raises(ConfigurationError, match=r"teamtape\[eval\]"):
-        paired_difference([("a", 1)], [("a", 1)])

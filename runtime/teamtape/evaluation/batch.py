@@ -154,7 +154,6 @@ def _cause_of(run: RunOutput) -> str | None:
 
 
 def _outcome_of(run: RunOutput) -> dict[str, Any]:
-    members = [*run.member_responses, *run.supervisor_responses] if isinstance(run, TeamRunOutput) else []
     waits = "; ".join(f"{each.tool_name} waits for a person ({each.kind})" for each in run.requirements)
     return {
         "run_id": run.run_id,
@@ -164,8 +163,18 @@ def _outcome_of(run: RunOutput) -> dict[str, Any]:
         "error": run.error or waits or None,
         "content": to_json(run.content),
         "metrics": run.metrics,
-        "reused_members": sorted({member.name for member in members if member.parent_run_id != run.run_id}),
+        "reused_members": sorted({member.name for member in _members(run) if member.parent_run_id != run.run_id}),
+        "failed_members": sorted(_failed_in(run)),
     }
+
+
+def _members(run: RunOutput) -> list[RunOutput]:
+    return [*run.member_responses, *run.supervisor_responses] if isinstance(run, TeamRunOutput) else []
+
+
+def _failed_in(run: RunOutput) -> set[str]:
+    members = _members(run)
+    return {member.name for member in members if member.error is not None}.union(*map(_failed_in, members))
 
 
 def warn_about(info: EvaluationInfo) -> None:

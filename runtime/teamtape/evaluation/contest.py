@@ -11,7 +11,6 @@ from teamtape.evaluation.comparison import LABELS, Comparison, amount, paired
 from teamtape.evaluation.datasets import Dataset
 from teamtape.evaluation.results import Evaluation
 from teamtape.evaluation.running import DatasetOptions, Plan, aread_cases, read_cases
-from teamtape.evaluation.statistics import scipy_stats
 from teamtape.evaluation.wording import caveats, table
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.schema.errors import ConfigurationError
@@ -84,7 +83,6 @@ def _plans(team: Team, name: str, protocols: Protocols, options: DatasetOptions)
     """All are checked before any is paid for."""
     refuse_unknown("evaluate_protocols", options, ["name", "protocols", *DatasetOptions.__annotations__])
     check_id(name="" if name is None else name)
-    scipy_stats()
     return {label: Plan(team, f"{name}/{label}", each, options) for label, each in _labelled(protocols).items()}
 
 

@@ -6,9 +6,7 @@ Repeats of one item are not independent evidence about other items, so each item
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
-
-from teamtape.schema.errors import ConfigurationError
+from typing import Literal
 
 Scores = Iterable[tuple[Hashable, float]]
 """Pairs of an item's id and a score. An item's repeats share its id, in any order."""
@@ -75,7 +73,8 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
     The p-value is McNemar's exact one where every item's mean is 0 or 1, and otherwise the paired t-test's. The
     interval is Student's, which is too narrow when only a handful of items differ: trust the p-value there.
     """
-    stats = scipy_stats()
+    from scipy import special  # Only comparing needs it, and it is slow to import.
+
     before, after = _item_means(first), _item_means(second)
     pairs = [(before[item], after[item]) for item in before if item in after]
     if not pairs:
@@ -89,13 +88,13 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
 
     method: Method = "exact McNemar" if is_binary else "paired t" if varies else "sign"
     if method == "paired t":
-        p_value = 2 * stats.t.sf(abs(change.mean) / change.stderr, change.items - 1)
+        p_value = 2 * special.stdtr(change.items - 1, -abs(change.mean) / change.stderr)
     else:
-        p_value = min(1, 2 * stats.binom.cdf(min(wins, losses), wins + losses, 0.5))
+        p_value = min(1, 2 * special.bdtr(min(wins, losses), wins + losses, 0.5))
     if is_binary and not varies:
         low, high = _interval_if_all_alike(change)
     else:
-        margin = float(stats.t.isf(_ALPHA / 2, change.items - 1)) * change.stderr
+        margin = float(special.stdtrit(change.items - 1, 1 - _ALPHA / 2)) * change.stderr
         low, high = change.mean - margin, change.mean + margin
     unpaired = len(before) + len(after) - 2 * len(pairs)
     return Difference(change.mean, change.stderr, low, high, float(p_value), method, wins, losses, len(pairs), unpaired)
@@ -122,11 +121,3 @@ def _estimate(values: Sequence[float]) -> Estimate:
     mean = math.fsum(values) / count if count else math.nan
     variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1) if count > 1 else math.nan
     return Estimate(mean, math.sqrt(variance / max(count, 1)), count)
-
-
-def scipy_stats() -> Any:
-    try:
-        from scipy import stats
-    except ImportError:
-        raise ConfigurationError("Comparing needs SciPy: pip install 'teamtape[eval]'.") from None
-    return stats

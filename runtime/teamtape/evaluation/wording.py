@@ -42,6 +42,8 @@ def caveats(info: EvaluationInfo) -> Iterator[str]:
             f"{info.name} is incomplete: {info.unfinished:,} of {counted(info.total, 'item')} did not finish, and "
             f"count as wrong until the same call is made again.{why}"
         )
+    for name, count in info.failed_members.items():
+        yield f"In {info.name}, {name} failed in {counted(count, 'item')} that the team answered all the same."
     for name, score in info.scores.items():
         if score.errors:
             items = counted(score.errors, "item")

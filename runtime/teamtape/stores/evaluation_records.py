@@ -69,6 +69,8 @@ class EvaluationInfo(Heading):
     """The sum over its items."""
     reused_members: dict[str, int]
     """For each member, the number of items that took its result from another run."""
+    failed_members: dict[str, int]
+    """For each member, the number of items that have an answer although it failed."""
 
     @property
     def failed(self) -> int:
@@ -98,6 +100,7 @@ class Item(Output):
     error: str | None
     content: Json
     reused_members: list[str]
+    failed_members: list[str]
     metrics: Metrics
     scores: dict[str, float] = Field(default_factory=dict)
     """Only an item with an answer is scored."""

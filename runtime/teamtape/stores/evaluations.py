@@ -24,10 +24,20 @@ Which = Literal["all", "answered", "failed", "wrong"]
 _COUNTS = ("model_calls", "tool_calls", "input_tokens", "output_tokens", "estimated")
 _SPEND = (*_COUNTS, "cost", "duration")
 _METRICS = (*_SPEND, *(f"reused_{name}" for name in _SPEND))
-_OUTCOME = ("run_id", "session_id", "status", "cause", "error", "content", "reused_members", *_METRICS)
+_OUTCOME = (
+    "run_id",
+    "session_id",
+    "status",
+    "cause",
+    "error",
+    "content",
+    "reused_members",
+    "failed_members",
+    *_METRICS,
+)
 
 # `evaluation` is an evaluation's key, and `position` a row's place in it. `cause` is NULL for an answered item.
-# `setup`, `scorers`, `input`, `target`, `state`, `data`, `content` and `reused_members` hold JSON.
+# `setup`, `scorers`, `input`, `target`, `state`, `data`, `content` and the lists of members hold JSON.
 _TABLES = (
     """CREATE TABLE IF NOT EXISTS {t}_evaluations (
         name TEXT PRIMARY KEY, key TEXT NOT NULL, team TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
@@ -39,7 +49,7 @@ _TABLES = (
     "CREATE UNIQUE INDEX IF NOT EXISTS {t}_eval_rows_by_id ON {t}_eval_rows (evaluation, id)",
     """CREATE TABLE IF NOT EXISTS {t}_eval_items (
         evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, run_id TEXT, session_id TEXT,
-        status TEXT NOT NULL, cause TEXT, error TEXT, content TEXT, reused_members TEXT,
+        status TEXT NOT NULL, cause TEXT, error TEXT, content TEXT, reused_members TEXT, failed_members TEXT,
         model_calls BIGINT, tool_calls BIGINT, input_tokens BIGINT, output_tokens BIGINT, estimated BIGINT,
         cost DOUBLE PRECISION, duration DOUBLE PRECISION,
         reused_model_calls BIGINT, reused_tool_calls BIGINT, reused_input_tokens BIGINT, reused_output_tokens BIGINT,
@@ -187,10 +197,13 @@ async def _info(connection: Connection, heading: Heading) -> EvaluationInfo:
     [sums] = await connection.fetch(f"SELECT {', '.join(f'sum({name})' for name in _METRICS)} {its}", [heading.key])
     causes: Counter[str | None] = Counter()
     reused: Counter[str] = Counter()
-    statement = f"SELECT cause, reused_members, count(*) {its} GROUP BY cause, reused_members"
-    for cause, members, count in await connection.fetch(statement, [heading.key]):
+    failed: Counter[str] = Counter()
+    kinds = "cause, reused_members, failed_members"
+    statement = f"SELECT {kinds}, count(*) {its} GROUP BY {kinds}"
+    for cause, reused_members, failed_members, count in await connection.fetch(statement, [heading.key]):
         causes[cause] += count
-        reused.update(dict.fromkeys(json.loads(members or "[]"), count))
+        reused.update(dict.fromkeys(json.loads(reused_members or "[]"), count))
+        failed.update(dict.fromkeys(() if cause else json.loads(failed_members), count))
     return EvaluationInfo(
         **dict(heading),
         total=causes.total(),
@@ -198,6 +211,7 @@ async def _info(connection: Connection, heading: Heading) -> EvaluationInfo:
         scores={scorer: await _score(connection, heading.key, scorer) for scorer in heading.scorers},
         metrics=_metrics(sums),
         reused_members=dict(reused.most_common()),
+        failed_members=dict(failed.most_common()),
     )
 
 
@@ -245,7 +259,7 @@ async def _items(connection: Connection, key: str, test: str, values: Sequence[o
 
 
 def _item(position: int, repeat: int, id: str, *values: Any) -> Item:
-    input, target, state, data, run_id, session_id, status, cause, error, content, members, *metrics = values
+    input, target, state, data, run_id, session_id, status, cause, error, content, reused, failed, *metrics = values
     return Item(
         id=id,
         position=position,
@@ -260,7 +274,8 @@ def _item(position: int, repeat: int, id: str, *values: Any) -> Item:
         cause=cause,
         error=error,
         content=json.loads(content or "null"),
-        reused_members=json.loads(members or "[]"),
+        reused_members=json.loads(reused or "[]"),
+        failed_members=json.loads(failed or "[]"),
         metrics=_metrics(metrics),
     )
 
@@ -347,7 +362,7 @@ async def set_halted(db: Db, key: str, reason: str | None) -> None:
 
 def _outcome(item: Item) -> list[Any]:
     values: list[Any] = [item.run_id, item.session_id, item.status.value, item.cause, item.error]
-    values += [json_text(item.content), json_text(item.reused_members)]
+    values += [json_text(item.content), json_text(item.reused_members), json_text(item.failed_members)]
     for spend in (item.metrics, item.metrics.reused):
         values += [*(int(getattr(spend, name)) for name in _COUNTS), spend.cost, float(spend.duration)]
     return values

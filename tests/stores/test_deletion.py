@@ -7,7 +7,7 @@ import pytest
 
 from stores.stored import ask, contents, fill, holds, is_empty, shown, team_on
 from support import QUESTION, await_until, travel_team
-from teamtape import RunNotFoundError, RunStatus, SqliteDb, tool
+from teamtape import RunNotFoundError, RunStatus, SqliteDb, evaluate, tool
 from teamtape.testing import ScriptedModel
 
 
@@ -68,6 +68,35 @@ def test_cascade_takes_the_forked_sessions_too(team, db):
     db.delete_session("fork")
     db.delete_session("s", cascade=True)
     assert contents(db) == before
+
+
+def test_cascade_reaches_what_an_earlier_deletion_spared(team, db):
+    fill(team)
+    db.delete_session("s")
+    assert db.delete_session("s", cascade=True, user_id="bob") is False
+    assert db.delete_session("s", cascade=True, user_id="ann") is True
+    assert is_empty(db)
+
+
+def test_an_evaluations_runs_go_only_by_cascade_and_take_their_reusers_along(team, db, tmp_path):
+    rows = [{"question": "Tell me of Paris"}]
+    base = evaluate(team, rows, name="base", input="question")
+    [item] = base.items
+    db.delete_session(item.session_id)
+    assert db.get_session(item.session_id) is None
+    other = evaluate(team, rows, name="other", input="question", reuse=base)
+    assert other.metrics.model_calls < base.metrics.model_calls
+
+    [reuser] = other.items
+    db.export_session(reuser.session_id, tmp_path / "reuser.jsonl")
+    moved = SqliteDb(tmp_path / "moved.db")
+    assert shown(moved, moved.import_session(tmp_path / "reuser.jsonl")) == shown(db, reuser.session_id)
+
+    batches = contents(db, ["batches"])
+    db.rebuild_indexes()
+    assert contents(db, ["batches"]) == batches
+    db.delete_session(item.session_id, cascade=True)
+    assert is_empty(db)
 
 
 def test_a_run_that_was_paused_at_the_fork_is_erased(inline, db):

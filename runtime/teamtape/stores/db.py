@@ -134,10 +134,11 @@ class Db:
     async def adelete_session(self, session_id: str, *, user_id: str | None = None, cascade: bool = False) -> bool:
         """Hide a session, end its runs, and erase all of it that no forked session, fork or evaluation refers to.
 
-        `cascade=True` erases it whole, and deletes the sessions that refer to it. False if there is no such session.
+        `cascade=True` erases it whole, even after an earlier deletion, and deletes the sessions that refer to it.
+        Returns False if there is no such session.
         """
         check_id(session_id=session_id, user_id=user_id)
-        if not await self._transact(lambda tapes: tapes.session(session_id, user_id), None):
+        if not await self._transact(lambda tapes: deletion.find(tapes, session_id, user_id, cascade), []):
             return False
         deleted = await self._alone(
             lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade, time.time()), False

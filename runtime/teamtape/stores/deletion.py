@@ -1,5 +1,6 @@
 """Deleting a session: it is hidden, and then whatever nothing else refers to is erased."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 
@@ -14,15 +15,29 @@ from teamtape.stores.tapes import Tapes
 
 
 async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool, now: float) -> bool:
-    if (session := await tapes.session(session_id, user_id)) is None:
+    if not (doomed := await find(tapes, session_id, user_id, cascade)):
         return False
-    doomed = await _with_dependants(tapes.connection, session) if cascade else [session]
+    if cascade:
+        doomed = await _with_dependants(tapes.connection, doomed)
     for each in doomed:
         if each.session_id is not None:
             await _close(tapes, each, now)
     keys = {each.key for each in doomed}
     await sweep(tapes.connection, keys, despite_evaluations=keys if cascade else set())
     return True
+
+
+async def find(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool) -> list[SessionRow]:
+    """A cascade also finds what an earlier deletion of this id spared, or else nothing could ever erase that."""
+    found = [session] if (session := await tapes.session(session_id)) else []
+    if cascade and not found:
+        statement = """SELECT s.key, e.data FROM {t}_sessions s JOIN {t}_events e ON e.session = s.key AND e.top = 0
+            WHERE s.session_id IS NULL"""
+        rows = await tapes.connection.fetch(statement)
+        for (key, _), whole in zip(rows, await tapes.whole([data for _, data in rows]), strict=True):
+            if json.loads(whole)[0].get("session_id") == session_id:
+                found += filter(None, [await session_by_key(tapes.connection, key)])
+    return [session for session in found if user_id in (None, session.user_id)]
 
 
 async def _close(tapes: Tapes, session: SessionRow, now: float) -> None:
@@ -44,9 +59,10 @@ async def _descendants(connection: Connection, key: int) -> list[SessionRow]:
     return found
 
 
-async def _with_dependants(connection: Connection, session: SessionRow) -> list[SessionRow]:
-    """The session, those forked from it, those that hold a fork of one of its runs, and so on from each."""
-    found, pending = {session.key: session}, [session.key]
+async def _with_dependants(connection: Connection, sessions: list[SessionRow]) -> list[SessionRow]:
+    """The sessions, those forked from them, those that hold a fork of one of their runs, and so on from each."""
+    found = {session.key: session for session in sessions}
+    pending = list(found)
     while pending:
         key = pending.pop()
         holders = {fork.session for fork in await forks_elsewhere(connection, key)}

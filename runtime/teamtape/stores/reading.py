@@ -11,6 +11,7 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn, TeamRunOutput
 from teamtape.stores.lookup import is_shown, no_run, run_or_raise
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow
+from teamtape.stores.scan import session_by_key
 from teamtape.stores.sql import fetch_in
 from teamtape.stores.tapes import Tapes
 
@@ -41,6 +42,14 @@ async def read_library(tapes: Tapes, run_id: str, session_id: str | None, user_i
         return (await run_or_raise(tapes, run_id, where, user_id))[2]
     except RunNotFoundError:
         return None
+
+
+async def read_evaluated_run(tapes: Tapes, run_id: str) -> RunOutput | None:
+    """An evaluation still sees its runs after their session was deleted."""
+    run = await tapes.run(run_id)
+    if run and run.batch and (session := await session_by_key(tapes.connection, run.session)):
+        return output_of(Library(await tapes.bundle(session, run)))
+    return None
 
 
 async def _outputs(tapes: Tapes, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[RunOutput]:

@@ -90,7 +90,7 @@ def evaluate(
         shared |= {"budget": options.limits("--budget", budget), "limits": options.limits("--limit", limit)}
         shared |= {"name": name or Path(dataset).stem, "progress": _progress(work), "team": work.target.team}
         if regenerate is None:
-            rows = {"target": "target"} | for_rows
+            rows: dict[str, Any] = {"target": "target", **for_rows}
             done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
         else:
             source = evaluation.load_evaluation(regenerate, work.target.team.db)
@@ -169,7 +169,7 @@ def _finish(work: "Work", done: "Evaluation", file: Path | None) -> None:
 
 def compare(
     names: Annotated[
-        list[str] | None, Argument(metavar="[FIRST SECOND]", help="Two evaluations. By default the latest two.")
+        list[str] | None, Argument(metavar="FIRST SECOND", help="Two evaluations. By default the latest two.")
     ] = None,
     team: TeamOption = None,
     db: DbOption = None,

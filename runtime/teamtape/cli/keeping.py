@@ -34,7 +34,7 @@ def cancel(
 
 def export_session(
     session: Annotated[
-        str | None, Argument(metavar="[SESSION]", help="Its id, or the start of it. By default the latest run's.")
+        str | None, Argument(metavar="SESSION", help="Its id, or the start of it. By default the latest run's.")
     ] = None,
     file: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="By default SESSION.jsonl.")] = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,

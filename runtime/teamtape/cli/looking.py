@@ -107,7 +107,7 @@ def show(
 def diff(
     ids: Annotated[
         list[str] | None,
-        Argument(metavar="[OLD] [NEW]", help="One run is compared with its source. By default that is the latest."),
+        Argument(metavar="[OLD] NEW", help="One run is compared with its source. By default that is the latest."),
     ] = None,
     team: TeamOption = None,
     db: DbOption = None,
@@ -120,7 +120,7 @@ def diff(
     from teamtape.cli.output import Output, short
     from teamtape.cli.target import Target
 
-    *first, last = ids or [None]
+    first, last = (ids[:-1], ids[-1]) if ids else ([], None)
     if len(first) > 1:
         raise UsageError("diff takes at most two runs.")
     out, tape = Output(as_json), Target(team, db, table).db

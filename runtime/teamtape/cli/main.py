@@ -3,7 +3,7 @@
 import gc
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +30,7 @@ of its id, and is the latest if left out. Variables are also read from .env.
 
 Exit codes: 0 finished, 1 failed, 2 wrong arguments or setup, 3 paused, 4 stopped, 5 cancelled, 130 interrupted.
 """
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "init": setting_up.init,
     "check": setting_up.check,
     "run": acting.run,

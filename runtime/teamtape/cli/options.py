@@ -49,7 +49,7 @@ ModelOption = Annotated[
     Option("--model", metavar="NAME", help="Write with another model: one from the team's file, or module:name."),
 ]
 RunArgument = Annotated[
-    str | None, Argument(metavar="[RUN]", help="A run's id, or the start of it. By default the latest run.")
+    str | None, Argument(metavar="RUN", help="A run's id, or the start of it. By default the latest run.")
 ]
 
 

@@ -22,7 +22,7 @@ It needs no API key. team.yaml says how to use a real model."""
 
 
 def init(
-    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="By default this one.", show_default=False)] = Path(),
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="By default this one.", show_default=False)] = Path(),
     as_json: JsonOption = False,
 ) -> None:
     """Write a small project that works with no API key."""
@@ -46,7 +46,7 @@ def init(
 
 
 def check(
-    named: Annotated[str | None, Argument(metavar="[TEAM]", help="The same as --team.")] = None,
+    named: Annotated[str | None, Argument(metavar="TEAM", help="The same as --team.")] = None,
     team: TeamOption = None,
     db: DbOption = None,
     table: TableOption = None,

@@ -30,7 +30,7 @@ def review(top: Configured) -> Report:
     # Another protocol may bring a supervisor, with a model and tools of its own.
     variants = [report, *(_member(other, caps) for other in others.values())]
     tools = {(tool.member, tool.name): tool for each in (lineup, *others.values()) for tool in _tools(each)}
-    worst = {name: _largest([getattr(each, name) for each in variants]) for name in _WORST}
+    worst: dict[str, Any] = {name: _largest([getattr(each, name) for each in variants]) for name in _WORST}
     return Report(
         **dict(report) | worst,
         allowed_protocols={name: _protocol(other) for name, other in others.items()},

@@ -74,7 +74,7 @@ class Report(MemberReport):
 
 
 def _member_lines(member: MemberReport, team: MemberReport | None) -> Iterator[str]:
-    facts = [member.kind, member.protocol and member.protocol.name, member.model and f"model {member.model}"]
+    facts = [member.kind, member.protocol.name if member.protocol else None, member.model and f"model {member.model}"]
     if team and member.name == team.reviewer:
         facts.append("reviewer, whose approval is required" if team.require_reviewer_approval else "reviewer")
     yield f"{member.name}: {', '.join(filter(None, facts))}"

@@ -125,7 +125,7 @@ class _Builder:
                 check_member(member)
             return member
         fields = node.fields([*_TEAM_KEYS, "function"], import_path_advice(node) | _MISPLACED)
-        named = {} if "name" in fields else {"name": default_name}
+        named: dict[str, Any] = {} if "name" in fields else {"name": default_name}
         if named and default_name is None:
             raise node.error("this member needs the key 'name'.")
         if fields.keys() - set(_AGENT_KEYS):

@@ -139,7 +139,7 @@ def parameters(kind: type) -> dict[str, Any]:
     if issubclass(kind, BaseModel):
         return {name: field.annotation for name, field in kind.model_fields.items()}
     try:
-        hints = typing.get_type_hints(kind if dataclasses.is_dataclass(kind) else kind.__init__)  # type: ignore[misc]
+        hints = typing.get_type_hints(kind if dataclasses.is_dataclass(kind) else kind.__init__)
     except NameError:
         hints = {}
     named = inspect.signature(kind).parameters.values()

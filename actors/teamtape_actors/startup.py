@@ -5,13 +5,15 @@ import contextlib
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, services, worker
 
 from teamtape.schema.errors import ClusterError
 
@@ -27,6 +29,9 @@ _OBJECT_STORE_BYTES = 400_000_000
 # One for the life of the process, since Ray remembers the first that it reads.
 _TOKEN = secrets.token_hex(32)
 _print_ray_message = worker.print_to_stdstream
+_start_ray_process = services.start_ray_process
+# Asks Linux for SIGKILL when the parent dies, and then becomes the command that follows.
+_DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 def start(address: str | None) -> bool:
@@ -81,6 +86,7 @@ def _embedded() -> Iterator[None]:
             _replaced(node.Node, "start_api_server", lambda *_, **__: None),
             # One node has nothing to autoscale.
             _replaced(node.Node, "start_monitor", lambda *_, **__: None),
+            _replaced(services, "start_ray_process", _start_without_lingering_agents),
         ):
             yield
     finally:
@@ -89,6 +95,17 @@ def _embedded() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def _start_without_lingering_agents(command: list[str], *arguments: Any, **options: Any) -> Any:
+    """The raylet's two agents would outlive a killed driver by a minute."""
+    changed = []
+    for part in command:
+        flag, _, agent = part.partition("=")
+        if flag.endswith("_agent_command") and sys.platform == "linux":
+            part = f"{flag}={subprocess.list2cmdline([sys.executable, '-Sc', _DIE_WITH_PARENT])} {agent}"
+        changed.append(part)
+    return _start_ray_process(changed, *arguments, **options)
 
 
 def _own_token() -> dict[str, str]:

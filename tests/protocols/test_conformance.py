@@ -24,6 +24,8 @@ from teamtape import (
 from teamtape.testing import ModelServer
 
 pytestmark = pytest.mark.usefixtures("runtime")
+# For what only the pure core decides, and for sweeps whose single steps other tests take on Ray.
+inline_only = pytest.mark.parametrize("runtime", ["inline"], indirect=True)
 
 
 class Note(BaseModel):
@@ -105,6 +107,7 @@ async def test_written_before_acted_on(build, server, db):
     assert (run.status, unwritten, intents) == (RunStatus.completed, [], {"cloudy"})
 
 
+@inline_only
 async def test_it_can_be_stopped_before_every_model_call_and_pays_once(case, build, server, ledger):
     team = build([counted_tool(ledger)], limits=Limits(max_model_calls=0))
     run = await team.arun(QUESTION)
@@ -196,6 +199,7 @@ async def test_a_regenerated_answer_is_reviewed_once_and_replaces_only_by_succes
     assert (speakers_since(server, before), again.approved) == (["desk", "reviewer"], True)
 
 
+@inline_only
 async def test_work_that_is_never_approved_is_no_answer(build):
     team = build(review="Reject everything.", require_reviewer_approval=True, limits=Limits(max_rounds=2))
     run = await team.arun(QUESTION)
@@ -213,6 +217,7 @@ async def test_rerun_pays_only_for_what_depends_on_the_member(case, build, serve
     assert speakers_since(server, case.calls)[0] == case.rerun
 
 
+@inline_only
 async def test_a_fork_at_any_checkpoint_reaches_the_same_answer(case, build):
     team = build()
     first = await team.arun(QUESTION)
@@ -222,6 +227,7 @@ async def test_a_fork_at_any_checkpoint_reaches_the_same_answer(case, build):
         assert fork.metrics.model_calls + fork.metrics.reused.model_calls == case.calls, checkpoint
 
 
+@inline_only
 async def test_the_past_is_fixed(build, server):
     team = build(add_history_to_context=True)
     first = await team.arun(QUESTION)
@@ -288,6 +294,7 @@ async def test_it_nests_and_spends_from_its_parent(case, build, server, db):
     assert asked(run.member_responses[0]) == case.asked
 
 
+@inline_only
 async def test_a_task_from_the_team_above_reaches_whoever_acts_first(build, server, db):
     async def editor(brief):
         if brief.outputs:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
 
 from pydantic import ConfigDict, Field, ValidationError
 
+from teamtape.protocols.cycles import cycle_in
 from teamtape.protocols.interface import Refuse, View
 from teamtape.schema.base import Record
 from teamtape.schema.steps import SELF, Move, Step
@@ -99,14 +99,6 @@ class Board:
         if not _ready(tasks, results):
             raise _BadPlan("None of these tasks could start, since they wait for one that failed.")
         self.tasks, self.results = tasks, results
-
-
-def cycle_in(predecessors: Mapping[str, Sequence[str]]) -> str | None:
-    try:
-        TopologicalSorter(predecessors).prepare()
-    except CycleError as error:
-        return " > ".join(error.args[1])
-    return None
 
 
 def _read(move: Move) -> dict[str, Task]:

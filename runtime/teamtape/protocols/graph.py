@@ -2,8 +2,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from teamtape.protocols.board import cycle_in
 from teamtape.protocols.context import BuiltIn, standing
+from teamtape.protocols.cycles import cycle_in
 from teamtape.protocols.edges import END, Edge, as_edge, reachable, upstream
 from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View

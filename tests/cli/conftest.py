@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from stores.postgres_server import postgres  # noqa: F401
 from teamtape.cli.main import main
 
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from stores.postgres_server import PASSWORD
 from support import QUESTION, ROOT
 from teamtape import Agent, SqliteDb
 from teamtape.testing import ScriptedModel
@@ -47,7 +48,7 @@ def test_diff_sets_a_fork_beside_its_source(teamtape, project):
     assert "The answers are the same." in teamtape("diff", "fir", "first").out
 
 
-def test_control_characters_never_reach_the_terminal_and_json_keeps_them(teamtape, inline):
+def test_control_characters_never_reach_the_terminal_and_json_keeps_them(teamtape):
     nasty = "\x1b]0;x\x07\x9b2J\x7f\r\u202e[/bold]"
     Path("nasty.py").write_text(
         "from teamtape import Agent, Team\nfrom teamtape.testing import ScriptedModel\n"
@@ -108,3 +109,12 @@ def test_evaluating_with_other_columns_and_the_users_scorer(teamtape, project):
 def test_check_reports_on_a_file(teamtape, project):
     assert teamtape("check", "--json").json["worst_case_model_calls"] == 20
     assert "Log: temporary" in teamtape("check", DESK).out
+
+
+def test_over_postgresql_with_its_password_never_shown(teamtape, project, postgres):
+    where = ["--db", postgres.url, "--table", postgres.new_table()]
+    results = [teamtape("run", QUESTION, "--run-id", "first", *where), teamtape("regenerate", "fir", *where)]
+    results += [teamtape(command, *where) for command in ("sessions", "runs", "show", "diff", "check")]
+    results.append(teamtape("show", "none", *where, code=2))
+    assert "Regenerated from first" in results[4].out and not Path("teamtape.db").exists()
+    assert not any(PASSWORD in each.out + each.err for each in results)

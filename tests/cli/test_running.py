@@ -10,6 +10,15 @@ from support import QUESTION
 from teamtape.testing import ModelServer
 
 WEATHER, POPULATION = "The weather in Paris is cloudy.", "The population of Paris is 2.1 million."
+STEPS = """
+from pathlib import Path
+
+def read(brief):
+    return Path("notes.txt").read_text()
+
+def guard(run_input):
+    Path("notes.txt").stat()
+"""
 SHOP = """
 from pathlib import Path
 from teamtape import Agent, tool
@@ -86,10 +95,8 @@ def test_a_stopped_run_goes_on_as_it_advises(teamtape, project):
 
 
 def test_a_failed_run_exits_with_1_and_can_be_resumed(teamtape):
-    Path("steps.py").write_text("def read(brief):\n    return open('notes.txt').read()\n")
+    Path("steps.py").write_text(STEPS)
     Path("team.yaml").write_text("team: {protocol: sequential, members: [steps:read], pre_hooks: steps:guard}")
-    with Path("steps.py").open("a") as file:
-        file.write("def guard(run_input):\n    open('notes.txt').close()\n")
     failed = teamtape("run", "Go.", code=1)
     assert failed.out == "" and "notes.txt" in failed.err
     Path("notes.txt").write_text("Found.")
@@ -101,10 +108,12 @@ def test_approving_and_rejecting_one_call_at_a_time(teamtape, shop):
     refund, _ = paused.json["requirements"]
     assert f"[{refund['id'][:8]}] clerk waits for approval of refund(city='Rome')" in paused.err
     assert shop() == []
-    teamtape("approve", "--only", refund["id"][:8], "--by", "ana", "--json", code=3).json  # noqa: B018
+    still = teamtape("approve", "--only", refund["id"][:8], "--by", "ana", "--json", code=3).json
+    assert [each["tool_name"] for each in still["requirements"]] == ["notify"]
     assert "Not today" in teamtape("reject", "--note", "Not today").out
     assert shop() == ["refunded Rome"]
     assert "[confirmed by ana]" in teamtape("show").out
+    assert teamtape("show", "--json").json["status"] == "COMPLETED"
 
 
 def test_approving_twice_does_not_reach_an_older_run(teamtape, shop):

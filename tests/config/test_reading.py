@@ -169,6 +169,7 @@ def test_text_stays_as_typed(load):
 
 def test_a_limit_is_lifted_by_a_word(load):
     assert load(SHORT.replace("12", "None"), **IN_CODE).limits.max_model_calls is None
+    assert load(SHORT + "  num_history_runs: null", **IN_CODE).num_history_runs is None
 
 
 def test_keywords_override_the_file(load):

@@ -1,7 +1,10 @@
 """Which team and which database a command is about."""
 
 import io
+import os
 import shlex
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -110,9 +113,10 @@ class Target:
 
     def command(self, *words: str) -> str:
         """A command about the same team and database, to suggest. A URL may hold a password, so it is left out."""
-        db = "URL" if self.db_option and is_url(self.db_option) else self.db_option
-        given = {"--team": self.team_option, "--db": db, "--table": self.table}
-        flags = [word for flag, value in given.items() if value for word in (flag, value)]
+        flags = []
+        for name, value in (("team", self.team_option), ("db", self.db_option), ("table", self.table)):
+            if value and value != os.environ.get(f"TEAMTAPE_{name.upper()}"):
+                flags += [f"--{name}", "URL" if is_url(value) else value]
         return shlex.join(["teamtape", *words, *flags])
 
 
@@ -122,9 +126,10 @@ def _imported_team(path: str) -> "Team | Agent":
     from teamtape.agent import Agent
     from teamtape.team.team import Team
 
-    found: Any = import_object(path, Path())
-    if callable(found) and not isinstance(found, type):
-        found = found()
+    with redirect_stdout(sys.stderr):  # What the module prints is no part of the result.
+        found: Any = import_object(path, Path())
+        if callable(found) and not isinstance(found, type):
+            found = found()
     if not isinstance(found, Team | Agent):
         raise UsageError(f"{path} is a {type(found).__name__}, not a Team, an Agent or a function that returns one.")
     return copy.copy(found)

@@ -42,7 +42,10 @@ def team_from_file(kind: type[T], path: str | os.PathLike[str], overrides: Mappi
     reader = Reader(Path(path).expanduser().resolve().parent)
     models = Models(top.get("models"), reader)
     models.build_all()
-    return _Builder(reader, models).team(top["team"], kind, overrides, [*_TEAM_KEYS, "db"])
+    try:
+        return _Builder(reader, models).team(top["team"], kind, overrides, [*_TEAM_KEYS, "db"])
+    except RecursionError:
+        raise root.error("its teams are nested too deeply to build.") from None
 
 
 def limits_of(node: Node) -> dict[str, Any]:
@@ -65,7 +68,7 @@ class _Builder:
         fields = _with_completion(node.fields(keys, _MISPLACED))
         # What a keyword replaces is not built, so its modules and variables need not exist.
         replaced = {"protocol" if name == "mode" else name for name in overrides} - {"limits"}
-        fields = {name: each for name, each in fields.items() if name not in replaced and each.value is not None}
+        fields = {name: each for name, each in fields.items() if name not in replaced and _is_given(name, each)}
         keywords = self._options(fields)
         if "members" in fields:
             keywords["members"] = [self._member(each) for each in fields["members"].items()]
@@ -91,7 +94,7 @@ class _Builder:
         return {
             name: self._option(name, node)
             for name, node in fields.items()
-            if name in Options.__annotations__ and node.value is not None
+            if name in Options.__annotations__ and _is_given(name, node)
         }
 
     def _option(self, name: str, node: Node) -> Any:
@@ -161,6 +164,11 @@ class _Builder:
         return (
             self.reader.imported(node) if isinstance(node.value, str) and is_import_path(node.value) else node.plain()
         )
+
+
+def _is_given(name: str, node: Node) -> bool:
+    """Null is the same as leaving a key out, but for the one keyword whose default is not None and may be lifted."""
+    return node.value is not None or (name == "num_history_runs" and node.says_none())
 
 
 def _with_completion(fields: dict[str, Node]) -> dict[str, Node]:

@@ -6,7 +6,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, RunOutput, Spend
 from teamtape.schema.steps import Verdict
-from teamtape.terminal import counted, one_line
+from teamtape.terminal import counted, one_line, safe
 
 _COLOURS = {
     RunStatus.completed: "green",
@@ -28,7 +28,10 @@ def verdict_text(verdict: Verdict, most_chars: int | None = None) -> Text:
 
 
 def call_text(tool_name: str, arguments: dict[str, Json], most_chars: int | None = None) -> str:
-    return one_line(f"{tool_name}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})", most_chars)
+    """Without a limit, the arguments are exact, down to their spaces."""
+    listed = ", ".join(f"{one_line(name)}={value!r}" for name, value in arguments.items())
+    text = safe(f"{one_line(tool_name)}({listed})")
+    return text if most_chars is None else one_line(text, most_chars)
 
 
 def spend_text(spend: Spend) -> str:

@@ -106,7 +106,7 @@ async def comparison_view(db: Db, query: Query) -> Json:
 async def _statistics(db: Db, first: EvaluationInfo, second: EvaluationInfo) -> dict[str, Json]:
     try:
         comparison = await paired(Evaluation(db, first), Evaluation(db, second))
-    except ConfigurationError as error:  # SciPy is missing, or the two share no item.
+    except ConfigurationError as error:  # The two share no item.
         return {"differences": [], "spend": {}, "notes": [str(error)]}
     return {
         "differences": [
@@ -131,8 +131,10 @@ async def _changes(
 async def _answers(db: Db, info: EvaluationInfo, ids: list[str]) -> dict[str, list[Json]]:
     """By row, what came of each of its repeats."""
     answers: defaultdict[str, list[Json]] = defaultdict(list)
+    if not ids:
+        return answers
     statement = _ANSWERS.replace("...", ",".join("?" * len(ids)))
-    rows = await db._transact(lambda tapes: tapes.connection.fetch(statement, [info.key, *ids]), []) if ids else []
+    rows: list[Json] = await db._transact(lambda tapes: tapes.connection.fetch(statement, [info.key, *ids]), [])
     for row, input, target, run_id, session_id, content, cause in rows:
         answers[row].append(
             {

@@ -13,7 +13,7 @@ from teamtape.viewer.summaries import Found, find_run, summary
 from teamtape.viewer.timeline import placed_activities, timeline_of
 
 # Chinese and Japanese put no spaces between words, so each of their characters stands alone.
-_WORDS = re.compile(r"[^\W\u2e80-\u9fff\uf900-\ufaff]+|\s+|.", re.DOTALL)
+_WORDS = re.compile(r"\d+(?:[.,]\d+)+|[^\W\u2e80-\u9fff\uf900-\ufaff]+|\s+|.", re.DOTALL)
 _MOST_PIECES = 2000
 """Matching takes quadratic time, so longer texts are compared line by line, and still longer ones not at all."""
 
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 async def diff_view(tapes: Tapes, query: Query) -> Json:
     second = await find_run(tapes, query.text("id"), query.optional("session"))
     fork = second.library.top.fork
-    if (other := query.optional("against") or (fork and (fork.source or fork.base))) is None:
+    if (other := query.optional("against") or (fork.source or fork.base if fork else None)) is None:
         raise NotFound("This run is no fork, so it has no source to be compared with.")
     in_same_session = fork is not None and fork.mode != "reuse" and not query.optional("against")
     first = await find_run(tapes, other, second.session.session_id if in_same_session else None)
@@ -39,8 +39,8 @@ async def diff_view(tapes: Tapes, query: Query) -> Json:
 
 
 async def _side(tapes: Tapes, found: Found, output: RunOutput) -> Json:
-    timeline = timeline_of(found.library, placed_activities(found.library))
-    return await summary(tapes, found, output) | {"timeline": timeline}
+    about = await summary(tapes, found, output)
+    return about | {"timeline": timeline_of(found.library, placed_activities(found.library), about["status"])}
 
 
 def _members(before: RunOutput, after: RunOutput) -> list[Json]:

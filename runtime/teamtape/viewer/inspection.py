@@ -16,7 +16,7 @@ from teamtape.stores.tapes import Tapes
 from teamtape.tracing.activity import Activity
 from teamtape.tracing.requests import asked_by, request_of, turns_sent
 from teamtape.viewer.query import NotFound, Query, shown
-from teamtape.viewer.summaries import Found, find_run
+from teamtape.viewer.summaries import Found, find_run, status_of
 from teamtape.viewer.timeline import bar, placed_activities
 
 
@@ -34,7 +34,8 @@ async def activity_view(tapes: Tapes, query: Query) -> Json:
     else:
         details = _tool_call(run, activity)
     source = split_id(run.fork.base if run.fork and activity.kind == "model" and not activity.made else run.run_id)[0]
-    return bar(library, placed) | details | {"error": activity.error, "source": source if placed.reused else None}
+    about = bar(library, placed, await status_of(tapes, found.row, library.top.status))
+    return about | details | {"error": activity.error, "source": source if placed.reused else None}
 
 
 async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity) -> dict[str, Json]:

@@ -1,11 +1,10 @@
-"""The 95% interval of one score. It is worked out here so that looking at scores needs no SciPy."""
+"""The 95% interval of one score."""
 
 import math
 
 from teamtape.stores.evaluation_records import Score
 
 _Z = 1.959964
-_STUDENT = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706}
 
 
 def interval(score: Score) -> tuple[float, float] | None:
@@ -19,16 +18,7 @@ def interval(score: Score) -> tuple[float, float] | None:
         centre = (mean + _Z**2 / (2 * rows)) / shrink
         margin = _Z * math.sqrt(mean * (1 - mean) / rows + (_Z / (2 * rows)) ** 2) / shrink
         return max(0, centre - margin), min(1, centre + margin)
-    margin = _student(rows - 1) * score.stderr
+    from scipy import special  # It is slow to import, and most scores are right or wrong.
+
+    margin = float(special.stdtrit(rows - 1, 0.975)) * score.stderr
     return mean - margin, mean + margin
-
-
-def _student(freedom: int) -> float:
-    """Past the table, the Cornish-Fisher expansion is right to three digits."""
-    terms = (
-        _Z,
-        (_Z**3 + _Z) / 4,
-        (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
-        (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
-    )
-    return _STUDENT.get(freedom) or math.fsum(term / freedom**power for power, term in enumerate(terms))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from teamtape.core.budget import Account
 from teamtape.core.ids import path_and_ancestors, split_id
 from teamtape.core.library import Library
-from teamtape.core.report import children, family, output_of
+from teamtape.core.report import output_of
 from teamtape.core.state import RunState, StepState
+from teamtape.core.tree import children, family
 from teamtape.schema.base import Json
 from teamtape.schema.limits import Limits
 from teamtape.schema.outputs import Requirement
@@ -22,7 +23,8 @@ from teamtape.viewer.timeline import Placed, placed_activities, timeline_of
 async def run_view(tapes: Tapes, query: Query) -> Json:
     session, row, library = found = await find_run(tapes, query.text("id"), query.optional("session"))
     output, placed = output_of(library), placed_activities(library)
-    return await summary(tapes, found, output) | {
+    about = await summary(tapes, found, output)
+    return about | {
         "protocol": library.top.definition.outline.protocol,
         "input": shown(output.input),
         "answer": shown(output.content),
@@ -30,7 +32,7 @@ async def run_view(tapes: Tapes, query: Query) -> Json:
         "error": output.error,
         "state": shown(output.session_state or None),
         "requirements": [_requirement(each) for each in output.requirements],
-        "timeline": timeline_of(library, placed),
+        "timeline": timeline_of(library, placed, about["status"]),
         "decisions": list(_decisions(library, library.top, _bars_of_steps(placed))),
         "budgets": _budgets(library),
         "attempts": (await read_turns(tapes, session, row.turn, row.turn))[0],

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from teamtape.core.ids import split_id
 from teamtape.core.library import Library
-from teamtape.core.report import children
 from teamtape.core.state import RunState
+from teamtape.core.tree import children
 from teamtape.schema.base import Json
 from teamtape.schema.events import Ended, RunStatus
 from teamtape.tracing.activity import Activity, activities
@@ -60,7 +60,7 @@ def _behind(library: Library, run: RunState, done_by: dict[str, list[Activity]])
                 yield from (each for each in done_by[call.run_id] if (each.step, each.call) == (call.step, call.number))
 
 
-def timeline_of(library: Library, placed: list[Placed]) -> Json:
+def timeline_of(library: Library, placed: list[Placed], status: str) -> Json:
     runs = dict(lanes_of(library, library.top))
     first_asked = {lane: number for number, lane in enumerate(runs)}
     lanes = sorted(runs, key=lambda lane: [first_asked[lane[:depth]] for depth in range(1, len(lane) + 1)])
@@ -68,11 +68,12 @@ def timeline_of(library: Library, placed: list[Placed]) -> Json:
         "lanes": [
             {"name": lane[-1], "depth": len(lane) - 1, "kind": runs[lane].definition.outline.kind} for lane in lanes
         ],
-        "bars": [bar(library, each) | {"lane": lanes.index(each.lane)} for each in placed],
+        "bars": [bar(library, each, status) | {"lane": lanes.index(each.lane)} for each in placed],
     }
 
 
-def bar(library: Library, placed: Placed) -> dict[str, Json]:
+def bar(library: Library, placed: Placed, status: str) -> dict[str, Json]:
+    """`status` is the top run's."""
     activity = placed.activity
     run = library.run(activity.run_id)
     if activity.kind == "run":
@@ -89,13 +90,14 @@ def bar(library: Library, placed: Placed) -> dict[str, Json]:
         "start": activity.start,
         "end": activity.end,
         "reused": placed.reused,
-        "outcome": _outcome(activity),
+        "outcome": _outcome(activity, status),
     }
 
 
-def _outcome(activity: Activity) -> str:
+def _outcome(activity: Activity, status: str) -> str:
     if activity.closing is None:
-        return "cut off" if activity.cut_off else "under way"
+        abandoned = status == "interrupted" and activity.kind != "wait"
+        return "cut off" if activity.cut_off or abandoned else "under way"
     if isinstance(activity.closing, Ended) and activity.closing.status is RunStatus.paused:
         return "paused"
     return "done" if activity.error is None else "failed"

@@ -6,11 +6,14 @@ const known = new Map();
 /** The server answered, and said why there is nothing to show. */
 export class Refusal extends Error {}
 
+export class Unreachable extends Error {}
+
 export async function read(view, parameters = {}) {
   const given = Object.entries(parameters).filter(([, value]) => value !== undefined);
   const url = `api/${view}?${new URLSearchParams(given)}`;
   let entry = known.get(url);
-  const response = await fetch(url, { headers: entry ? { "If-None-Match": entry.tag } : {} });
+  const response = await fetch(url, { headers: entry ? { "If-None-Match": entry.tag } : {} }).catch(() => null);
+  if (response === null) throw new Unreachable();
   if (response.status !== 304) {
     if (!response.ok) throw new Refusal(await response.text());
     entry = { tag: response.headers.get("ETag"), value: await response.json() };

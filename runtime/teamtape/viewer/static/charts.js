@@ -17,16 +17,23 @@ export function rangeOf(scores) {
 export function strip({ mean, interval }, [low, high], zero = false) {
   const at = (value) => `${(100 * (value - low)) / (high - low)}%`;
   const [from, to] = interval ?? [mean, mean];
-  return h("span.strip", { "aria-hidden": "true" },
+  return h(
+    "span.strip",
+    { "aria-hidden": "true" },
     zero && h("i.zero", { style: { left: at(0) } }),
     mean !== null && [
       h("i.whisker", { style: { left: at(from), right: `calc(100% - ${at(to)})` } }),
       h("i.dot", { style: { left: at(mean) } }),
-    ]);
+    ],
+  );
 }
 
 export function estimate({ mean, interval }) {
-  return h("span.estimate", h("b", score(mean)), interval && h("small", ` ${score(interval[0])} to ${score(interval[1])}`));
+  return h(
+    "span.estimate",
+    h("b", score(mean)),
+    interval && h("small", ` ${score(interval[0])} to ${score(interval[1])}`),
+  );
 }
 
 /** `points` have a name, href, price, mean and interval. */
@@ -39,19 +46,32 @@ export function scatter(points, { across, up, format }) {
   const x = (price) => left + (price / dearest) * (width - left - right);
   const y = (value) => top + ((high - value) / (high - low)) * (height - top - bottom);
   const placed = withLabels(points.map((point) => ({ ...point, x: x(point.price), y: y(point.mean) })));
-  const mark = (point) => svg("a.point", { href: point.href, "aria-label": `${point.name}: ${score(point.mean)} for ${format(point.price)}` },
-    point.interval && svg("line", { x1: point.x, x2: point.x, y1: y(point.interval[0]), y2: y(point.interval[1]) }),
-    svg("circle", { cx: point.x, cy: point.y, r: 4.5 }),
-    svg("text", { x: point.x + 9, y: point.labelY + 4 }, point.label));
-  return svg("svg.chart", { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": `${up} against ${across}` },
+  const mark = (point) =>
+    svg(
+      "a.point",
+      { href: point.href, "aria-label": `${point.name}: ${score(point.mean)} for ${format(point.price)}` },
+      point.interval && svg("line", { x1: point.x, x2: point.x, y1: y(point.interval[0]), y2: y(point.interval[1]) }),
+      svg("circle", { cx: point.x, cy: point.y, r: 4.5 }),
+      svg("text", { x: point.x + 9, y: point.labelY + 4 }, point.label),
+    );
+  return svg(
+    "svg.chart",
+    { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": `${up} against ${across}` },
     ticks(low, high, 6).map((value) => [
       svg("line.grid", { x1: left, x2: width - right, y1: y(value), y2: y(value) }),
       svg("text.scale", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, value),
     ]),
-    ticks(0, dearest, 7).map((price) => svg("text.scale", { x: x(price), y: height - 22, "text-anchor": "middle" }, format(price))),
+    ticks(0, dearest, 7).map((price) =>
+      svg("text.scale", { x: x(price), y: height - 22, "text-anchor": "middle" }, format(price)),
+    ),
     svg("text.scale", { x: (left + width) / 2, y: height - 4, "text-anchor": "middle" }, across),
-    svg("text.scale", { transform: `translate(10 ${(top + height - bottom) / 2}) rotate(-90)`, "text-anchor": "middle" }, up),
-    placed.map(mark));
+    svg(
+      "text.scale",
+      { transform: `translate(10 ${(top + height - bottom) / 2}) rotate(-90)`, "text-anchor": "middle" },
+      up,
+    ),
+    placed.map(mark),
+  );
 }
 
 /** From the top down, a label moves below any that it would cover. */
@@ -61,7 +81,12 @@ function withLabels(points) {
     const label = point.name.length > LABEL.longest ? `${point.name.slice(0, LABEL.longest)}…` : point.name;
     const end = point.x + 12 + label.length * LABEL.characterWidth;
     const beside = placed.filter((other) => other.x < end && point.x < other.end);
-    placed.push({ ...point, label, end, labelY: Math.max(point.y, ...beside.map((other) => other.labelY + LABEL.height)) });
+    placed.push({
+      ...point,
+      label,
+      end,
+      labelY: Math.max(point.y, ...beside.map((other) => other.labelY + LABEL.height)),
+    });
   }
   return placed;
 }

@@ -12,17 +12,33 @@ export async function comparisonPage(parameters) {
   const view = await read("comparison", parameters);
   const names = view.sides.map((side) => side.name);
   const [first, second] = names.map((name) => h("a", { href: evaluationHref(name) }, name));
-  const scorers = choices("scorer", view.scorers.map((name) => [name, name]), view.scorer);
+  const scorers = choices(
+    "scorer",
+    view.scorers.map((name) => [name, name]),
+    view.scorer,
+  );
   const body = [
     crumbs([["Evaluations", href("evaluations")]], "comparison"),
     h("header.title", h("h1", second, " against ", first)),
     notes(view.notes),
-    view.differences.length > 0 && section("Scores", null,
-      table(["Scorer", ...names, "Difference, with its 95% interval"], view.differences.map((each) => difference(each, view.sides))),
-      view.differences.map((each) => h("p.verdict", h("b", `${each.scorer}: `), each.sentence))),
+    view.differences.length > 0 &&
+      section(
+        "Scores",
+        null,
+        table(
+          ["Scorer", ...names, "Difference on the rows that both have, with its 95% interval"],
+          view.differences.map((each) => difference(each, view.sides)),
+        ),
+        view.differences.map((each) => h("p.verdict", h("b", `${each.scorer}: `), each.sentence)),
+      ),
     section("Price of one item", h("small", "spent and reused together"), prices(view.spend, names)),
-    section("Items on which they disagree", [scorers, pager(view.page, "item", ["Previous", "Next"])],
-      view.rows.length ? table(["Item", "Input", "Target", ...names, "", ""], view.rows.map(disagreement)) : empty("None.")),
+    section(
+      "Items on which they disagree",
+      [scorers, pager(view.page, "item", ["Previous", "Next"])],
+      view.rows.length
+        ? table(["Item", "Input", "Target", ...names, "", ""], view.rows.map(disagreement))
+        : empty("None."),
+    ),
   ];
   return { title: `${names[1]} against ${names[0]}`, section: "evaluations", body };
 }
@@ -39,8 +55,12 @@ function difference(change, sides) {
 
 function prices(spend, names) {
   const shared = [...PRICES].filter(([name]) => name in spend);
-  const change = ([before, after]) => (before ? (after / before - 1).toLocaleString("en", { style: "percent", signDisplay: "exceptZero" }) : "–");
-  const rows = names.map((name, side) => [name, ...shared.map(([measure, [, format]]) => format(spend[measure][side]))]);
+  const change = ([before, after]) =>
+    before ? (after / before - 1).toLocaleString("en", { style: "percent", signDisplay: "exceptZero" }) : "–";
+  const rows = names.map((name, side) => [
+    name,
+    ...shared.map(([measure, [, format]]) => format(spend[measure][side])),
+  ]);
   rows.push([h("span.muted", "change"), ...shared.map(([measure]) => change(spend[measure]))]);
   return shared.length ? table(["", ...shared.map(([, [label]]) => `#${label}`)], rows) : empty("Not known.");
 }
@@ -52,7 +72,9 @@ function disagreement({ id, scores, answers }) {
     h("code.id", { title: id }, shortId(id)),
     h("div.wide", line(after.input)),
     h("div.narrow", line(after.target, "muted")),
-    ...answers.map((repeats, side) => h("div.wide.answers", h("span", tag(`score ${brief(scores[side])}`)), h("div", repeats.map(answer)))),
+    ...answers.map((repeats, side) =>
+      h("div.wide.answers", h("span", tag(`score ${brief(scores[side])}`)), h("div", repeats.map(answer))),
+    ),
     scores[1] > scores[0] ? tag("better", "good") : tag("worse", "bad"),
     both && h("a", { href: both, "data-row": "" }, "Side by side"),
   ];

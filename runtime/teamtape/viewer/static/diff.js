@@ -14,10 +14,24 @@ export async function diffPage(parameters) {
   const labels = parameters.against ? ["First", "Second"] : ["Source", "Fork"];
   const body = [
     crumbs([...pathTo(second), [shortId(second.id), runHref(second)]], "comparison"),
-    h("header.title", h("h1", parameters.against ? "Two runs" : "A fork beside its source"), line(second.input, "muted")),
+    h(
+      "header.title",
+      h("h1", parameters.against ? "Two runs" : "A fork beside its source"),
+      line(second.input, "muted"),
+    ),
     second.fork?.source === first.id && savings(second.metrics),
-    h("div.pair", sides.map((run, index) => sideHeading(labels[index], run))),
-    section("Answer", sameTag(answer), pair(answer, sides.map((run) => run.answer === null && (run.error ?? "No answer.")))),
+    h(
+      "div.pair",
+      sides.map((run, index) => sideHeading(labels[index], run)),
+    ),
+    section(
+      "Answer",
+      sameTag(answer),
+      pair(
+        answer,
+        sides.map((run) => run.answer === null && (run.error ?? "No answer.")),
+      ),
+    ),
     section("Timeline", legend(sides.flatMap((run) => run.timeline.bars)), h("div.pair", sides.map(sideTimeline))),
     members.map(member),
   ];
@@ -35,15 +49,25 @@ function savings({ reused, model_calls: paid }) {
 }
 
 function sideHeading(label, run) {
-  return h("div.card.padded.side",
-    h("div.named", h("h2", label), h("a", { href: runHref(run), "data-row": "" }, id(run.id)), status(run),
-      h("span.muted", forkLabel(run.fork))),
+  return h(
+    "div.card.padded.side",
+    h(
+      "div.named",
+      h("h2", label),
+      h("a", { href: runHref(run), "data-row": "" }, id(run.id)),
+      status(run),
+      h("span.muted", forkLabel(run.fork)),
+    ),
     figures(spendFigures(run.metrics)),
-    run.fork?.steering && h("div.text.steering", `“${run.fork.steering}”`));
+    run.fork?.steering && h("div.text.steering", `“${run.fork.steering}”`),
+  );
 }
 
 function sideTimeline(run) {
-  return timeline(run.timeline, { link: (bar) => ({ href: runHref(run, { pick: bar.id }) }), live: run.status === "running" });
+  return timeline(run.timeline, {
+    link: (bar) => ({ href: runHref(run, { pick: bar.id }) }),
+    live: run.status === "running",
+  });
 }
 
 const isSame = (pieces) => pieces.every(([before, after]) => before === after);
@@ -52,14 +76,27 @@ const sameTag = (pieces) => isSame(pieces) && tag("same text");
 
 /** `absent` says, for each side that has no text, why not. */
 function pair(pieces, absent) {
-  return h("div.pair", ["del", "ins"].map((mark, side) => {
-    const marked = pieces.map((piece) => (piece[0] === piece[1] || !piece[side] ? piece[side] : h(mark, piece[side])));
-    return h("div.card.padded.text", { dir: "auto" }, absent[side] ? h("span.muted", absent[side]) : marked);
-  }));
+  return h(
+    "div.pair",
+    ["del", "ins"].map((mark, side) => {
+      const marked = pieces.map((piece) =>
+        piece[0] === piece[1] || !piece[side] ? piece[side] : h(mark, piece[side]),
+      );
+      return h("div.card.padded.text", { dir: "auto" }, absent[side] ? h("span.muted", absent[side]) : marked);
+    }),
+  );
 }
 
 function member({ name, asked, reused, pieces }) {
-  const both = pair(pieces, asked.map((was) => !was && "Not asked."));
+  const both = pair(
+    pieces,
+    asked.map((was) => !was && "Not asked."),
+  );
   const how = reused ? tag("reused") : asked[1] && tag("new", "warn");
-  return h("details.member", { open: !isSame(pieces) && "" }, h("summary", h("b", name), how, !reused && sameTag(pieces)), both);
+  return h(
+    "details.member",
+    { open: !isSame(pieces) && "" },
+    h("summary", h("b", name), how, !reused && sameTag(pieces)),
+    both,
+  );
 }

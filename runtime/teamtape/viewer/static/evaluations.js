@@ -13,7 +13,11 @@ export const PRICES = new Map([
   ["model_calls", ["Model calls", brief]],
   ["duration", ["Time", duration]],
 ]);
-const FILTERS = [["all", "All"], ["wrong", "Wrong"], ["failed", "No answer"]];
+const FILTERS = [
+  ["all", "All"],
+  ["wrong", "Wrong"],
+  ["failed", "No answer"],
+];
 
 export const evaluationHref = (name) => href("evaluation", { name });
 
@@ -21,8 +25,15 @@ export const notes = (texts) => texts.map((note) => h("p.note", note));
 
 export async function evaluationsPage(parameters) {
   const view = await read("evaluations", { page: parameters.page });
-  const title = h("header.title", h("h1", "Evaluations"), view.names.length > 1 && compareForm(view.names), pager(view.page, "evaluation"));
-  const content = view.evaluations.length ? overview(view.evaluations, parameters) : empty("No evaluations here. teamtape eval makes one.");
+  const title = h(
+    "header.title",
+    h("h1", "Evaluations"),
+    view.names.length > 1 && compareForm(view.names),
+    pager(view.page, "evaluation"),
+  );
+  const content = view.evaluations.length
+    ? overview(view.evaluations, parameters)
+    : empty("No evaluations here. teamtape eval makes one.");
   return { title: "Evaluations", section: "evaluations", body: [title, content] };
 }
 
@@ -32,33 +43,68 @@ function overview(evaluations, parameters) {
   const prices = [...PRICES.keys()].filter((name) => evaluations.some((each) => each.price[name] !== null));
   const price = prices.includes(parameters.price) ? parameters.price : prices[0];
   const scoreOf = (each) => each.scores.find((score) => score.scorer === scorer) ?? { mean: null };
-  const range = rangeOf(evaluations.map(scoreOf));
+  const scored = evaluations.map((each) => ({ ...each, score: scoreOf(each) }));
+  const scorerChoice = choices(
+    "scorer",
+    scorers.map((name) => [name, name]),
+    scorer,
+  );
+  const priceChoice = choices(
+    "price",
+    prices.map((name) => [name, PRICES.get(name)[0]]),
+    price,
+  );
+  const note = h("small.aside", "Prices are for one item, spent and reused together");
+  const chart = price && qualityAgainstCost(scored, scorer, price);
+  return [
+    section("Scores", [scorerChoice, note], scoreTable(scored, scorer, prices)),
+    chart && section("Quality against cost", priceChoice, chart),
+  ];
+}
+
+function scoreTable(evaluations, scorer, prices) {
+  const range = rangeOf(evaluations.map((each) => each.score));
   const rows = evaluations.map((each) => [
-    [h("a", { href: evaluationHref(each.name), "data-row": "" }, each.name), each.unfinished > 0 && tag("incomplete", "warn")],
+    [
+      h("a", { href: evaluationHref(each.name), "data-row": "" }, each.name),
+      each.unfinished > 0 && tag("incomplete", "warn"),
+    ],
     each.team,
-    h("span.scored", strip(scoreOf(each), range), estimate(scoreOf(each))),
-    number(each.total), number(each.failed),
+    h("span.scored", strip(each.score, range), estimate(each.score)),
+    number(each.total),
+    number(each.failed),
     ...prices.map((name) => (each.price[name] === null ? "–" : PRICES.get(name)[1](each.price[name]))),
     moment(each.created_at),
   ]);
   const titles = ["Name", "Team", `${scorer ?? "Score"}, with its 95% interval`, "#Items", "#Failed"];
+  return table([...titles, ...prices.map((name) => `#${PRICES.get(name)[0]}`), "#Started"], rows);
+}
+
+function qualityAgainstCost(evaluations, scorer, measure) {
+  const [label, format] = PRICES.get(measure);
   const points = evaluations
-    .map((each) => ({ ...scoreOf(each), name: each.name, href: evaluationHref(each.name), price: each.price[price] ?? null }))
+    .map(({ name, score, price }) => ({ ...score, name, href: evaluationHref(name), price: price[measure] }))
     .filter((point) => point.mean !== null && point.price !== null);
-  return [
-    section("Scores", [choices("scorer", scorers.map((name) => [name, name]), scorer), h("small.aside", "Prices are for one item, spent and reused together")],
-      table([...titles, ...prices.map((name) => `#${PRICES.get(name)[0]}`), "#Started"], rows)),
-    points.length > 0 && section("Quality against cost", choices("price", prices.map((name) => [name, PRICES.get(name)[0]]), price),
-      h("div.card.padded", scatter(points, { up: scorer, across: `${PRICES.get(price)[0]} for one item`, format: PRICES.get(price)[1] }))),
-  ];
+  const axes = { up: scorer, across: `${label} for one item`, format };
+  return points.length > 0 && h("div.card.padded", scatter(points, axes));
 }
 
 /** `names` are newest first, and the newer of two is the second. */
 function compareForm(names, first = names[1], second = names[0]) {
-  const select = (name, label, chosen) => h("select", { name, "aria-label": label },
-    names.map((each) => h("option", { value: each, selected: each === chosen && "" }, each)));
-  return h("form.compare", { "data-route": "comparison" },
-    select("first", "First evaluation", first), h("span.muted", "and"), select("second", "Second evaluation", second), h("button", "Compare"));
+  const select = (name, label, chosen) =>
+    h(
+      "select",
+      { name, "aria-label": label },
+      names.map((each) => h("option", { value: each, selected: each === chosen && "" }, each)),
+    );
+  return h(
+    "form.compare",
+    { "data-route": "comparison" },
+    select("first", "First evaluation", first),
+    h("span.muted", "and"),
+    select("second", "Second evaluation", second),
+    h("button", "Compare"),
+  );
 }
 
 export async function evaluationPage({ name, which, page }) {
@@ -66,26 +112,52 @@ export async function evaluationPage({ name, which, page }) {
   const source = view.regenerated_from ?? view.reused_from;
   const other = source ?? view.names.find((each) => each !== name);
   const scores = view.scores.map((each) => [
-    each.scorer, h("span.scored", strip(each, rangeOf([each])), estimate(each)), number(each.rows),
+    each.scorer,
+    h("span.scored", strip(each, rangeOf([each])), estimate(each)),
+    number(each.rows),
   ]);
   const body = [
     crumbs([["Evaluations", href("evaluations")]], name),
-    h("header.title.roomy",
-      h("div", h("h1", name), h("p.facts", facts(view, source).filter(Boolean).map((fact) => h("span", fact)))),
-      figures(spendFigures(view.metrics))),
+    h(
+      "header.title.roomy",
+      h(
+        "div",
+        h("h1", name),
+        h(
+          "p.facts",
+          facts(view, source)
+            .filter(Boolean)
+            .map((fact) => h("span", fact)),
+        ),
+      ),
+      figures(spendFigures(view.metrics)),
+    ),
     notes(view.notes),
-    section("Scores", other && compareForm(view.names, other, name), table(["Scorer", "Mean, with its 95% interval", "#Rows"], scores)),
-    section("Items", [choices("which", FILTERS, which ?? "all"), pager(view.page, "item", ["Previous", "Next"])],
-      view.items.length ? items(view) : empty("No such items.")),
+    section(
+      "Scores",
+      other && compareForm(view.names, other, name),
+      table(["Scorer", "Mean, with its 95% interval", "#Rows"], scores),
+    ),
+    section(
+      "Items",
+      [choices("which", FILTERS, which ?? "all"), pager(view.page, "item", ["Previous", "Next"])],
+      view.items.length ? items(view) : empty("No such items."),
+    ),
   ];
   return { title: name, section: "evaluations", body };
 }
 
 function facts(view, source) {
   return [
-    view.team, counted(view.total, "item"), view.repeats > 1 && counted(view.repeats, "repeat"), moment(view.created_at),
+    view.team,
+    counted(view.total, "item"),
+    view.repeats > 1 && counted(view.repeats, "repeat"),
+    moment(view.created_at),
     ...Object.entries(view.failures).map(([cause, count]) => h("span.bad", `${number(count)} ${cause}`)),
-    source && [view.regenerated_from ? "regenerated from " : "reuses ", h("a", { href: evaluationHref(source) }, source)],
+    source && [
+      view.regenerated_from ? "regenerated from " : "reuses ",
+      h("a", { href: evaluationHref(source) }, source),
+    ],
   ];
 }
 
@@ -98,10 +170,14 @@ function items(view) {
       h("div.wide", item.cause ? line([item.cause, item.error].filter(Boolean).join(": "), "bad") : line(item.answer)),
       h("div.narrow", line(item.target, "muted")),
       ...item.scores.map(itemScore),
-      number(item.metrics.model_calls), number(item.metrics.total_tokens),
+      number(item.metrics.model_calls),
+      number(item.metrics.total_tokens),
     ];
   });
-  return table(["Item", "Input", "Answer", "Target", ...view.scores.map((each) => `#${each.scorer}`), "#Calls", "#Tokens"], rows);
+  return table(
+    ["Item", "Input", "Answer", "Target", ...view.scores.map((each) => `#${each.scorer}`), "#Calls", "#Tokens"],
+    rows,
+  );
 }
 
 function itemScore({ value, error }) {

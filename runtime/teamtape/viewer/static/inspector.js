@@ -10,22 +10,36 @@ const OPEN_MESSAGES = 10;
 const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/;
 
 export function inspector(step) {
-  return h("aside.card.inspector", { tabindex: 0, "aria-label": "Details" },
-    h("div", { "data-key": step.id },
-      h("header",
+  return h(
+    "aside.card.inspector",
+    { tabindex: 0, "aria-label": "Details" },
+    h(
+      "div",
+      { "data-key": step.id },
+      h(
+        "header",
         h("h2", step.member, h("span.muted", ` · ${KINDS[step.kind]}`)),
         step.reused && tag("reused"),
         step.outcome !== "done" && tag(step.outcome, step.error ? "bad" : "warn"),
-        h("p.facts", facts(step).filter(Boolean).map((fact) => h("span", fact)))),
+        h(
+          "p.facts",
+          facts(step)
+            .filter(Boolean)
+            .map((fact) => h("span", fact)),
+        ),
+      ),
       part("Error", step.error, "bad"),
-      step.kind === "model" ? modelCall(step) : otherStep(step)));
+      step.kind === "model" ? modelCall(step) : otherStep(step),
+    ),
+  );
 }
 
 function facts({ usage, ...step }) {
   return [
     step.label !== step.member && h("code", step.label),
     step.end > step.start && duration(step.end - step.start),
-    usage && `${usage.estimated ? "≈ " : ""}${number(usage.input_tokens)} tokens in, ${number(usage.output_tokens)} out`,
+    usage &&
+      `${usage.estimated ? "≈ " : ""}${number(usage.input_tokens)} tokens in, ${number(usage.output_tokens)} out`,
     usage?.cached_tokens && `${number(usage.cached_tokens)} cached`,
     step.cost && `cost ${cost(step.cost)}`,
     step.kind === "tool" && !step.ran && "the tool did not run",
@@ -49,28 +63,54 @@ function modelCall({ request, reply, ...step }) {
   ];
   return [
     reply && h("div.part.answered", h("h3", "Answered"), message(reply, names)),
-    h("div.part.sent",
+    h(
+      "div.part.sent",
       h("h3", "Sent ", h("small", notes.filter(Boolean).join(" · "))),
       messages[0],
       hidden.length > 0 && h("details", h("summary", counted(hidden.length, "earlier message")), hidden),
-      messages.slice(1)),
-    request.tools.length > 0 && h("div.part",
-      h("h3", "Tools offered ", request.tool_choice === "none" && h("small", "none may be called")),
-      request.tools.map((tool) => h("details", h("summary", h("code", tool.name)),
-        tool.description && text(tool.description), text(tool.parameters, "code")))),
-    request.output_schema && h("div.part", h("details", h("summary", "Output schema"), text(request.output_schema, "code"))),
+      messages.slice(1),
+    ),
+    request.tools.length > 0 &&
+      h(
+        "div.part",
+        h("h3", "Tools offered ", request.tool_choice === "none" && h("small", "none may be called")),
+        request.tools.map((tool) =>
+          h(
+            "details",
+            h("summary", h("code", tool.name)),
+            tool.description && text(tool.description),
+            text(tool.parameters, "code"),
+          ),
+        ),
+      ),
+    request.output_schema &&
+      h(
+        "div.part",
+        h(
+          "details",
+          h("summary", "Output schema ", h("small", "put into the system message if the server takes none")),
+          text(request.output_schema, "code"),
+        ),
+      ),
   ];
 }
 
 function message({ role, answers, images, calls, text: said }, names) {
-  return h("div.message", { class: role },
+  return h(
+    "div.message",
+    { class: role },
     h("div.role", role, answers && h("code", names.get(answers) ?? answers)),
-    said !== null && text(said), images.map(image), calls.map(call));
+    said !== null && text(said),
+    images.map(image),
+    calls.map(call),
+  );
 }
 
 /** A picture that is not on the tape itself is never fetched. */
 function image(url) {
-  return INLINE_IMAGE.test(url) ? h("img", { src: url, alt: "An image in this message" }) : text(`Image: ${url}`, "code");
+  return INLINE_IMAGE.test(url)
+    ? h("img", { src: url, alt: "An image in this message" })
+    : text(`Image: ${url}`, "code");
 }
 
 function call({ name, arguments: given }) {

@@ -47,7 +47,10 @@ function moveAmongRows(step) {
 
 function moveAmongBars(bar, choose) {
   const bars = [...bar.closest(".timeline").querySelectorAll(".bar")];
-  const next = choose(bars.sort((a, b) => a.dataset.order - b.dataset.order), bar);
+  const next = choose(
+    bars.sort((a, b) => a.dataset.order - b.dataset.order),
+    bar,
+  );
   next?.focus();
   if (next?.matches("[data-pick]")) next.click();
 }

@@ -1,6 +1,6 @@
 // Shows the page that the address names, and keeps it up to date.
 
-import { Refusal } from "./api.js";
+import { Refusal, Unreachable } from "./api.js";
 import { comparisonPage } from "./comparison.js";
 import { diffPage } from "./diff.js";
 import { h, patchChildren } from "./dom.js";
@@ -21,7 +21,7 @@ const PAGES = new Map([
   ["evaluation", evaluationPage],
   ["comparison", comparisonPage],
 ]);
-const POLL_MS = 700;
+const POLL_MS = { least: 700, most: 10_000 };
 // A page that is slow to read is read less often, so that watching never takes much from the runs themselves.
 const REST_PER_READ = 8;
 
@@ -38,7 +38,8 @@ async function refresh() {
   if (ticket !== latest) return;
   trouble.textContent = page ? "" : "The viewer has stopped, so this page no longer updates.";
   if (page) show(page, route);
-  if (!document.hidden) timer = setTimeout(refresh, Math.max(POLL_MS, REST_PER_READ * (performance.now() - began)));
+  const rest = Math.max(POLL_MS.least, REST_PER_READ * (performance.now() - began));
+  if (!document.hidden) timer = setTimeout(refresh, Math.min(rest, POLL_MS.most));
 }
 
 async function load({ name, parameters }) {
@@ -46,9 +47,10 @@ async function load({ name, parameters }) {
     if (!PAGES.has(name)) throw new Refusal("There is no such page.");
     return await PAGES.get(name)(parameters);
   } catch (error) {
+    if (error instanceof Unreachable) return null;
     if (error instanceof Refusal) return { title: "Nothing here", body: empty(error.message) };
     reportError(error);
-    return null;
+    return { title: "Error", body: empty(`This page cannot be drawn: ${error.message}`) };
   }
 }
 
@@ -63,6 +65,7 @@ function show(page, { name, parameters }) {
   shown = address;
   main.replaceChildren(...h("main", page.body).childNodes);
   main.focus({ preventScroll: true });
+  main.querySelector(".bar[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
   scrollTo(0, history.state?.scrolled ?? 0);
 }
 

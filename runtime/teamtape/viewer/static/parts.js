@@ -20,7 +20,12 @@ export function section(title, aside, ...body) {
 export function table(titles, rows) {
   const numeric = titles.map((title) => title.startsWith("#") && "num");
   const head = titles.map((title, index) => h("th", { scope: "col", class: numeric[index] }, title.replace(/^#/, "")));
-  const body = rows.map((cells) => h("tr", cells.map((cell, index) => h("td", { class: numeric[index] }, cell))));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      cells.map((cell, index) => h("td", { class: numeric[index] }, cell)),
+    ),
+  );
   for (const row of body) row.dataset.key = row.cells[0].textContent;
   return h("div.card.scrolls", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
@@ -30,13 +35,18 @@ export function pager(page, noun, [before, after] = ["Newer", "Older"]) {
     target >= 1 && target <= page.count && target !== page.number
       ? h("a", { href: changed({ page: target }), rel }, label)
       : h("span.muted", label);
-  return h("nav.pager", { "aria-label": "Pages" },
+  return h(
+    "nav.pager",
+    { "aria-label": "Pages" },
     page.total !== null && h("span.muted", counted(page.total, noun)),
     (page.count > 1 || page.number > 1) && [
-      to("First", 1), to(before, page.number - 1, "prev"),
+      to("First", 1),
+      to(before, page.number - 1, "prev"),
       h("span", number(page.number), page.total !== null && ` / ${number(page.count)}`),
-      to(after, page.number + 1, "next"), page.total !== null && to("Last", page.count),
-    ]);
+      to(after, page.number + 1, "next"),
+      page.total !== null && to("Last", page.count),
+    ],
+  );
 }
 
 /** Links that set one parameter of the address. `options` are pairs of a value and its label. */
@@ -69,7 +79,10 @@ export function text(value, tone) {
 
 export function figures(entries) {
   const shown = entries.filter(Boolean);
-  return h("dl.figures", shown.map(([label, value, note]) => h("div", h("dt", label), h("dd", value, note && h("small", note)))));
+  return h(
+    "dl.figures",
+    shown.map(([label, value, note]) => h("div", h("dt", label), h("dd", value, note && h("small", note)))),
+  );
 }
 
 export function spendFigures({ reused, ...paid }) {

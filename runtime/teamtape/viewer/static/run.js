@@ -31,36 +31,66 @@ export async function runPage({ id: runId, session, pick, page }) {
   const body = [
     crumbs(pathTo(run), `turn ${number(run.turn)}`),
     heading(run),
-    h("div.workspace",
+    h(
+      "div.workspace",
       h("div.overview", exchange(run), section("Timeline", legend(bars), timeline(run.timeline, options))),
       inspector(step),
-      h("div.rest",
+      h(
+        "div.rest",
         decisions(run, picked, Number(page) || 1),
         section("Budgets", null, h("div.card", run.budgets.map(budgets))),
-        run.attempts.total > 1 && section("Runs of this turn", null,
-          h("div.card.turn", forkTree(run.attempts.runs, run.id), allRunsLink(run.session, run.attempts))),
-        run.state && section("Session state at its end", null, h("div.card.padded", text(run.state, "code"))))),
+        run.attempts.total > 1 &&
+          section(
+            "Runs of this turn",
+            null,
+            h("div.card.turn", forkTree(run.attempts.runs, run.id), allRunsLink(run.session, run.attempts)),
+          ),
+        run.state && section("Session state at its end", null, h("div.card.padded", text(run.state, "code"))),
+      ),
+    ),
   ];
   return { title: `${run.name} ${shortId(run.id)}`, section: run.evaluation && "evaluations", body };
 }
 
 export function pathTo(run) {
   return run.evaluation
-    ? [["Evaluations", href("evaluations")], [run.evaluation, href("evaluation", { name: run.evaluation })]]
-    : [["Sessions", href("")], [shortId(run.session), href("session", { id: run.session })]];
+    ? [
+        ["Evaluations", href("evaluations")],
+        [run.evaluation, href("evaluation", { name: run.evaluation })],
+      ]
+    : [
+        ["Sessions", href("")],
+        [shortId(run.session), href("session", { id: run.session })],
+      ];
 }
 
 function heading(run) {
   const source = run.fork && { id: run.fork.source, session: run.fork.mode === "reuse" ? null : run.session };
-  return h("header.title.roomy",
-    h("div",
+  return h(
+    "header.title.roomy",
+    h(
+      "div",
       h("div.named", h("h1", run.name), status(run), run.approved !== null && verdictTag(run.approved)),
-      h("p.facts", h("span", id(run.id)), run.protocol && h("span", run.protocol), h("span", moment(run.created_at)),
+      h(
+        "p.facts",
+        h("span", id(run.id)),
+        run.protocol && h("span", run.protocol),
+        h("span", moment(run.created_at)),
         source && [
           h("span", `${forkLabel(run.fork)}, from `, h("a", { href: runHref(source) }, id(source.id))),
-          h("span", h("a", { href: href("diff", { id: run.id, session: run.session }), "data-diff": "" }, "Compare with source")),
-        ])),
-    figures(spendFigures(run.metrics)));
+          h(
+            "span",
+            h(
+              "a",
+              { href: href("diff", { id: run.id, session: run.session }), "data-diff": "" },
+              "Compare with source",
+            ),
+          ),
+        ],
+      ),
+    ),
+    figures(spendFigures(run.metrics)),
+  );
 }
 
 const verdictTag = (approved) => (approved ? tag("approved", "good") : tag("rejected", "bad"));
@@ -68,7 +98,8 @@ const verdictTag = (approved) => (approved ? tag("approved", "good") : tag("reje
 function exchange(run) {
   const entry = (label, value, tone) => typeof value === "string" && [h("dt", label), h("dd", text(value, tone))];
   const interrupted = "Its process stopped before it ended. teamtape resume goes on with it.";
-  return h("dl.card.exchange",
+  return h(
+    "dl.card.exchange",
     entry("Question", run.input),
     entry("Steering", run.fork?.steering, "steering"),
     entry("Answer", run.answer, "answer"),
@@ -76,9 +107,16 @@ function exchange(run) {
     entry("So far", run.partial),
     run.requirements.map((each) => [
       h("dt", "Waits for"),
-      h("dd", tag(each.kind.replace("_", " "), "warn"), ` ${each.member} calls `, h("code", each.tool_name), ` ${each.reason}`,
-        text(each.arguments, "code")),
-    ]));
+      h(
+        "dd",
+        tag(each.kind.replace("_", " "), "warn"),
+        ` ${each.member} calls `,
+        h("code", each.tool_name),
+        ` ${each.reason}`,
+        text(each.arguments, "code"),
+      ),
+    ]),
+  );
 }
 
 function decisions(run, picked, pageNumber) {
@@ -86,26 +124,48 @@ function decisions(run, picked, pageNumber) {
   const page = { number: pageNumber, count: Math.ceil(total / DECISIONS_A_PAGE), total };
   const some = run.decisions.slice((pageNumber - 1) * DECISIONS_A_PAGE, pageNumber * DECISIONS_A_PAGE);
   const hasRounds = run.decisions.some((step) => step.round > 1);
-  return section("Decisions", page.count > 1 && pager(page, "decision", ["Earlier", "Later"]),
-    h("ol.card.decisions", some.map((step) => decision(step, step.bar === picked, hasRounds))));
+  return section(
+    "Decisions",
+    page.count > 1 && pager(page, "decision", ["Earlier", "Later"]),
+    h(
+      "ol.card.decisions",
+      some.map((step) => decision(step, step.bar === picked, hasRounds)),
+    ),
+  );
 }
 
 function decision(step, current, hasRounds) {
   const who = step.bar ? h("a", { ...pickLink(step.bar), "data-row": "" }, step.member) : h("b", step.member);
-  const moves = { ask: [step.verdict ? "review by " : "ask ", who], refuse: "refuse", stop: `stop: ${step.output ?? "paused"}` };
-  const notes = [(step.round > 1 || (hasRounds && !step.depth)) && `round ${step.round}`, step.decided_by !== "protocol" && `decided by ${step.decided_by}`];
+  const moves = {
+    ask: [step.verdict ? "review by " : "ask ", who],
+    refuse: "refuse",
+    stop: `stop: ${step.output ?? "paused"}`,
+  };
+  const notes = [
+    (step.round > 1 || (hasRounds && !step.depth)) && `round ${step.round}`,
+    step.decided_by !== "protocol" && `decided by ${step.decided_by}`,
+  ];
   // What a supervisor decided is the next line, so asking it takes only one.
   const routine = step.supervises && !step.error;
-  return h("li", { class: [current && "current", routine && "routine"], style: { "--depth": step.depth } },
+  return h(
+    "li",
+    { class: [current && "current", routine && "routine"], style: { "--depth": step.depth } },
     h("span.count", step.kind !== "stop" && step.id + 1),
     h("div.move", h("div", moves[step.kind]), !routine && h("small", notes.filter(Boolean).join(" · "))),
-    h("div.why",
+    h(
+      "div.why",
       step.reason && step.reason !== step.output && h("div.text", { dir: "auto" }, step.reason),
-      step.kind === "ask" && !routine && askDetails(step)),
-    h("div.marks",
+      step.kind === "ask" && !routine && askDetails(step),
+    ),
+    h(
+      "div.marks",
       step.verdict && verdictTag(step.verdict.approved),
       step.kind === "refuse" && tag("refused", "bad"),
-      step.corrected && tag("corrected", "warn"), step.reused && tag("reused"), !step.done && tag("open", "warn")));
+      step.corrected && tag("corrected", "warn"),
+      step.reused && tag("reused"),
+      !step.done && tag("open", "warn"),
+    ),
+  );
 }
 
 function askDetails(step) {
@@ -126,9 +186,18 @@ function budgets({ member, limits }) {
 function budget({ name, limit, used }) {
   const [label, format] = BUDGETS[name];
   const share = limit === null ? 0 : Math.min(1, used / limit || 0);
-  const meter = { role: "meter", "aria-label": label, "aria-valuenow": used, "aria-valuemax": limit, style: { "--share": share } };
-  return h("div.budget", { class: share >= 1 && "spent" },
+  const meter = {
+    role: "meter",
+    "aria-label": label,
+    "aria-valuenow": used,
+    "aria-valuemax": limit,
+    style: { "--share": share },
+  };
+  return h(
+    "div.budget",
+    { class: share >= 1 && "spent" },
     h("small", { title: name }, label),
     h("div", format(used), limit !== null && h("span.muted", ` of ${format(limit)}`)),
-    limit === null ? h("small", "no limit") : h("div.meter", meter));
+    limit === null ? h("small", "no limit") : h("div.meter", meter),
+  );
 }

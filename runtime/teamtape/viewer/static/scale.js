@@ -17,7 +17,10 @@ export function scaleOf(bars) {
   for (const share of shares) places.push(places.at(-1) + share / total);
 
   function place(moment) {
-    const index = Math.max(0, gaps.findLastIndex((gap) => gap.start <= moment));
+    const index = Math.max(
+      0,
+      gaps.findLastIndex((gap) => gap.start <= moment),
+    );
     return places[index] + ((moment - gaps[index].start) / gaps[index].seconds) * (places[index + 1] - places[index]);
   }
   return { place, stretches: stretchesOf(gaps), steps: gaps.length };

@@ -15,7 +15,11 @@ export async function sessionsPage({ page }) {
   const rows = view.sessions.map(({ latest, ...session }) => [
     [sessionLink(session.id), session.forked_from && tag("fork")],
     latest && h("a.plain.wide", { href: runHref({ id: latest.id, session: session.id }) }, line(latest.input)),
-    latest?.name, session.user, latest && status(latest), number(session.turns), moment(session.updated_at),
+    latest?.name,
+    session.user,
+    latest && status(latest),
+    number(session.turns),
+    moment(session.updated_at),
   ]);
   const titles = ["Session", "Latest question", "Team", "User", "Status", "#Turns", "#Updated"];
   const body = [
@@ -31,36 +35,58 @@ export async function sessionPage(parameters) {
   const path = [["Sessions", href("")], ...(only ? [[name, href("session", { id: view.id })]] : [])];
   const body = [
     crumbs(path, only ? `turn ${only}` : name),
-    h("header.title",
+    h(
+      "header.title",
       h("h1", "Session ", id(view.id)),
       view.user && h("span.muted", `user ${view.user}`),
       view.forked_from && h("span.muted", "forked from ", sessionLink(view.forked_from)),
       view.page.count > 1 && turnForm(view),
-      pager(view.page, only ? "run" : "turn")),
+      pager(view.page, only ? "run" : "turn"),
+    ),
     view.listed.length ? view.listed.map((turn) => turnCard(view.id, turn, only)) : empty("No turns here."),
   ];
   return { title: `Session ${name}`, body };
 }
 
 function turnForm(session) {
-  return h("form", { "data-route": "session" },
+  return h(
+    "form",
+    { "data-route": "session" },
     h("input", { type: "hidden", name: "id", value: session.id }),
     h("input.short", {
-      type: "number", name: "turn", min: 1, max: session.turns, required: "",
-      placeholder: "Go to turn", "aria-label": "Go to turn",
-    }));
+      type: "number",
+      name: "turn",
+      min: 1,
+      max: session.turns,
+      required: "",
+      placeholder: "Go to turn",
+      "aria-label": "Go to turn",
+    }),
+  );
 }
 
 function turnCard(session, turn, alone) {
   const [first] = turn.runs;
-  return h("article.card.turn", { "aria-label": `Turn ${turn.number}`, "data-key": turn.number },
-    h("header", h("span.count", number(turn.number)), h("h2", line(first?.input)), first && h("span.muted", moment(first.created_at))),
+  return h(
+    "article.card.turn",
+    { "aria-label": `Turn ${turn.number}`, "data-key": turn.number },
+    h(
+      "header",
+      h("span.count", number(turn.number)),
+      h("h2", line(first?.input)),
+      first && h("span.muted", moment(first.created_at)),
+    ),
     forkTree(turn.runs),
-    !alone && allRunsLink(session, turn));
+    !alone && allRunsLink(session, turn),
+  );
 }
 
 export function allRunsLink(session, turn) {
-  const link = h("a.more", { href: href("session", { id: session, turn: turn.number }) }, `All ${counted(turn.total, "run")}`);
+  const link = h(
+    "a.more",
+    { href: href("session", { id: session, turn: turn.number }) },
+    `All ${counted(turn.total, "run")}`,
+  );
   return turn.total > turn.runs.length && link;
 }
 
@@ -71,27 +97,47 @@ export function forkTree(runs, currentId) {
     const forks = runs.filter((other) => other.fork?.source === run.id).map((fork) => branch(fork, depth + 1));
     return h("li", runRow(run, depth, run.id === currentId, runs.length > 1), forks.length > 0 && h("ul", forks));
   };
-  return h("ul.tree", runs.filter((run) => !ids.has(run.fork?.source)).map((run) => branch(run, 0)));
+  return h(
+    "ul.tree",
+    runs.filter((run) => !ids.has(run.fork?.source)).map((run) => branch(run, 0)),
+  );
 }
 
 function runRow(run, depth, current, hasRivals) {
   const { model_calls: paid, reused, duration: seconds } = run.metrics;
-  return h("a.attempt", { href: runHref(run), "data-row": "", "aria-current": current && "true" },
-    h("span.origin", { class: depth > 0 && "forked", style: { "--depth": Math.min(depth, DEEPEST_INDENT) } },
-      id(run.id), h("span.line", forkLabel(run.fork)), hasRivals && run.kept && tag("kept", "good")),
-    h("span.said",
+  return h(
+    "a.attempt",
+    { href: runHref(run), "data-row": "", "aria-current": current && "true" },
+    h(
+      "span.origin",
+      { class: depth > 0 && "forked", style: { "--depth": Math.min(depth, DEEPEST_INDENT) } },
+      id(run.id),
+      h("span.line", forkLabel(run.fork)),
+      hasRivals && run.kept && tag("kept", "good"),
+    ),
+    h(
+      "span.said",
       run.fork?.steering && line(`“${run.fork.steering}”`, "steering"),
-      run.answer === null ? line(run.error, "bad") : line(run.answer)),
+      run.answer === null ? line(run.error, "bad") : line(run.answer),
+    ),
     status(run),
-    h("span.num", counted(paid, "call"), reused.model_calls > 0 && h("span.muted", ` + ${number(reused.model_calls)} reused`)),
-    h("span.num.muted", duration(seconds)));
+    h(
+      "span.num",
+      counted(paid, "call"),
+      reused.model_calls > 0 && h("span.muted", ` + ${number(reused.model_calls)} reused`),
+    ),
+    h("span.num.muted", duration(seconds)),
+  );
 }
 
 export async function findPage({ q }) {
   const found = await read("find", { q });
   const more = (list) => list.length === found.limit && h("span.muted", `the first ${found.limit}`);
   const runs = found.runs.map((run) => [
-    h("a", { href: runHref(run), "data-row": "" }, h("code.id", run.id)), run.name, id(run.session), number(run.turn),
+    h("a", { href: runHref(run), "data-row": "" }, h("code.id", run.id)),
+    run.name,
+    id(run.session),
+    number(run.turn),
   ]);
   const sessions = found.sessions.map((session) => [sessionLink(session)]);
   const body = [

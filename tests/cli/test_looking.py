@@ -104,6 +104,9 @@ def test_evaluating_with_other_columns_and_the_users_scorer(teamtape, project):
     Path("scoring.py").write_text("def brief(run, target):\n    return len(run.content) < int(target)\n")
     done = teamtape("eval", "team.yaml", "rows.csv", "--input", "q", "--target", "most", "--scorer", "scoring:brief")
     assert re.search(r"brief +0\.500", done.out)
+    file = Path("team.yaml")
+    file.write_text(file.read_text().replace("Answer from", "Reply from"))
+    assert "--reuse 'rows'" in teamtape("eval", "rows.csv", "--input", "q", "--target", "most", code=2).err
 
 
 def test_check_reports_on_a_file(teamtape, project):

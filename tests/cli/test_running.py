@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import QUESTION
+from teamtape import ModelError
 from teamtape.testing import ModelServer
 
 WEATHER, POPULATION = "The weather in Paris is cloudy.", "The population of Paris is 2.1 million."
@@ -76,6 +77,17 @@ def test_regenerating_with_a_model_whose_key_is_in_dotenv(teamtape, project):
         assert "MY_KEY, which is not set" in teamtape("regenerate", "--model", "local", code=2).err
         Path(".env").write_text("MY_KEY=sk-from-dotenv\r\n", encoding="utf-16")
         assert teamtape("regenerate", "--model", "local").out == "Bonjour.\n"
+
+
+def test_a_failed_regeneration_goes_on_with_its_model(teamtape, project):
+    teamtape("run", QUESTION)
+    with ModelServer([ModelError("No quota.", "fatal")]) as server:
+        file = Path("team.yaml")
+        file.write_text(file.read_text().replace("http://127.0.0.1:8080/v1", server.url))
+        teamtape("regenerate", "--model", "local", code=1)
+        server.script = ["Bonjour."]
+        assert "--model" in teamtape("resume", code=2).err
+        assert teamtape("resume", "--model", "local").out == "Bonjour.\n"
 
 
 def test_rerunning_pays_for_what_changes(teamtape, project):

@@ -169,6 +169,7 @@ def resume(
     ] = None,
     fork: Annotated[bool, Option("--fork", help="Go on in a new run, as a cancelled one must.")] = False,
     every: Annotated[bool, Option("--all", help="Finish every run of the team that a crash interrupted.")] = False,
+    model: ModelOption = None,
     team: TeamOption = None,
     db: DbOption = None,
     table: TableOption = None,
@@ -177,13 +178,19 @@ def resume(
     as_json: JsonOption = False,
 ) -> None:
     """Go on with an interrupted, failed or stopped run."""
-    if every and (run or extend or fork):
-        raise UsageError("--all takes no run, --extend or --fork.")
+    if every and (run or extend or fork or model):
+        raise UsageError("--all takes no run, --extend, --fork or --model.")
     with start_work(team, db, table, inline, quiet, as_json) as work:
         if every:
             _recover(work)
-        raised = options.limits("--extend", extend)
-        work.finish(work.target.team.continue_run(work.find(run), stream=True, fork=fork, extend_limits=raised))
+        stream = work.target.team.continue_run(
+            work.find(run),
+            stream=True,
+            fork=fork,
+            model=work.target.model(model),
+            extend_limits=options.limits("--extend", extend),
+        )
+        work.finish(stream)
 
 
 def _recover(work: "Work") -> None:

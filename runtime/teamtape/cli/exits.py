@@ -26,12 +26,14 @@ _FLAGS = {
     "fork=True": "--fork",
     "accept_changes=True": "--accept-changes",
     "rerun=": "--member",
+    "again. Pass model=": "again. Pass --model",
+    "model= again": "--model again",
     "reuse=": "--reuse",
     "limits=": "--limit",
     'encoding="cp1252"': "--encoding cp1252",
     "continue_run() or recover()": "teamtape resume",
 }
-_KEYWORDS = re.compile(rf"\b(?:{'|'.join(map(re.escape, _FLAGS))})")
+_KEYWORDS = re.compile(rf"\b({'|'.join(map(re.escape, _FLAGS))})(')?")
 
 
 def report(error: Exception) -> Exit:
@@ -42,6 +44,6 @@ def report(error: Exception) -> Exit:
     expected = isinstance(error, TeamtapeError | ValueError | OSError)
     if not expected or os.environ.get("TEAMTAPE_DEBUG"):
         print(safe("".join(traceback.format_exception(error))), file=sys.stderr)
-    message = _KEYWORDS.sub(lambda found: _FLAGS[found[0]], str(error))
+    message = _KEYWORDS.sub(lambda found: _FLAGS[found[1]] + (" '" if found[2] else ""), str(error))
     print(f"Error: {safe(message)}", file=sys.stderr)
     return Exit.usage if expected and isinstance(error, ValueError | LookupError) else Exit.failed

@@ -147,7 +147,7 @@ def test_retrying_a_failure_asks_only_the_member_that_failed(inline, db, ledger)
         assert ledger.is_open()
         return "b"
 
-    assert evaluate(team_of(first, second, db=db), words("b"), name="e").failures == {"error": 1}
+    assert evaluate(team_of(first, second, db=db), words("b"), name="e").failures == {"aborted": 1}
     ledger.open()
     assert evaluate(team_of(first, second, db=db), words("b"), name="e", retry_failed=True).items[0].content == "b"
     assert ledger.entries() == ["first"]

@@ -77,6 +77,8 @@ def test_a_regeneration_keeps_its_sources_failures_and_has_a_budget_of_its_own(t
 
 def test_a_deleted_run_fails_only_its_own_item(team, db):
     base = evaluate(team, cities(2), name="base", **TRAVEL)
+    db.delete_session(base.items[0].session_id)
+    assert base.get_run(base.items[0]).content == base.items[0].content
     db.delete_session(base.items[0].session_id, cascade=True)
     assert base.regenerate(name="redone").failures == {"error": 1}
     assert base.rescore([same]).items[0].scorer_errors == {"same": "Its run has been deleted."}

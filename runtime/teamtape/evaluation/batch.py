@@ -134,7 +134,7 @@ class Batch:
         cause = _cause_of(run)
         unknown = [each for each in run.requirements if each.kind == "unknown_outcome" and self._task.retry_unknown]
         settled = run.is_paused and not run.requirements
-        if not (cause in (BUDGET, FATAL) or unknown or settled or (cause == "error" and self._retry_failed)):
+        if not (cause in (BUDGET, FATAL) or unknown or settled or (self._retry_failed and _broke(run))):
             return None
         return GoOn(
             order="go_on",
@@ -166,6 +166,12 @@ def _outcome_of(run: RunOutput) -> dict[str, Any]:
         "reused_members": sorted({member.name for member in _members(run) if member.parent_run_id != run.run_id}),
         "failed_members": sorted(_failed_in(run)),
     }
+
+
+def _broke(run: RunOutput) -> bool:
+    """Whether a fault ended it. A team that chose to give up gets no second try, which would raise its score."""
+    answers = [step for step in run.steps if step.kind != "stop"]
+    return run.stop_reason == "error" or (run.stop_reason == "aborted" and bool(answers and answers[-1].error))
 
 
 def _members(run: RunOutput) -> list[RunOutput]:

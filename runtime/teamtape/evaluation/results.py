@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 from teamtape.blocking import at_home, blocking, each, wait
 from teamtape.evaluation.options import CONCURRENCY, BatchOptions, whole_number
 from teamtape.evaluation.wording import report
-from teamtape.evaluation.workers import pages_of
+from teamtape.evaluation.workers import pages_of, runs_of
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import Metrics, RunOutput
@@ -127,7 +127,7 @@ class Evaluation:
 
     def get_run(self, item: Item) -> RunOutput | None:
         """The item's run with its transcript and its members' runs, or None if it has none."""
-        run = self.db.get_run(item.run_id, session_id=item.session_id) if item.run_id else None
+        [run] = wait(runs_of(self.db, [item]))
         return self._makings.team._typed(run) if run and self._makings.team else run
 
     async def arescore(self, scorers: "Scorers", *, concurrency: int = CONCURRENCY) -> Self:

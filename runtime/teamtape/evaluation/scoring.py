@@ -3,18 +3,15 @@
 import copy
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
-from teamtape.core.report import output_of
 from teamtape.evaluation.rows import Row
 from teamtape.evaluation.scorers import Scorer, check_scorer, score
-from teamtape.evaluation.workers import pages_of, work_through
+from teamtape.evaluation.workers import pages_of, runs_of, work_through
 from teamtape.schema.base import valid_text
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id
 from teamtape.schema.outputs import RunOutput
-from teamtape.stores import reading
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import Item
-from teamtape.stores.tapes import Tapes
 from teamtape.tools import name_of
 
 Scorers = Sequence[Scorer] | Mapping[str, Scorer] | Scorer
@@ -62,7 +59,7 @@ async def score_from_tape(
             lacking = [item for item in page if scorers.keys() - item.scores.keys()]
             for start in range(0, len(lacking), _RUNS_AT_ONCE):
                 some = lacking[start : start + _RUNS_AT_ONCE]
-                for job in zip(some, await _runs_of(db, some), strict=True):
+                for job in zip(some, await runs_of(db, some), strict=True):
                     yield job
 
     async def work(job: tuple[Item, RunOutput | None]) -> Item:
@@ -73,12 +70,3 @@ async def score_from_tape(
         return await score_item(item, typed(run) if typed else run, scorers)
 
     await work_through(db, key, jobs(), work, concurrency)
-
-
-async def _runs_of(db: Db, items: list[Item]) -> list[RunOutput | None]:
-    async def read(tapes: Tapes) -> list[RunOutput | None]:
-        await tapes.prefetch([item.session_id or "" for item in items], [item.run_id or "" for item in items])
-        libraries = [await reading.read_library(tapes, item.run_id or "", item.session_id, None) for item in items]
-        return [output_of(library) if library else None for library in libraries]
-
-    return await db._transact(read, [None] * len(items))

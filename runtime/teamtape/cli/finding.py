@@ -7,7 +7,6 @@ from typing import Any
 from teamtape.blocking import wait
 from teamtape.cli.exits import UsageError
 from teamtape.core.ids import split_id
-from teamtape.core.report import output_of
 from teamtape.schema.events import RunStatus
 from teamtape.schema.names import check_id
 from teamtape.schema.outputs import RunOutput, SessionInfo
@@ -16,7 +15,8 @@ from teamtape.stores.db import Db, SqliteDb
 from teamtape.stores.tapes import Tapes
 
 _LISTED = 5
-_RUNS = "SELECT r.run_id FROM {t}_runs r JOIN {t}_sessions s ON s.key = r.session WHERE s.session_id IS NOT NULL"
+_RUNS = """SELECT r.run_id, s.session_id FROM {t}_runs r JOIN {t}_sessions s ON s.key = r.session
+    WHERE s.session_id IS NOT NULL"""
 _SESSIONS = "SELECT s.session_id FROM {t}_sessions s WHERE s.session_id IS NOT NULL"
 _NO_EVALUATION = "NOT EXISTS (SELECT 1 FROM {t}_runs r WHERE r.session = s.key AND r.batch IS NOT NULL)"
 
@@ -91,9 +91,10 @@ def list_runs(
     statement = f"{' AND '.join(tests)} ORDER BY r.created_at DESC, r.top DESC LIMIT ?"
 
     async def read(tapes: Tapes) -> list[RunOutput]:
-        rows = await tapes.connection.fetch(statement, [*filters.values(), most])
-        libraries = [await reading.read_library(tapes, run_id, None, None) for (run_id,) in rows]
-        return [output_of(library) for library in libraries if library]
+        ids = await tapes.connection.fetch(statement, [*filters.values(), most])
+        await tapes.prefetch(run_ids=[row[0] for row in ids], session_ids=[row[1] for row in ids])
+        rows = [(await tapes.session(session), await tapes.run(run)) for run, session in ids]
+        return await reading._outputs(tapes, [(session, run) for session, run in rows if session and run])
 
     return wait(db._transact(read, []))
 

@@ -105,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _prepare_process() -> None:
-    # Imports make many objects and little garbage. At the default threshold, collecting is a fifth of a short command.
+    # Imports make many objects and little garbage. Collecting it at the default threshold only slows the start.
     gc.set_threshold(100_000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -68,8 +68,9 @@ class RayPlatform:
 
     def _explained(self, address: str, handle: Any, error: RayError) -> Exception:
         last_line = str(error).strip().splitlines()[-1] if str(error).strip() else type(error).__name__
-        if isinstance(error, ActorUnschedulableError | RuntimeEnvSetupError) or getattr(error, "actor_init_failed", 0):
-            return ClusterError(f"The actor {address} cannot start: {last_line}")
+        init_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
+        if init_failed or isinstance(error, ActorUnschedulableError | RuntimeEnvSetupError):
+            return ClusterError(f"The actor {address} cannot start: {last_line.rpartition('ClusterError: ')[2]}")
         if isinstance(error, ActorDiedError) and self._handles.get(address) is handle:
             del self._handles[address]  # Its creator may make another under the same name.
         return Unreachable(last_line)

@@ -28,6 +28,8 @@ _SHELLS = {"session": SessionActor, "team": TeamActor, "member": MemberActor}
 _MOST_SHARDS = 8
 _OWN_PLACEMENT = {"scheduling_strategy", "label_selector", "placement_group"}
 _FAILED_STARTS = 3
+# Ray puts an actor that asks for nothing on a random node, whichever it prefers.
+_TOKEN_MEMORY = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,9 @@ class RayRuntime(RayPlatform):
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
         elif ours_to_choose and (node := self._nodes.choose(group.name, demand)):
             # Softly, so that it starts again elsewhere if its node dies or others have filled it.
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node.id, True, bool(demand))
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node.id, True, _spill_on_unavailable=True)
+            if not demand:
+                options["memory"] = _TOKEN_MEMORY
         return self.create(_SHELLS[group.wish.role], address, **options)
 
     async def _watch(self, handle: Any, group: _Group, address: str) -> None:

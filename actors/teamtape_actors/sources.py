@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _NEVER = sys.stdlib_module_names | {"__main__", "sitecustomize", "teamtape", "teamtape_actors"}
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -63,7 +63,7 @@ def is_unimportable(name: str) -> bool:
     file = fields.get("__file__")
     if not isinstance(file, str) or fields.get("__name__") != name or "-packages" in file or top in _NEVER:
         return False
-    finders = [finder for finder in sys.meta_path if "editable" in repr(finder).lower()]
+    finders: list[Any] = [finder for finder in sys.meta_path if "editable" in repr(finder).lower()]
     return not any(finder.find_spec(top, None) for finder in [importlib.machinery.PathFinder, *finders])
 
 
@@ -99,7 +99,8 @@ def _loaded_modules() -> dict[str, types.ModuleType]:
     found, compiled = {}, set()
     for name, module in list(sys.modules.items()):
         top = name.partition(".")[0]
-        if top in _NEVER or not isinstance(module, types.ModuleType):
+        # An alias is left out, such as the one that multiprocessing gives to the script.
+        if top in _NEVER or not isinstance(module, types.ModuleType) or vars(module).get("__name__") != name:
             continue
         file = vars(module).get("__file__")
         if not isinstance(file, str) or not is_own(file) or is_unimportable(name):
@@ -125,7 +126,7 @@ def _source_of(module: types.ModuleType) -> Source:
 def _neighbours(loaded: Mapping[str, Source]) -> dict[str, Source]:
     """The modules beside the script and beside those loaded, and the folders that hold them."""
     found: dict[str, Source] = {}
-    folders = dict.fromkeys((os.path.abspath(entry), "") for entry in sys.path[:1])
+    folders = dict.fromkeys((folder, "") for folder in _script_folders())
     for name, source in sorted(loaded.items()):
         folder = Path(source.file).parent.parent if source.is_package else Path(source.file).parent
         while name := name.rpartition(".")[0]:
@@ -143,6 +144,15 @@ def _neighbours(loaded: Mapping[str, Source]) -> dict[str, Source]:
                 except OSError:
                     continue
     return found
+
+
+def _script_folders() -> list[str]:
+    """Under `python -m` and in a notebook, the first folder of the import path stands in for the script's."""
+    path = [folder for folder in map(os.path.abspath, sys.path) if is_own(folder)]
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return [
+        folder for folder in path if folder == path[0] or (script and Path(script).resolve().parent == Path(folder))
+    ]
 
 
 def _would_import(name: str, file: Path) -> bool:

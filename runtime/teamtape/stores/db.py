@@ -20,6 +20,7 @@ from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer
 from teamtape.stores.connect import connect, patiently, require_asyncpg
 from teamtape.stores.lookup import no_session
+from teamtape.stores.rows import SessionRow
 from teamtape.stores.sql import EVERYTHING, Connection
 from teamtape.stores.tapes import Tapes
 
@@ -138,7 +139,10 @@ class Db:
         Returns False if there is no such session.
         """
         check_id(session_id=session_id, user_id=user_id)
-        if not await self._transact(lambda tapes: deletion.find(tapes, session_id, user_id, cascade), []):
+        found: list[SessionRow] = await self._transact(
+            lambda tapes: deletion.find(tapes, session_id, user_id, cascade), []
+        )
+        if not found:  # Looked for by reading first, so that no database is made only to delete from it.
             return False
         deleted = await self._alone(
             lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade, time.time()), False

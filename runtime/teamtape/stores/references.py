@@ -105,5 +105,5 @@ class References:
         for (data,) in await self._connection.fetch(statement, [run.session, run.top, position]):
             for event in reversed(json.loads(data)):
                 if event["t"] in ("ended", "resumed"):
-                    return event["t"] == "ended" and event.get("status") != RunStatus.paused
+                    return bool(event["t"] == "ended" and event.get("status") != RunStatus.paused)
         return False

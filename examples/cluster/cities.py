@@ -1,0 +1,17 @@
+"""The tools of batch.py. This module is on no node's disk: teamtape mails it to the actors."""
+
+from teamtape import tool
+
+CITIES = {"Paris": ("cloudy", 2.1), "Tokyo": ("sunny", 14.0), "Lagos": ("humid", 15.4), "Lima": ("misty", 10.1)}
+
+
+@tool(idempotent=True)
+def get_weather(city: str) -> str:
+    """The current weather in a city."""
+    return f"{city} is {CITIES[city][0]}."
+
+
+@tool(idempotent=True)
+def get_population(city: str) -> str:
+    """The population of a city."""
+    return f"{city} has {CITIES[city][1]} million people."

@@ -88,16 +88,16 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
 
     method: Method = "exact McNemar" if is_binary else "paired t" if varies else "sign"
     if method == "paired t":
-        p_value = 2 * special.stdtr(change.items - 1, -abs(change.mean) / change.stderr)
+        p_value = 2 * float(special.stdtr(change.items - 1, -abs(change.mean) / change.stderr))
     else:
-        p_value = min(1, 2 * special.bdtr(min(wins, losses), wins + losses, 0.5))
+        p_value = min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5)))
     if is_binary and not varies:
         low, high = _interval_if_all_alike(change)
     else:
         margin = float(special.stdtrit(change.items - 1, 1 - _ALPHA / 2)) * change.stderr
         low, high = change.mean - margin, change.mean + margin
     unpaired = len(before) + len(after) - 2 * len(pairs)
-    return Difference(change.mean, change.stderr, low, high, float(p_value), method, wins, losses, len(pairs), unpaired)
+    return Difference(change.mean, change.stderr, low, high, p_value, method, wins, losses, len(pairs), unpaired)
 
 
 def _interval_if_all_alike(change: Estimate) -> tuple[float, float]:

@@ -144,10 +144,17 @@ async def read_items(
 
 async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, int], tuple[str, str, str | None]]:
     """The run's id, the session's id and the cause of failure, by row id and repeat, for the items that have run."""
-    statement = f"SELECT r.id, i.repeat, i.run_id, i.session_id, i.cause FROM {_ITEMS} WHERE {_ids_in(key)}"
     wanted = set(ids)
-    rows = await _read(db, lambda connection: fetch_in(connection, statement, wanted), [])
-    return {(id, repeat): (run_id, session_id, cause) for id, repeat, run_id, session_id, cause in rows if run_id}
+
+    async def work(connection: Connection) -> dict[tuple[str, int], tuple[str, str, str | None]]:
+        # Joined, SQLite would go through all the items for each page.
+        id_at = await _ids_by_position(connection, key, wanted)
+        statement = f"""SELECT position, repeat, run_id, session_id, cause FROM {{t}}_eval_items
+            WHERE {_of(key)} AND run_id IS NOT NULL AND position IN (...)"""
+        rows = await fetch_in(connection, statement, id_at)
+        return {(id_at[at], repeat): (run_id, session_id, cause) for at, repeat, run_id, session_id, cause in rows}
+
+    return await _read(db, work, {})
 
 
 async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:
@@ -181,9 +188,14 @@ async def count_other_targets(db: Db, key: str, other_key: str) -> int:
     return int((await _read(db, lambda connection: connection.fetch(statement, [key, other_key]), [(0,)]))[0][0])
 
 
-def _ids_in(key: str) -> str:
+def _of(key: str) -> str:
     # `fetch_in` takes no other value. A key is hexadecimal, which `fromhex` makes sure of.
-    return f"r.evaluation = '{bytes.fromhex(key).hex()}' AND r.id IN (...)"
+    return f"evaluation = '{bytes.fromhex(key).hex()}'"
+
+
+async def _ids_by_position(connection: Connection, key: str, ids: Iterable[str]) -> dict[int, str]:
+    statement = f"SELECT position, id FROM {{t}}_eval_rows WHERE {_of(key)} AND id IN (...)"
+    return dict(map(tuple, await fetch_in(connection, statement, ids)))
 
 
 async def _headings(connection: Connection, test: str, values: Sequence[object]) -> list[Heading]:
@@ -249,7 +261,7 @@ async def _items(connection: Connection, key: str, test: str, values: Sequence[o
     statement = f"SELECT i.position, i.repeat, {_CASE}, {', '.join(_OUTCOME)} FROM {_ITEMS} WHERE i.evaluation = ?"
     items = {(row[0], row[1]): _item(*row) for row in await connection.fetch(f"{statement} {test}", [key, *values])}
     statement = f"""SELECT position, repeat, scorer, value, error FROM {{t}}_eval_scores
-        WHERE evaluation = '{bytes.fromhex(key).hex()}' AND position IN (...)"""
+        WHERE {_of(key)} AND position IN (...)"""
     for position, repeat, scorer, value, error in await fetch_in(connection, statement, {at for at, _ in items}):
         if (item := items.get((position, repeat))) and error is None:
             item.scores[scorer] = value
@@ -319,8 +331,7 @@ async def add_cases(db: Db, key: str, cases: Sequence[Case]) -> None:
     """Add the rows whose ids are new, with their items."""
 
     async def work(connection: Connection) -> None:
-        statement = f"SELECT id FROM {{t}}_eval_rows r WHERE {_ids_in(key)}"
-        known = {id for (id,) in await fetch_in(connection, statement, [case.id for case in cases])}
+        known = set((await _ids_by_position(connection, key, [case.id for case in cases])).values())
         statement = "SELECT coalesce(max(position), 0) FROM {t}_eval_rows WHERE evaluation = ?"
         [(last,)] = await connection.fetch(statement, [key])
         [(repeats,)] = await connection.fetch("SELECT repeats FROM {t}_evaluations WHERE key = ?", [key])

@@ -7,12 +7,10 @@ from support import Ledger
 from teamtape import SqliteDb
 from teamtape.testing import ModelServer
 
-# Skips that say nothing about the machine. Any other skip fails a run with --no-skips.
-EXCUSED_SKIPS = ("shared data:", "local model: not downloadable")
-
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped for a missing program")
+    parser.addoption("--excuse", action="append", default=["shared data:"], help="allow skips whose reason starts so")
     parser.addoption("--schedules", type=int, default=150, help="how many random schedules the simulation tries")
 
 
@@ -26,7 +24,7 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.skipped and item.config.getoption("--no-skips"):
         reason = report.longrepr[-1].removeprefix("Skipped: ")
-        if not reason.startswith(EXCUSED_SKIPS):
+        if not reason.startswith(tuple(item.config.getoption("--excuse"))):
             report.outcome, report.longrepr = "failed", f"Skipped, which --no-skips forbids: {reason}"
     return report
 

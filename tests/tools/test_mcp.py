@@ -11,7 +11,10 @@ import psutil
 import pytest
 from ray import cloudpickle
 
+from teamtape import Agent, Team
 from teamtape.schema.errors import ConfigurationError
+from teamtape.testing import ScriptedModel
+from teamtape.testing import call as scripted_call
 from teamtape.tools import (
     ArgumentError,
     MCPToolError,
@@ -176,3 +179,20 @@ def test_without_the_package_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "teamtape.tools.mcp_connection", raising=False)
     with pytest.raises(ConfigurationError, match=r"teamtape\[mcp\]"):
         tools_of(MCPTools("never-started"))
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+def test_a_teams_gates_hold_for_a_servers_tools(runtime, db, url, transport):
+    rules = {"requires_confirmation": ["add"], "permission": {"add": "sums"}}
+    server = over_stdio(**rules) if transport == "stdio" else MCPTools(url=url, headers=HEADERS, **rules)
+    clerk = Agent(name="clerk", model=ScriptedModel([scripted_call("add", a=2, b=3), "Done."]), tools=[server])
+    team = Team([clerk], protocol="sequential", db=db)
+    assert "permission 'sums'" in team.run("Add.").member_responses[0].tools[0].error
+    paused = team.run("Add.", permissions={"sums"})
+    paused.requirements[0].confirm()
+    assert str(team.continue_run(paused).member_responses[0].tools[0].result) == "5"
+
+
+def test_a_server_that_dies_during_a_call_pauses_the_run(runtime, db):
+    paused = Agent(model=ScriptedModel([scripted_call("crash"), "Done."]), tools=[over_stdio()], db=db).run("Go.")
+    assert [requirement.kind for requirement in paused.requirements] == ["unknown_outcome"]

@@ -247,7 +247,8 @@ class RunState:
         return combined(deltas)
 
     def session_state(self, before: int | None = None, *extra: Delta) -> dict[str, Json]:
-        return applied(json.loads(self.started.state), combined([self.changes(before), *extra]))
+        start = {} if self.started.state == "{}" else json.loads(self.started.state)
+        return applied(start, combined([self.changes(before), *extra]) if extra else self.changes(before))
 
 
 def combined(deltas: list[Delta]) -> Delta:

@@ -35,11 +35,15 @@ class RunStatus(StrEnum):
 class Delta(Record):
     """A change to the session's state, key by key."""
 
-    put: dict[str, Json] = Field(default={})
+    put: dict[str, Json] = Field(default_factory=dict)
     drop: tuple[str, ...] = ()
 
 
 NO_CHANGE = Delta()
+
+
+def _no_change() -> Delta:
+    return NO_CHANGE  # As a plain default, pydantic would deep-copy it for every event.
 
 
 class Outline(Record):
@@ -52,7 +56,7 @@ class Outline(Record):
     tools: tuple[str, ...] = ()
     output_schema: str | None = None
     """JSON text."""
-    members: dict[str, "Outline"] = Field(default={})
+    members: dict[str, "Outline"] = Field(default_factory=dict)
 
 
 class Definition(Record):
@@ -93,7 +97,7 @@ class Fork(Record):
     steering: str | None = None
     model: str | None = None
     rerun: tuple[str, ...] = ()
-    outputs: dict[str, Json] = Field(default={})
+    outputs: dict[str, Json] = Field(default_factory=dict)
 
 
 class Turn(Record):
@@ -107,7 +111,7 @@ class Turn(Record):
     """It sees the turns before this number, as they stood at this position."""
     previous: str | None = None
     user_id: str | None = None
-    metadata: dict[str, Json] = Field(default={})
+    metadata: dict[str, Json] = Field(default_factory=dict)
     given: tuple[str, ...] = ()
     """The keys of the state that the caller set."""
     request: str = ""
@@ -120,9 +124,9 @@ class Turn(Record):
 class Terms(Record):
     """What a run may do, from its start or from one resumption."""
 
-    limits: Caps = Field(default={})
+    limits: Caps = Field(default_factory=dict)
     permissions: tuple[str, ...] = ()
-    batch_limits: Caps = Field(default={})
+    batch_limits: Caps = Field(default_factory=dict)
     command: str = ""
     attempt: int = 0
 
@@ -135,7 +139,7 @@ class Started(Record):
     images: tuple[Image, ...] = ()
     state: str = "{}"
     """JSON text."""
-    terms: Terms = Terms()
+    terms: Terms = Field(default_factory=Terms)
     turn: Turn | None = None
     fork: Fork | None = None
 
@@ -143,7 +147,7 @@ class Started(Record):
 class Resumed(Record):
     t: Literal["resumed"] = "resumed"
     definition: str
-    terms: Terms = Terms()
+    terms: Terms = Field(default_factory=Terms)
 
 
 class Plan(Record):
@@ -242,7 +246,7 @@ class ToolEnded(Record):
     """Which intent this settles; 0 if the tool did not run."""
     output: Json = None
     error: str | None = None
-    state: Delta = NO_CHANGE
+    state: Delta = Field(default_factory=_no_change)
 
 
 class ToolHeld(Record):
@@ -274,7 +278,7 @@ class Answered(Record):
     output: Json = None
     error: str | None = None
     moves: tuple[Move, ...] = ()
-    state: Delta = NO_CHANGE
+    state: Delta = Field(default_factory=_no_change)
     corrected: bool = False
     """A person gave this output in the member's place."""
 
@@ -293,7 +297,7 @@ class Checked(Record):
     t: Literal["checked"] = "checked"
     stage: Literal["pre", "post"]
     replacement: tuple[Json] | None = None
-    state: Delta = NO_CHANGE
+    state: Delta = Field(default_factory=_no_change)
 
 
 class Ended(Record):
@@ -303,7 +307,7 @@ class Ended(Record):
     output: Json = None
     error: str | None = None
     moves: tuple[Move, ...] = ()
-    state: Delta = NO_CHANGE
+    state: Delta = Field(default_factory=_no_change)
     """All that the run changed."""
     by: str | None = None
     """The member whose output is the answer."""
@@ -325,7 +329,7 @@ class Selected(Record):
     slot: int = 0
     only: bool = False
     by: str | None = None
-    state: Delta = NO_CHANGE
+    state: Delta = Field(default_factory=_no_change)
 
 
 class Ancestor(Record):

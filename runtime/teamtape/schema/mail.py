@@ -40,7 +40,7 @@ class Seat(Record):
 
     key: str
     hosts: tuple[str, ...]
-    members: dict[str, "Seat"] = Field(default={})
+    members: dict[str, "Seat"] = Field(default_factory=dict)
 
     def all_keys(self) -> set[str]:
         return {self.key}.union(*(seat.all_keys() for seat in self.members.values()))
@@ -57,7 +57,7 @@ class Scope(Record):
     stream: bool = False
     epoch: int = 0
     user_id: str | None = None
-    metadata: dict[str, Json] = Field(default={})
+    metadata: dict[str, Json] = Field(default_factory=dict)
     permissions: tuple[str, ...] = ()
     batch: str | None = None
 
@@ -68,7 +68,7 @@ class Scope(Record):
 class Work(Record):
     scope: Scope
     seat: Seat
-    parcels: dict[str, str] = Field(default={}, repr=False)
+    parcels: dict[str, str] = Field(default_factory=dict, repr=False)
     """Sent only after the host has answered `Undefined`."""
     model: str | None = Field(default=None, repr=False)
     """A packed model to use in place of the run's own."""
@@ -137,7 +137,7 @@ class Open(KeeperRequest):
     writer: str
     definition: str
     limits: Caps
-    defaults: dict[str, Json] = Field(default={})
+    defaults: dict[str, Json] = Field(default_factory=dict)
     window: Window | None = None
     joined: bool = False
     """This command has already found the run in other hands."""
@@ -261,7 +261,7 @@ class Denial(Record):
 
 class Appended(Record):
     t: Literal["appended"] = "appended"
-    denials: dict[int, Denial] = Field(default={})
+    denials: dict[int, Denial] = Field(default_factory=dict)
     fenced: bool = False
     """The writer may start nothing more."""
     superseded: bool = False

@@ -14,19 +14,19 @@ class BaseOrder(Record):
     run_id: str
     session_id: str
     user_id: str | None = None
-    limits: dict[str, float | None] = Field(default={})
+    limits: dict[str, float | None] = Field(default_factory=dict)
     """These only tighten."""
     permissions: tuple[str, ...] | None = None
     batch: str | None = None
-    batch_limits: Caps = Field(default={})
+    batch_limits: Caps = Field(default_factory=dict)
 
 
 class Start(BaseOrder):
     order: Literal["start"]
     input: Json
     images: tuple[Image, ...] = ()
-    state: dict[str, Json] = Field(default={})
-    metadata: dict[str, Json] = Field(default={})
+    state: dict[str, Json] = Field(default_factory=dict)
+    metadata: dict[str, Json] = Field(default_factory=dict)
     protocol: str | None = None
     reuse: str | None = None
     """A run whose results this one may take, wherever definition and content are the same."""
@@ -36,8 +36,8 @@ class Start(BaseOrder):
 
 class GoOn(BaseOrder):
     order: Literal["go_on"]
-    resolutions: dict[str, Resolution] = Field(default={})
-    extend_limits: dict[str, float | None] = Field(default={})
+    resolutions: dict[str, Resolution] = Field(default_factory=dict)
+    extend_limits: dict[str, float | None] = Field(default_factory=dict)
     model: str | None = None
     join: bool = False
     """Wait for the run, and take it over if its owner is gone, but do not restart one that has ended."""
@@ -55,7 +55,7 @@ class Branch(BaseOrder):
     follow_up: tuple[Json] | None = None
     model: str | None = None
     rerun: tuple[str, ...] = ()
-    outputs: dict[str, Json] = Field(default={})
+    outputs: dict[str, Json] = Field(default_factory=dict)
     replace: bool = True
 
 

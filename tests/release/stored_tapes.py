@@ -1,0 +1,89 @@
+"""The teams behind the committed tapes. Running this file writes a tape of the present format, if there is none."""
+
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import teamtape
+from teamtape import Agent, Limits, ModelError, RunContext, Sequential, SqliteDb, Team, evaluate, tool
+from teamtape.schema.events import FORMAT_VERSION
+from teamtape.testing import ScriptedModel, call
+
+TAPES = Path(__file__).with_name("tapes")
+QUESTION = "What's the weather and population of Paris?"
+SESSIONS = ("travel", "forked", "refunds", "desk")
+ROWS = [{"question": f"How is {city}?", "answer": city} for city in ("Paris", "Tokyo")]
+
+
+def get_weather(city: str, run_context: RunContext) -> str:
+    run_context.session_state["city"] = city
+    return f"{city} is cloudy. 多云。"
+
+
+def get_population(city: str) -> str:
+    return f"{city} has 2.1 million people."
+
+
+@tool(requires_confirmation=True)
+def refund(order: int) -> str:
+    return f"Refunded {order}."
+
+
+def sign(run_output):
+    run_output.content += " Regards."
+
+
+def names_the_city(run, target):
+    return target in run.content
+
+
+def travel_team(db):
+    members = [Agent(name="weather", tools=[get_weather]), Agent(name="population", tools=[get_population])]
+    return Team(members, name="travel", model=ScriptedModel(), add_history_to_context=True, db=db)
+
+
+def clerk(db):
+    model = ScriptedModel([[call("refund", order=1), call("refund", order=2)], "Done."])
+    return Agent(name="clerk", model=model, tools=[refund], post_hooks=[sign], db=db)
+
+
+def desk(db):
+    def reviewer(brief):
+        return brief.round > 1
+
+    model = ScriptedModel([ModelError("down", "invalid")], fallbacks=[ScriptedModel(["Draft."], id="spare")])
+    members = [Agent(name="writer", model=model), reviewer]
+    return Team(members, name="desk", reviewer="reviewer", protocol=Sequential(rework_to="writer"), db=db)
+
+
+def record(db):
+    team = travel_team(db)
+    first = team.run(QUESTION, session_id="travel", user_id="u1", run_id="first")
+    team.continue_run(first, regenerate=True, input="Shorter.", new_run_id="regenerated")
+    team.continue_run(first, rerun="weather", new_run_id="rerun")
+    team.continue_run(first, regenerate=True, model=ScriptedModel([""]), new_run_id="failed")
+    team.select_run("regenerated")
+    team.fork_session("travel", new_session_id="forked")
+    team.run("How is Tokyo?", session_id="travel", run_id="stopped", limits=Limits(max_model_calls=3))
+    paused = clerk(db).run("Refund.", session_id="refunds", run_id="paused")
+    paused.requirements[0].confirm(by="ops")
+    clerk(db).continue_run(paused)
+    settled = clerk(db).run("Refund again.", session_id="refunds")
+    clerk(db).continue_run(settled, requirements=[each.reject(note="No.") for each in settled.requirements])
+    desk(db).run("Write.", session_id="desk")
+    team.run(QUESTION, session_id="deleted")
+    team.fork_session("deleted", new_session_id="survivor")
+    db.delete_session("deleted")
+    evaluate(team, ROWS, name="base", input="question", target="answer", scorers=[names_the_city])
+
+
+if __name__ == "__main__":
+    folder = TAPES / f"format{FORMAT_VERSION}"
+    folder.mkdir(parents=True)
+    teamtape.connect(inline=True)
+    record(db := SqliteDb(folder / "tape.db"))
+    db.export_session("forked", folder / "export.jsonl")
+    (folder / "sessions.jsonl").write_text("".join(db.get_session(name).model_dump_json() + "\n" for name in SESSIONS))
+    teamtape.disconnect()
+    with contextlib.closing(sqlite3.connect(db.db_file)) as connection:
+        connection.execute("VACUUM")

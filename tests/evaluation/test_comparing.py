@@ -35,6 +35,7 @@ def test_members_that_replay_gsm8k_reproduce_its_recorded_figures(db):
         assert (result.total, result.failed, score.errors) == (500, 0, 0)
         assert (score.mean, round(score.stderr, 5)) == (right / 500, stderr)
         assert [item.scores["number"] for item in result.items] == [i.row[model]["is_correct"] for i in result.items]
+    assert sum(1 for _ in read_rows(GSM8K.with_name("test.jsonl"), columns=["question", "answer"])) == 1319
     change = compare(found["175b_finetuning"], found["6b_verification"])["number"]
     assert (change.wins, change.losses, change.difference) == (78, 52, 0.052)
     assert (round(change.stderr, 5), round(change.p_value, 5), change.method) == (0.02271, 0.02794, "exact McNemar")

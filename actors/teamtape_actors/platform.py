@@ -59,6 +59,13 @@ class RayPlatform:
             raise self._explained(address, handle, error) from None
         return reply
 
+    async def pid_of(self, address: str) -> int:
+        handle = self._handles.get(address) or await self._find(address)
+        try:
+            return int(await handle.pid.remote())
+        except RayError as error:
+            raise self._explained(address, handle, error) from None
+
     async def _find(self, address: str) -> Any:
         try:
             handle = await call_user(ray.get_actor, address, self._setup.namespace)

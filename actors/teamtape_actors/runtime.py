@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from teamtape.engine.platform import Settings, Wish
+from teamtape.engine.platform import Settings, Unreachable, Wish
 from teamtape.schema.base import digest
 from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.schema.steps import SUPERVISOR
@@ -117,9 +117,23 @@ class RayRuntime(RayPlatform):
         addresses = tuple(f"{group.name}-{number}" for number in range(self._replicas(wish, bool(demand))))
         if demand and not self._settings.wait_for_nodes and "scheduling_strategy" not in group.options:
             self._nodes.check_room(wish.name, demand, len(set(addresses) - set(self._detached_actors())))
-        for address in addresses:
-            self._watchers[address] = asyncio.create_task(self._watch(self._create(group, address), group, address))
+        handles = {address: self._create(group, address) for address in addresses}
+        if "runtime_env" in group.options:
+            await self._see_started(handles)
+        for address, handle in handles.items():
+            self._watchers[address] = asyncio.create_task(self._watch(handle, group, address))
         return addresses
+
+    async def _see_started(self, handles: dict[str, Any]) -> None:
+        """Only its creator hears why an actor could not start. To the team actor it would just not exist."""
+        try:
+            for address in handles:
+                with suppress(Unreachable):
+                    await self.pid_of(address)
+        except BaseException:
+            for address in handles:
+                await self.retire(address)
+            raise
 
     def _replicas(self, wish: Wish, has_demand: bool) -> int:
         if wish.local or (wish.role == "session" and self._embedded):
@@ -177,7 +191,7 @@ class RayRuntime(RayPlatform):
 
     async def processes(self) -> dict[str, int]:
         addresses = self._detached_actors() if self._setup.detached else list(self._watchers)
-        return {address: await (await self._find(address)).pid.remote() for address in addresses}
+        return {address: await self.pid_of(address) for address in addresses}
 
     async def close(self) -> None:
         for watcher in self._watchers.values():

@@ -98,6 +98,7 @@ RESOURCES = """
         "replicas": answer("copier", ray_options=disk, replicas=2),
         "disk": answer("reader", ray_options=disk),
         "taken": answer("writer", ray_options=disk),
+        "environment": answer("guest", ray_options={"runtime_env": {"working_dir": "file:///missing.zip"}}),
         "typo": answer("typist", ray_options={"num_gpu": 1}),
     }))
 """
@@ -109,6 +110,9 @@ def test_members_get_their_resources_or_hear_why_not(cluster):
     assert result["gpu"].startswith("ClusterError: painter asks for GPU=1, which this cluster cannot give")
     assert result["replicas"].startswith("ClusterError: copier asks for disk=1 for each of 2 replicas")
     assert result["taken"].startswith("ClusterError: writer asks for disk=1") and "is disk=0" in result["taken"]
+    assert (
+        result["environment"].startswith("ClusterError: The actor member-guest") and "missing" in result["environment"]
+    )
     assert result["typo"].startswith("ConfigurationError: The ray_options of typist are not valid")
 
 

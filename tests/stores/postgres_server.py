@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from support import wait_until
-from teamtape.stores.db import PostgresDb
+from teamtape import PostgresDb
 
 PASSWORD = "hunter2-pg"
 

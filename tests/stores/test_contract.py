@@ -63,7 +63,7 @@ WRITER = """
     import asyncio, json, sys
     import teamtape
     from support import Ledger, travel_team
-    from teamtape.stores.db import PostgresDb, SqliteDb
+    from teamtape import PostgresDb, SqliteDb
     from teamtape.testing import ScriptedModel
 
     name, kind, target, table, folder = sys.argv[1:]

@@ -1,4 +1,4 @@
-"""The tools of batch.py. This module is on no node's disk: teamtape mails it to the actors."""
+"""The tools of batch.py. No other node needs this file: teamtape mails it to the actors."""
 
 from teamtape import tool
 

@@ -75,6 +75,17 @@ def test_a_session_moves_to_another_database_and_is_deleted(teamtape, project):
     assert [len(teamtape("sessions", *where, "--json").json) for where in ([], elsewhere)] == [0, 1]
 
 
+def test_cascading_after_a_deletion_erases_what_it_spared(teamtape, inline):
+    agent = Agent(model=ScriptedModel(), db=SqliteDb())
+    agent.run("A secret.", session_id="source")
+    agent.fork_session("source", new_session_id="copy")
+    teamtape("delete", "source", "--yes")
+    assert "A secret." in teamtape("sessions").out
+    teamtape("delete", "sou", "--cascade", "--yes", code=2)
+    teamtape("delete", "source", "--cascade", "--yes")
+    assert teamtape("sessions", "--json").json == []
+
+
 def test_it_reads_what_a_program_wrote(teamtape, inline):
     agent = Agent(model=ScriptedModel(), db=SqliteDb())
     for user in ("ana", "bo"):

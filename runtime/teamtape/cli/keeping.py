@@ -90,10 +90,16 @@ def delete_session(
     from teamtape.cli.target import Target
 
     out, tape = Output(as_json), Target(team, db, table).db
-    session_id = find_session(tape, session)
+    try:
+        session_id = find_session(tape, session)
+    except UsageError:
+        if not cascade:
+            raise
+        session_id = session  # It may be deleted already, with parts spared that its forks refer to.
     if not (yes or sys.stdin.isatty()):
         raise UsageError(f"Deleting the session {session_id!r} cannot be undone. Add --yes to do it.")
     if not (yes or typer.confirm(f"Delete the session {session_id!r} for good?", err=True)):
         raise typer.Exit(Exit.cancelled)
-    deleted = tape.delete_session(session_id, cascade=cascade)
-    out.result({"session_id": session_id, "deleted": deleted}, f"Session {session_id} is deleted.")
+    if not tape.delete_session(session_id, cascade=cascade):
+        raise UsageError(f"There is no session {session_id!r}. One that is deleted already needs its whole id.")
+    out.result({"session_id": session_id, "deleted": True}, f"Session {session_id} is deleted.")

@@ -66,6 +66,8 @@ class Walk:
         turn, slot, saw, output = self.runs[source]
         if action == "back":
             way = self.random.choice(WAYS)
+            if output.content and slot not in self.turns[session][turn]:
+                slot = min(self.turns[session][turn])
             run = self.team.continue_run(run_id=source, session_id=session, **way)
             self.note(session, run, turn, next(self.numbers) + 1 if "replace_original" in way else slot, saw)
         elif action == "select" and output.content:

@@ -133,11 +133,15 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
     """The gates between the protocol's finish and the answer. Forks and resumed runs pass the same ones."""
     chosen = run.answer_step
     summarised = chosen is not None and run.steps[chosen].plan.summary
-    if chosen is None or (rules.summary_instructions and not summarised):
-        steering = run.steering if run.regenerating else None
-        reason = "The answer is regenerated." if run.regenerating else "The team has summary_instructions."
-        return _engine_asks(run, member=SELF, summary=True, task=steering or rules.summary_instructions, reason=reason)
-    if run.steering and not run.regenerating and chosen < run.inherited:
+    if run.regenerating and run.fork and (chosen is None or (run.steering and chosen < run.fork.cut.steps)):
+        task = run.steering or rules.summary_instructions
+        return _engine_asks(run, member=SELF, summary=True, task=task, reason="The answer is regenerated.")
+    assert chosen is not None
+    steering = run.steering if run.fork and run.fork.mode == "branch" and not run.regenerating else None
+    if rules.summary_instructions and not summarised:
+        task = "\n\n".join(filter(None, [rules.summary_instructions, steering]))
+        return _engine_asks(run, member=SELF, summary=True, task=task, reason="The team has summary_instructions.")
+    if steering and chosen < run.inherited:
         # The fork kept all that the protocol needed, so nobody has heard the steering yet.
         return _engine_asks(run, member=SELF, summary=True, reason="The fork is steered.")
     answer = steps[chosen]

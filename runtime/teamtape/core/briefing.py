@@ -40,6 +40,8 @@ def steering_for(run: RunState, step: StepState) -> str | None:
         return None
     if run.fork.mode == "rerun":
         return run.steering if step.plan.member in run.fork.rerun else None
+    if run.steering is None and (source := run.looks_up):
+        return source[0].steering if step.plan.member in source[0].rerun else None
     return run.steering if step.plan.decided_by != SELF else None
 
 

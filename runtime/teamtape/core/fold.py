@@ -43,9 +43,10 @@ def apply(run: RunState, event: Event, at: float) -> None:
         case ev.Answered():
             run.steps[event.step].settle(event)
         case ev.Reused():
-            assert run.base is not None and run.fork is not None
-            step, source = run.steps[event.step], run.base.steps[event.source]
-            step.origin, step.exchanges = _pinned(source.origin, run.fork), source.exchanges
+            assert run.looks_up is not None
+            fork, base = run.looks_up
+            step, source = run.steps[event.step], base.steps[event.source]
+            step.origin, step.exchanges = _pinned(source.origin, fork), source.exchanges
             step.reused_from = event.source
             step.settle(source.result)
         case ev.Finishing():
@@ -103,7 +104,9 @@ def _resume(run: RunState, event: ev.Resumed, at: float) -> None:
 def _reopen_failures(run: RunState) -> None:
     """Going on after a failure means trying the steps that failed last once more."""
     for step in run.steps[run.steps[-1].batch :]:
-        if step.result and step.result.error is not None:
+        # Once the protocol has finished, a member's failure is one that it chose to live with.
+        settled = run.finishing is not None and step.plan.decided_by != transcript.ENGINE
+        if step.result and step.result.error is not None and not settled:
             if step.origin.run_id != run.run_id:
                 run.steps[step.id] = _taken_up(run, step, step.origin, len(step.exchanges))
             else:
@@ -120,11 +123,12 @@ def _inherit(run: RunState, fork: Fork, base: RunState) -> None:
     if fork.mode not in ("regenerate", "branch"):
         return
     cut = fork.cut
+    only_summary = fork.mode == "regenerate" or any(step.plan.summary for step in base.steps[: cut.steps])
     for step in base.steps[: cut.steps]:
         origin = _pinned(step.origin, fork)
         kept = cut.exchanges if step.id == cut.steps - 1 else None
-        if kept is None and not step.outstanding:
-            run.steps.append(replace(step, origin=origin, reused_from=None, _public=None))
+        if kept is None and not step.outstanding and (only_summary or not step.abandoned):
+            run.steps.append(replace(step, origin=origin, _public=None))
         elif fork.mode == "regenerate":
             kept_step = StepState(step.id, step.batch, step.plan, origin, step.exchanges[:kept], abandoned=True)
             run.steps.append(kept_step)
@@ -141,7 +145,7 @@ def _taken_up(run: RunState, step: StepState, origin: Origin, exchanges: int | N
     """An unfinished step as the fork's own. Its waiting calls get new keys, and need new confirmations."""
     own = StepState(step.id, step.batch, step.plan, Origin(run.run_id, step.id))
     if step.is_member:
-        own.resumes = origin
+        own.resumes = (origin, *step.resumes)
     for exchange in step.exchanges[:exchanges]:
         calls = [call if call.ended else _own_call(run, call) for call in exchange.calls]
         own.exchanges.append(replace(exchange, calls=calls))

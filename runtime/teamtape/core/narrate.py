@@ -16,7 +16,9 @@ def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
             yield live.RunStarted(**who)
         case ev.Decided():
             for plan in event.plans:
-                if plan.member != SELF:
+                if plan.summary and any(step.exchanges and step.origin.run_id == run.run_id for step in run.steps):
+                    yield live.TextDiscarded(**who, reason=plan.reason)
+                elif plan.member != SELF:
                     yield live.Routed(**who, to=plan.member, task=plan.task, reason=plan.reason, round=plan.round)
         case ev.AttemptFailed():
             yield live.TextDiscarded(**who, reason=event.error)

@@ -124,7 +124,7 @@ def _verdict(run: RunState, steps: tuple[Step, ...]) -> Verdict | None:
 
 
 def _partial(run: RunState, steps: tuple[Step, ...], members: dict[int, RunOutput]) -> Json:
-    if run.ended and run.ended.withheld:
+    if any(each.ended and each.ended.withheld for each in (run, run.base or run)):
         return None
     for step in reversed(steps):
         if is_work(step, run.definition.reviewer):

@@ -1,26 +1,31 @@
 """Which recorded results a run may take instead of paying again."""
 
-from teamtape.core.state import Origin, RunState, StepState
+from teamtape.core.state import Origin, RunState, StepState, combined
 from teamtape.core.structured import Form, Mismatch
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Image, ModelRequest
-from teamtape.schema.events import Answered, Plan, Replied, Reused
+from teamtape.schema.events import Answered, Fork, Plan, Replied, Reused
 from teamtape.schema.steps import SELF, Verdict
 
 
 def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
     """A result of the fork's base that answers this ask, or a person's correction of it."""
-    fork, base, member = run.fork, run.base, step.plan.member
-    if fork is None or base is None or fork.mode not in ("rerun", "reuse") or member in fork.rerun or step.reopened:
+    if (source := run.looks_up) is None or step.reopened or step.exchanges or step.resumes:
+        return None
+    (fork, base), member = source, step.plan.member
+    if member in fork.rerun:
         return None
     by_content = fork.mode == "reuse"
-    if by_content and (member == SELF or _holds_forced(run, step)):
+    if by_content and (member == SELF or _holds_forced(run, fork, step)):
         return None
-    if member == SELF and fork.model:
-        return None if not _decided_calls(run, base, step) else _match(run, base, step, by_content)
-    if found := _match(run, base, step, by_content):
-        return found
-    used = any(other.plan.member == member and other.result and other.result.corrected for other in _own(run))
+    if found := _match(run, fork, base, step):
+        # With another model, the leader's delegations are still kept; only its answer is that model's to write.
+        result = base.steps[found.source].result
+        return None if member == SELF and fork.model and not (result and result.moves) else found
+    used = any(
+        other.plan.member == member and other.result and other.result.corrected and other.reused_from is None
+        for other in run.steps
+    )
     if member in fork.outputs and not used:
         try:
             return Answered(step=step.id, output=corrected(run, step.plan, fork.outputs[member]), corrected=True)
@@ -37,34 +42,21 @@ def corrected(run: RunState, plan: Plan, output: Json) -> Json:
     return Form(schema, enforce=plan.enforce).read(output) if schema else output
 
 
-def _own(run: RunState) -> list[StepState]:
-    return [step for step in run.steps if step.origin.run_id == run.run_id]
-
-
-def _decided_calls(run: RunState, base: RunState, step: StepState) -> bool:
-    """With another model, the leader's delegations are still kept; only its answer is that model's to write."""
-    found = _match(run, base, step, by_content=False)
-    result = base.steps[found.source].result if found else None
-    return bool(result and result.moves)
-
-
-def _holds_forced(run: RunState, step: StepState) -> bool:
-    assert run.fork is not None
+def _holds_forced(run: RunState, fork: Fork, step: StepState) -> bool:
     waiting = [run.definition.outline.members[step.plan.member or ""]]
     while waiting:
         outline = waiting.pop()
-        if outline.name in run.fork.rerun:
+        if outline.name in fork.rerun:
             return True
         waiting += outline.members.values()
     return False
 
 
-def _match(run: RunState, base: RunState, step: StepState, by_content: bool) -> Reused | None:
-    assert run.fork is not None
-    member = step.plan.member
+def _match(run: RunState, fork: Fork, base: RunState, step: StepState) -> Reused | None:
+    member, by_content = step.plan.member, fork.mode == "reuse"
     candidates = [old for old in base.steps if old.plan.member == member and old.result]
     # A member's last word is asked for again if it was a failure, or is being corrected.
-    if candidates and (member in run.fork.outputs or _failed(candidates[-1])):
+    if candidates and (member in fork.outputs or _failed(candidates[-1])):
         candidates.pop()
     taken = {other.reused_from for other in run.steps}
     key = _key(run, step, by_content)
@@ -82,15 +74,13 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
     plan = step.plan
     seen = run.steps[: step.batch] if plan.member == SELF else [run.steps[number] for number in plan.sees]
     asked = (plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary)
-    context = (_image_urls(run), run.input, run.session_state(step.batch))
     if not by_content:
-        return digest(asked, context, [_identity(other) for other in seen])
+        # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
+        written = combined([delta for other in run.steps[: step.batch] for delta in other.deltas()])
+        return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
+    context = ([image.url for image in run.started.images], run.input, run.session_state(step.batch))
     member = run.definition.outline.members.get(plan.member or "")
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
-
-
-def _image_urls(run: RunState) -> list[str]:
-    return [image.url for image in run.started.images]
 
 
 def _identity(step: StepState) -> Json:

@@ -109,8 +109,8 @@ class StepState:
     reopened: int = 0
     abandoned: bool = False
     """It was unfinished where a regeneration was cut, and stays so."""
-    resumes: Origin | None = None
-    """It was unfinished in the fork's source, whose member's work is taken up."""
+    resumes: tuple[Origin, ...] = ()
+    """Where it was left unfinished before, latest first. The work of the first member that began is taken up."""
     reused_from: int | None = None
     _public: Step | None = None
 
@@ -220,6 +220,14 @@ class RunState:
         if self.fork.mode == "branch":
             return any(step.plan.summary for step in self.steps[: self.fork.cut.steps])
         return self.fork.mode == "regenerate"
+
+    @property
+    def looks_up(self) -> "tuple[Fork, RunState] | None":
+        """The rerun or reuse that this run carries out, and its source. A fork of an unfinished one carries it on."""
+        run = self
+        while run.fork and run.base and run.fork.mode == "branch" and run.fork.message_index is None:
+            run = run.base
+        return (run.fork, run.base) if run.fork and run.base and run.fork.mode in ("rerun", "reuse") else None
 
     @property
     def answer_step(self) -> int | None:

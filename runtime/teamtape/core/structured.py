@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from teamtape.schema.base import Json, digest, too_deep
 from teamtape.schema.codec import json_text
+from teamtape.schema.steps import Verdict
 
 _OPENING = re.compile(r"[\[{]")
 _MAX_FALSE_STARTS = 1000
@@ -79,7 +80,10 @@ class Form:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc'])) or 'the value'}: {fault['msg']}" for fault in error.errors())
             raise Mismatch("; ".join(faults)[:1000]) from None
-        return json.loads(checked.model_dump_json(by_alias=True, round_trip=True))
+        except Exception as error:
+            raise Mismatch(f"a validator raised {type(error).__name__}: {error}"[:1000]) from None
+        # The value is kept as written, since a model's validators and aliases need not accept their own output.
+        return checked.model_dump() if isinstance(checked, Verdict) else value
 
 
 @lru_cache(maxsize=256)

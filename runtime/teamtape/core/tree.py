@@ -9,7 +9,8 @@ from teamtape.core.state import CallState, RunState, StepState
 def children(library: Library, run: RunState) -> Iterator[tuple[StepState, RunState]]:
     """Each member's run, wherever it was paid for."""
     for step in run.steps:
-        if step.is_member and (child := library.child(step.origin) or (step.resumes and library.child(step.resumes))):
+        places = (step.origin, *step.resumes) if step.is_member else ()
+        if child := next(filter(None, map(library.child, places)), None):
             yield step, child
 
 

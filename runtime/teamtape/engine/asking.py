@@ -51,7 +51,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
     plan, state = step.plan, run.state
     seat = run.seat.members[plan.member or ""]
     model = Parcel(planned_model(run, step))
-    resumes = step.resumes or (None if plan.resumes is None else state.steps[plan.resumes].origin)
+    resumes = (*step.resumes, *(() if plan.resumes is None else [state.steps[plan.resumes].origin]))
     reuse = counterpart(state, step)
     assign = Assign(
         scope=run.scope,
@@ -64,7 +64,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         enforce=plan.enforce,
         offers=plan.offers,
         attempt=step.reopened,
-        resumes=(resumes.child, resumes.position) if resumes else None,
+        resumes=tuple((origin.child, origin.position) for origin in resumes),
         reuse=(reuse.child, reuse.position) if reuse else None,
         force=state.fork.rerun if reuse and state.fork else (),
     )

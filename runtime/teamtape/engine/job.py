@@ -88,10 +88,11 @@ class Job:
 
 
 def _fork(request: Assign, library: Library) -> tuple[Fork | None, RunState | None]:
-    if (source := request.resumes or request.reuse) is None or (base := library.find(*source)) is None:
+    begun = next((place for place in request.resumes if library.find(*place)), None)
+    if (source := begun or request.reuse) is None or (base := library.find(*source)) is None:
         return None, None
     position = source[1] or library.position(base.run_id)
-    if not request.resumes:
+    if not begun:
         return Fork(mode="reuse", base=base.run_id, position=position, rerun=request.force), base
     # Whatever is new in the brief, such as the error of the attempt before, follows the work that is kept.
     brief, asked = request.brief, str(base.started.input)

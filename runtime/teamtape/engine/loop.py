@@ -1,5 +1,8 @@
 """The one loop that drives every run: fold, decide, append, act."""
 
+import asyncio
+import logging
+
 from teamtape.core.advance import Rules, advance, unfinished
 from teamtape.core.budget import needs_grant
 from teamtape.core.reuse import recorded_result
@@ -7,11 +10,14 @@ from teamtape.core.state import StepState
 from teamtape.engine import user_code
 from teamtape.engine.asking import ask_member
 from teamtape.engine.blueprint import model_label
-from teamtape.engine.run import Run, halting
+from teamtape.engine.journal import Fenced
+from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.speaking import speak
 from teamtape.engine.stopwatch import OutOfTime
 from teamtape.models.base import Model
+from teamtape.schema.errors import TeamtapeError
 from teamtape.schema.events import Ended, RunStatus
+from teamtape.schema.steps import Brief
 
 
 async def drive(run: Run) -> Ended:
@@ -22,9 +28,15 @@ async def drive(run: Run) -> Ended:
             ended = await halting(_work(run))
     except OutOfTime:
         ended = unfinished("timeout", f"Stopped at timeout_seconds={seconds:g}.", holder=run.state.path)
-    except BaseException:
+        if run.blueprint.post_hooks and run.state.answer_step is not None:
+            ended = ended.model_copy(update={"withheld": True})
+    except (Fenced, TeamtapeError, asyncio.CancelledError):
         run.journal.push()  # What was paid for is kept, even by a writer that must stop.
         raise
+    except Exception as error:
+        # Left running, the run would meet the same error at every recovery.
+        logging.getLogger("teamtape").exception("Unexpected error in run %s", run.state.run_id)
+        ended = unfinished("error", f"Internal error: {describe(error)}")
     assert ended is not None
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4)}
     if ended.status is RunStatus.completed and run.blueprint.function is None:
@@ -41,6 +53,9 @@ async def _work(run: Run) -> Ended:
     if refused := await user_code.check_input(run):
         return refused
     state, journal, rules = run.state, run.journal, _rules(run)
+    if run.brief and (checked := state.checks.get("pre")) and checked.replacement:
+        # The hooks saw the whole brief as one text, so what they made of it is all that members may see.
+        run.brief = Brief(input=state.input, images=run.brief.images)
     while True:
         if steps := state.outstanding():
             if halt := await run.together([_perform(run, step) for step in steps]):

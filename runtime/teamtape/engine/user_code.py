@@ -83,12 +83,10 @@ async def check_input(run: Run) -> Ended | None:
     run_input = RunInput(input_content=copy.deepcopy(state.input), additional_instructions=state.steering)
     try:
         change = await _call_hooks(run, run.blueprint.pre_hooks, state.session_state(0), run_input=run_input)
-    except _HookFailed as failure:
+        checked = (to_json(run_input.input_content), to_json(run_input.additional_instructions))
+    except (_HookFailed, ValueError) as failure:
         return unfinished("error", str(failure))
-    checked = (to_json(run_input.input_content), to_json(run_input.additional_instructions))
     run.journal.record(Checked(stage="pre", replacement=None if checked == given else (checked,), state=change))
-    if run.brief and checked != given:
-        run.brief = run.brief.model_copy(update={"input": checked[0]})
     return None
 
 

@@ -96,8 +96,8 @@ class Assign(Work):
     offers: str | None = None
     attempt: int = 0
     """How many times the step was reopened after failing."""
-    resumes: tuple[str, int | None] | None = None
-    """A run, and a position on its tape, whose work this one takes up."""
+    resumes: tuple[tuple[str, int | None], ...] = ()
+    """Runs, each with a position on its tape. This one takes up the work of the first that exists."""
     reuse: tuple[str, int | None] | None = None
     force: tuple[str, ...] = ()
 

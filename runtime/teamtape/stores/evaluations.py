@@ -126,7 +126,9 @@ async def read_evaluation(db: Db, name: str) -> EvaluationInfo | None:
 
 
 async def read_names(db: Db) -> list[str]:
-    rows = await _read(db, lambda c: c.fetch("SELECT name FROM {t}_evaluations ORDER BY created_at DESC"), [])
+    rows: list[Any] = await _read(
+        db, lambda c: c.fetch("SELECT name FROM {t}_evaluations ORDER BY created_at DESC"), []
+    )
     return [name for (name,) in rows]
 
 
@@ -160,14 +162,16 @@ async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, 
 async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:
     """Rows with their positions, from the one after that position."""
     statement = f"SELECT position, {_CASE} FROM {{t}}_eval_rows r WHERE evaluation = ? AND position > ?"
-    rows = await _read(db, lambda c: c.fetch(f"{statement} ORDER BY position LIMIT ?", [key, after, limit]), [])
+    rows: list[Any] = await _read(
+        db, lambda c: c.fetch(f"{statement} ORDER BY position LIMIT ?", [key, after, limit]), []
+    )
     return [(position, Case(*case)) for position, *case in rows]
 
 
 async def read_row_scores(db: Db, key: str, scorer: str) -> list[tuple[str, float]]:
     """Each row's id, with its mean score over the repeats."""
     statement = f"SELECT r.id, {_MEAN} FROM {_ITEMS} {_WITH_SCORE} WHERE i.evaluation = ? GROUP BY r.id"
-    rows = await _read(db, lambda connection: connection.fetch(statement, [scorer, key]), [])
+    rows: list[Any] = await _read(db, lambda connection: connection.fetch(statement, [scorer, key]), [])
     return [(id, float(mean)) for id, mean in rows if mean is not None]
 
 
@@ -177,7 +181,7 @@ async def read_row_prices(db: Db, key: str) -> dict[str, tuple[float | None, ...
         avg(input_tokens + output_tokens + reused_input_tokens + reused_output_tokens),
         avg(coalesce(cost + reused_cost, cost, reused_cost)), avg(duration + reused_duration)
         FROM {_ITEMS} WHERE i.evaluation = ? AND i.run_id IS NOT NULL GROUP BY r.id"""
-    rows = await _read(db, lambda connection: connection.fetch(statement, [key]), [])
+    rows: list[Any] = await _read(db, lambda connection: connection.fetch(statement, [key]), [])
     return {id: tuple(None if mean is None else float(mean) for mean in means) for id, *means in rows}
 
 

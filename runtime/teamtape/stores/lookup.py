@@ -6,6 +6,7 @@ from teamtape.core import transcript
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.ids import split_id
 from teamtape.core.library import Library
+from teamtape.core.state import RunState
 from teamtape.core.tree import family
 from teamtape.schema.chat import Message
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
@@ -57,26 +58,50 @@ async def run_or_raise(
 
 
 async def history(
-    tapes: Tapes, session: SessionRow, seen: tuple[int, int], window: Window, member: str | None = None
+    tapes: Tapes,
+    session: SessionRow,
+    seen: tuple[int, int],
+    window: Window,
+    member: tuple[str, Library] | None = None,
 ) -> History:
-    """The latest whole turns that fit the window, oldest first. With `member`, that member's runs in them."""
+    """The latest whole turns that fit the window, oldest first.
+
+    `member` asks for a member's own runs in them: its name, and the tape of the top run that it works for.
+    """
     kept: list[tuple[Message, ...]] = []
     tokens = 0
-    page = min(_PAGE, window.runs or _PAGE)
-    async for library in _answers(tapes, session, seen, page, MEMBER_LOOKBACK if member else None):
-        runs = [library.top]
-        if member:
-            runs = [run for run in family(library, library.top) if run.name == member and run is not library.top]
-        for run in reversed(runs):
-            if run.status is not RunStatus.completed:
-                continue
-            turn = transcript.turn_messages(run)
-            if window.tokens is not None and (tokens := tokens + estimate_tokens(turn)) > window.tokens:
-                return tuple(reversed(kept))
-            kept.append(turn)
-            if len(kept) == window.runs:
-                return tuple(reversed(kept))
+    async for run in _latest_runs(tapes, session, seen, min(_PAGE, window.runs or _PAGE), member):
+        turn = transcript.turn_messages(run)
+        if window.tokens is not None and (tokens := tokens + estimate_tokens(turn)) > window.tokens:
+            break
+        kept.append(turn)
+        if len(kept) == window.runs:
+            break
     return tuple(reversed(kept))
+
+
+async def _latest_runs(
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: tuple[str, Library] | None
+) -> AsyncIterator[RunState]:
+    if member is None:
+        async for library in _answers(tapes, session, seen, page, None):
+            yield library.top
+        return
+    name, current = member
+    fork: RunState | None = current.top
+    while fork and fork.prelude:  # A follow-up's members also remember the turns that it goes on from.
+        if fork.fork and fork.fork.mode == "follow_up" and fork.base:
+            for run in _runs_of(name, current, fork.base):
+                yield run
+        fork = fork.base
+    async for library in _answers(tapes, session, seen, page, MEMBER_LOOKBACK):
+        for run in _runs_of(name, library, library.top):
+            yield run
+
+
+def _runs_of(member: str, library: Library, top: RunState) -> list[RunState]:
+    below = list(family(library, top))[1:]
+    return [run for run in reversed(below) if run.name == member and run.status is RunStatus.completed]
 
 
 async def _answers(

@@ -1,5 +1,6 @@
 """A connection to a SQLite file."""
 
+import asyncio
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from teamtape.stores.sql import TABLES, Unavailable, Values
 _APPLICATION_ID = int.from_bytes(b"Tape")
 _DIALECT = {"bytes": "BLOB", "key": "INTEGER", "clustered": "WITHOUT ROWID"}
 _LOCK_WAIT_SECONDS = 1.0
+_LOCK_POLL_SECONDS = 0.002
 
 
 class SqliteConnection:
@@ -24,6 +26,7 @@ class SqliteConnection:
         self._path, self._table = Path(location.target), location.table
         self._lock_wait = min(_LOCK_WAIT_SECONDS, location.retry_seconds)
         self._inode: int | None = None
+        self._direct = False
 
     @classmethod
     async def open(cls, location: Location, write: bool) -> Self | None:
@@ -55,9 +58,15 @@ class SqliteConnection:
         return True
 
     async def _connect(self, mode: str) -> None:
-        try:
+        def connector() -> sqlite3.Connection:
             address = f"{self._path.as_uri()}?{mode}"
-            self._db = await aiosqlite.connect(address, uri=True, isolation_level=None, timeout=self._lock_wait)
+            self._raw = sqlite3.connect(
+                address, self._lock_wait, uri=True, isolation_level=None, check_same_thread=False
+            )
+            return self._raw
+
+        try:
+            self._db = await aiosqlite.Connection(connector, iter_chunk_size=64)
         except sqlite3.Error as error:
             raise self._explained(error) from None
 
@@ -105,10 +114,28 @@ class SqliteConnection:
         await self.commit()
 
     async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
-        await self.fetch("BEGIN IMMEDIATE" if write else "BEGIN")
+        give_up = asyncio.get_running_loop().time() + (self._lock_wait if self._direct else 0)
+        while True:
+            try:
+                await self.fetch("BEGIN IMMEDIATE" if write else "BEGIN")
+                return
+            except Unavailable:
+                if asyncio.get_running_loop().time() >= give_up:
+                    raise
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+
+    async def go_direct(self) -> None:
+        """For a keeper, whose statements take less time than handing each to a thread would.
+
+        Only commits, which wait for the disk, still go there. Locks are waited for in `begin`.
+        """
+        await self.fetch("PRAGMA busy_timeout=0")
+        self._direct = True
 
     async def fetch(self, statement: str, values: Values = ()) -> list[Any]:
         try:
+            if self._direct:
+                return self._raw.execute(statement.replace("{t}", self._table), values).fetchall()
             return list(await self._db.execute_fetchall(statement.replace("{t}", self._table), values))
         except sqlite3.Error as error:
             raise self._explained(error) from None
@@ -117,12 +144,18 @@ class SqliteConnection:
         if not rows:
             return
         try:
-            await self._db.executemany(statement.replace("{t}", self._table), rows)
+            if self._direct:
+                self._raw.executemany(statement.replace("{t}", self._table), rows)
+            else:
+                await self._db.executemany(statement.replace("{t}", self._table), rows)
         except sqlite3.Error as error:
             raise self._explained(error) from None
 
     async def commit(self) -> None:
-        await self.fetch("COMMIT")
+        try:
+            await self._db.commit()
+        except sqlite3.Error as error:
+            raise self._explained(error) from None
 
     async def close(self) -> None:
         with suppress(sqlite3.Error):

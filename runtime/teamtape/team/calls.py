@@ -5,8 +5,6 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from pydantic import ValidationError
-
 from teamtape.core.library import Library
 from teamtape.core.report import output_of
 from teamtape.core.structured import Form
@@ -176,7 +174,7 @@ def _same_text(a: object, b: object) -> bool:
 def _instantiate(member: Member | None, output: RunOutput) -> None:
     """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
     if isinstance(member, Configured) and member.output_schema and output.content is not None:
-        with suppress(ValidationError):
+        with suppress(Exception):
             output.content = Form.of(member.output_schema).instance(output.content)
     if isinstance(member, Organised) and isinstance(output, TeamRunOutput):
         members = {member_name(each): each for each in member.members}

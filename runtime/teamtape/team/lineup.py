@@ -77,6 +77,8 @@ def lineup_of(member: Member, above: Inherited, protocol: Any = None, name: str 
         raise ConfigurationError(f"{name} has no model. Pass model= to it, or to its team.")
     else:
         protocol, roster = Coordinate(), Roster(members=())
+    if member.summary_instructions and below.model is None:
+        raise ConfigurationError(f"{name} has summary_instructions, and no model to follow them. Pass model=.")
     blueprint = _blueprint(member, name, below, protocol, roster, members)
     options = member.ray_options | ({"replicas": member.replicas} if member.replicas else {})
     is_team = isinstance(member, Organised) and name != SUPERVISOR

@@ -120,6 +120,8 @@ def continue_order(run: RunOutput | None, run_id: str, session_id: str, options:
             raise ValueError(f"{name} is for going on with a run. A fork has a fresh budget, and asks again.")
     steering = steering if given is None or follow_up else as_text(_input(given))
     rerun = options.get("rerun") or ()
+    if at == "rerun" and steering and not rerun:
+        raise ValueError("Steering goes to the members named in rerun=. To steer the answer, regenerate this fork.")
     return Branch(
         order="branch",
         run_id=_new_id("new_run_id", options.get("new_run_id")),

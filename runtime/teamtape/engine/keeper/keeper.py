@@ -14,6 +14,7 @@ from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError, Stora
 from teamtape.schema.mail import KeeperRequest, Location
 from teamtape.stores.connect import Connect, connect, patiently
 from teamtape.stores.sql import Connection, Unavailable
+from teamtape.stores.sqlite import SqliteConnection
 from teamtape.stores.tapes import Tapes
 from teamtape.stores.texts import TextCache
 
@@ -27,11 +28,18 @@ class _Queued:
     reply: "asyncio.Future[Record]"
 
 
+async def _connect(location: Location, write: bool) -> Connection | None:
+    connection = await connect(location, write)
+    if isinstance(connection, SqliteConnection):
+        await connection.go_direct()
+    return connection
+
+
 class Keeper:
     """It remembers nothing between transactions, so any number of keepers may share a database."""
 
     def __init__(
-        self, location: Location, connector: Connect = connect, clock: Callable[[], float] = time.time
+        self, location: Location, connector: Connect = _connect, clock: Callable[[], float] = time.time
     ) -> None:
         self._location, self._connect, self._clock = location, connector, clock
         self._connection: Connection | None = None

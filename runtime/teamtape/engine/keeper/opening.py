@@ -9,7 +9,7 @@ from teamtape.core.checkpoint import fork_for
 from teamtape.core.fold import begin
 from teamtape.core.library import Library
 from teamtape.core.state import RunState
-from teamtape.core.tree import family, held_calls
+from teamtape.core.tree import family
 from teamtape.engine.keeper.appends import session_deleted
 from teamtape.schema import events as ev
 from teamtape.schema.base import digest
@@ -122,17 +122,29 @@ class Opening:
                 f"Run {source.run_id} is still {source.status.name}. Let it finish or cancel it, and then go back."
             )
         fork = fork_for(library, source, order)
-        started = self._forked(session, source, fork, order)
+        started = self._forked(session, source, fork, order, await self._slot(session, row, source, order))
         base = library.run(fork.base, fork.position)
         if fork.mode in ("branch", "rerun"):
             self._check_definition(library, begin(order.run_id, started, self.now, base), source)
-        waiting = under_way or any(held_calls(library, source))
+        calls = (call for run in family(library, source) for step in run.outstanding() for call in step.calls)
+        waiting = source.status is not RunStatus.completed and (
+            under_way or any(c.holds and not c.ended for c in calls)
+        )
         if waiting and row.session == session.key and source.status is not RunStatus.cancelled:
             # Or else source and fork could both be approved, and both act.
             await end_run(self.tapes, session, row, unfinished("cancelled", f"Forked as {order.run_id}."), self.now)
         return await self._begin(session, started)
 
-    def _forked(self, session: SessionRow, source: RunState, fork: ev.Fork, order: Branch) -> ev.Started:
+    async def _slot(self, session: SessionRow, row: RunRow, source: RunState, order: Branch) -> int:
+        if not order.replace:
+            return session.position + 1
+        answers = await self.tapes.answers(session, row.turn)
+        # The source's own place may be gone, if another answer was selected as the only one.
+        return (
+            min(answers) if answers and row.slot not in answers and source.status is RunStatus.completed else row.slot
+        )
+
+    def _forked(self, session: SessionRow, source: RunState, fork: ev.Fork, order: Branch, slot: int) -> ev.Started:
         assert source.started.turn is not None
         turn: dict[str, object] = {"run_id": order.run_id, "request": self._digest(), "batch": order.batch, "given": ()}
         changes = {"definition": self.request.definition, "fork": fork}
@@ -140,8 +152,8 @@ class Opening:
         if order.follow_up:
             turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
             changes |= {"input": order.follow_up[0], "images": (), "state": json_text(source.session_state())}
-        elif not order.replace:
-            turn["slot"] = session.position + 1
+        else:
+            turn["slot"] = slot
         return source.started.model_copy(update=changes | {"turn": source.started.turn.model_copy(update=turn)})
 
     async def _begin(self, session: SessionRow, started: ev.Started) -> Opened:
@@ -261,7 +273,10 @@ class Opening:
         wanted = run.fork.model if run.fork else None
         own = (read_definition(self.request.definition).model or {}).get("id")
         if wanted and wanted != own and not getattr(self.order, "model", None):
-            raise RunNotContinuableError(f"Run {run.run_id} was forked with the model {wanted!r}. Pass model= again.")
+            raise RunNotContinuableError(
+                f"Run {run.run_id} was forked with the model {wanted!r}. "
+                "Give it again: continue_run(run_id=..., model=...)."
+            )
 
 
 async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, ended: ev.Ended, now: float) -> None:

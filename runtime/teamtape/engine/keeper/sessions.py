@@ -1,7 +1,8 @@
 """The requests that need no ownership."""
 
+import json
+
 from teamtape.core.advance import unfinished
-from teamtape.core.ids import split_id
 from teamtape.core.library import Library
 from teamtape.engine.keeper.appends import owned_rows
 from teamtape.engine.keeper.opening import end_run, new_session_key
@@ -44,7 +45,9 @@ async def fork_session(tapes: Tapes, request: ForkSession, now: float) -> Done:
             raise RunNotContinuableError(
                 f"Run {row.run_id} is still {library.top.status.name}, so a fork cannot take it."
             )
-        position, turn, state = library.position(row.run_id), row.turn, library.top.session_state()
+        position, turn, run = library.position(row.run_id), row.turn, library.top
+        # Only a completed run's changes are the session's.
+        state = run.session_state() if run.status is RunStatus.completed else json.loads(run.started.state)
     if existing := await tapes.session(request.new_session_id):
         if existing.parent == source.key and not request.named:
             return Done(changed=False)  # This request has come twice.
@@ -66,9 +69,10 @@ async def read(tapes: Tapes, request: Read) -> Done:
 
 async def recall(tapes: Tapes, request: Recall) -> Recalled:
     session, row = await owned_rows(tapes, request.session_id, request.run_id)
-    turn = Library(await tapes.bundle(session, row)).run(split_id(request.run_id)[0]).started.turn
+    library = Library(await tapes.bundle(session, row))
+    turn = library.top.started.turn
     assert turn is not None
-    return Recalled(history=await lookup.history(tapes, session, turn.history, request.window, request.name))
+    return Recalled(history=await lookup.history(tapes, session, turn.history, request.window, (request.name, library)))
 
 
 async def renew(tapes: Tapes, request: Renew, now: float) -> Renewed:

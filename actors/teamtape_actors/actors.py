@@ -1,6 +1,7 @@
 """The Ray actors. Each is a thin shell around the engine's own."""
 
 import asyncio
+import gc
 import os
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import ray
 
 from teamtape.engine.mailroom import Mailroom
 from teamtape.schema.errors import ClusterError
+from teamtape_actors.doorway import open_doorway
 from teamtape_actors.nodes import problem_of, version
 
 # Not for ever, or the calls of drivers that have gone would pile up in a detached actor.
@@ -28,7 +30,18 @@ class Setup(NamedTuple):
 
 
 class _Shell:
-    mailroom: Mailroom
+    def __init__(self, mailroom: Mailroom) -> None:
+        self.mailroom = mailroom
+        self._doorway: asyncio.Future[tuple[str, asyncio.AbstractServer] | None] | None = None
+        # Thousands of runs in flight make many objects and few cycles, and the default would walk them all the time.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+
+    async def doorway(self) -> tuple[str, str | None]:
+        """This actor's node, and the name of its socket there."""
+        self._doorway = self._doorway or asyncio.ensure_future(open_doorway(self.mailroom))
+        opened = await self._doorway
+        return ray.get_runtime_context().get_node_id(), opened[0] if opened else None
 
     async def exchange(self, sender: str, token: str, number: int, batch: str) -> tuple[str, str]:
         return await self.mailroom.exchange(sender, token, number, batch)
@@ -46,7 +59,7 @@ class SessionActor(_Shell):
         setup.check()
         from teamtape.engine.keeper import actor
 
-        self.mailroom = actor.SessionActor().mailroom
+        super().__init__(actor.SessionActor().mailroom)
 
 
 class _HostShell(_Shell):
@@ -55,7 +68,7 @@ class _HostShell(_Shell):
         from teamtape.engine.host import Host
         from teamtape_actors.platform import RayPlatform
 
-        self.mailroom = Host(RayPlatform(setup)).mailroom
+        super().__init__(Host(RayPlatform(setup)).mailroom)
 
 
 class TeamActor(_HostShell):

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import inspect
+import io
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import BaseModel
 from ray import cloudpickle
 
 from teamtape.engine.blueprint import Blueprint, Parcel
@@ -25,11 +27,26 @@ _ADVICE = (
 )
 
 
+class _Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        # A model defined inside a function holds all of that function's variables, which it needs no more.
+        is_model = isinstance(value, type) and issubclass(value, BaseModel)
+        if is_model and reduced is not NotImplemented and value.__pydantic_complete__:
+            reduced[2][0]["__pydantic_parent_namespace__"] = None
+        return reduced
+
+
+def _dumps(value: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def pack(value: object, gatherer: Gatherer | None) -> str:
     """With the driver's import path, and with a gatherer its modules too, so that they are found as they are there."""
     try:
         with _unimportable_by_value():
-            pickled = cloudpickle.dumps(value)
+            pickled = _dumps(value)
     except Exception as error:
         raise ConfigurationError(_diagnosis(value, error)) from None
     path, modules = sys.path, ""
@@ -68,7 +85,7 @@ def _unimportable_by_value() -> Iterator[None]:
 
 def _fails(value: object) -> bool:
     try:
-        cloudpickle.dumps(value)
+        _dumps(value)
     except Exception:
         return True
     return False
@@ -93,6 +110,7 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         yield f"The hook {name_of(hook)} of {value.name}", hook
     yield from ((f"The dependency {name!r} of {value.name}", held) for name, held in value.dependencies.items())
     yield f"The member {value.name}", value.function
+    yield f"The output_schema of {value.name}", value.output_schema
     yield f"The model of {value.name}", value.model
     yield f"The protocol of {value.name}", value.protocol
 

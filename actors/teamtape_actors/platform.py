@@ -1,7 +1,7 @@
 """Reaching Ray actors by name, from the driver or from another actor."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from teamtape.schema.errors import ClusterError
 from teamtape.tools import call_user
 from teamtape_actors import packing
 from teamtape_actors.actors import MemberActor, Setup
+from teamtape_actors.doorway import Visitor
 from teamtape_actors.importing import MailedModules
 from teamtape_actors.sources import Gatherer
 
@@ -42,6 +43,7 @@ class RayPlatform:
         self._setup, self._gatherer = setup, gatherer
         self._mailed = MailedModules(shared=setup.detached)
         self._handles: dict[str, Any] = {}
+        self._visitors: dict[str, Visitor] = {}
 
     def create(self, shell: type, address: str, **options: Any) -> Any:
         """A detached actor may be there already, and is then used as it is."""
@@ -51,18 +53,33 @@ class RayPlatform:
         self._handles[address] = handle
         return handle
 
-    async def exchange(self, address: str, sender: str, token: str, number: int, batch: str) -> tuple[str, str]:
-        handle = self._handles.get(address) or await self._find(address)
-        try:
-            reply: tuple[str, str] = await handle.exchange.remote(sender, token, number, batch)
-        except RayError as error:
-            raise self._explained(address, handle, error) from None
+    def exchange(self, address: str, sender: str, token: str, number: int, batch: str) -> Awaitable[tuple[str, str]]:
+        if not token:
+            return self._greet(address, sender)
+        if visitor := self._visitors.get(address):
+            return visitor.exchange(sender, token, number, batch)
+        return self._call(address, "exchange", sender, token, number, batch)
+
+    async def _greet(self, address: str, sender: str) -> tuple[str, str]:
+        """First contact with an incarnation always goes through Ray, which knows where it is."""
+        self.leave(address)
+        node, doorway = await self._call(address, "doorway")
+        if doorway and node == ray.get_runtime_context().get_node_id() and (visitor := await Visitor.enter(doorway)):
+            self._visitors[address] = visitor
+        reply: tuple[str, str] = await self._call(address, "exchange", sender, "", 0, "")
         return reply
 
+    def leave(self, address: str) -> None:
+        if visitor := self._visitors.pop(address, None):
+            visitor.transport.close()
+
     async def pid_of(self, address: str) -> int:
+        return int(await self._call(address, "pid"))
+
+    async def _call(self, address: str, method: str, *arguments: object) -> Any:
         handle = self._handles.get(address) or await self._find(address)
         try:
-            return int(await handle.pid.remote())
+            return await getattr(handle, method).remote(*arguments)
         except RayError as error:
             raise self._explained(address, handle, error) from None
 
@@ -99,6 +116,7 @@ class RayPlatform:
         return address
 
     async def retire(self, address: str) -> None:
+        self.leave(address)
         with suppress(Unreachable):
             handle = self._handles.get(address) or await self._find(address)
             self._handles.pop(address, None)

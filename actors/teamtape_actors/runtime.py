@@ -196,6 +196,8 @@ class RayRuntime(RayPlatform):
     async def close(self) -> None:
         for watcher in self._watchers.values():
             watcher.cancel()
+        for address in list(self._visitors):
+            self.leave(address)
         if self.is_alive() and not self._embedded:
             for address in self.addresses() if self._setup.detached else list(self._handles):
                 await self.retire(address)

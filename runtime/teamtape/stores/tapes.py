@@ -38,6 +38,8 @@ class Tapes:
         self._runs: dict[str, RunRow | None] = {}
         self._batches: dict[str, Amounts] = {}
         self._latest = ""
+        self._texts: dict[str, tuple[int, bytes]] = {}
+        self._leases: dict[str, float] = {}
         self.writes = 0
         self._clear()
 
@@ -45,10 +47,8 @@ class Tapes:
         self._new: dict[SessionRow | RunRow, None] = {}
         self._changed: dict[SessionRow | RunRow, None] = {}
         self._events: list[tuple[int, int, int, float, str, bytes]] = []
-        self._texts: dict[str, tuple[int, bytes]] = {}
         self._turns: list[TurnRow] = []
         self._charged: set[str] = set()
-        self._leases: dict[str, float] = {}
 
     # Reading.
 
@@ -93,7 +93,7 @@ class Tapes:
         if before <= first:
             return []
         if self._turns:
-            await self.flush()
+            await self.flush(last=False)
         latest: dict[int, TurnRow] = {}
         for part in reversed(session.reach()):
             end = part.position if position is None else min(position, part.position)
@@ -107,7 +107,7 @@ class Tapes:
 
     async def bundles(self, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[Bundle]:
         """Each run as its session shows it, with the tapes that it needs."""
-        await self.flush()
+        await self.flush(last=False)
         chains = [[run] for _, run in wanted]
         while open_ended := [chain for chain in chains if chain[0].needs]:
             await self.prefetch(run_ids=[chain[0].needs or "" for chain in open_ended])
@@ -140,7 +140,7 @@ class Tapes:
         return Bundle(session_id=session.session_id or "", tapes=(Tape(run_id=run.run_id, rows=rows),))
 
     async def end_of(self, run: RunRow) -> int:
-        await self.flush()
+        await self.flush(last=False)
         statement = "SELECT max(position) FROM {t}_events WHERE session = ? AND top = ?"
         return int((await self.connection.fetch(statement, [run.session, run.top]))[0][0])
 
@@ -155,7 +155,7 @@ class Tapes:
     async def whole(self, stored: Sequence[bytes]) -> list[bytes]:
         """Stored events with their long strings put back."""
         names = set(texts.references(b"".join(stored)))
-        bodies = self._cache.known(names)
+        bodies = self._cache.known(names) | {name: self._texts[name][1] for name in names & self._texts.keys()}
         statement = "SELECT digest, body FROM {t}_texts WHERE digest IN (...)"
         for name, body in await fetch_in(self.connection, statement, names - bodies.keys()):
             bodies[name] = body
@@ -245,8 +245,9 @@ class Tapes:
                 run.status = (RunStatus.completed if run_id in after.values() else RunStatus.regenerated).value
                 self._changed[run] = None
 
-    async def flush(self) -> None:
-        if not (self._changed or self._new or self._leases):
+    async def flush(self, last: bool = True) -> None:
+        """Pass `last=False` unless the commit comes next."""
+        if not (self._changed or self._new or (last and (self._leases or self._texts))):
             return
         old = [row for row in self._changed if row not in self._new]
         writes: list[tuple[str, Sequence[Sequence[object]]]] = [
@@ -260,10 +261,12 @@ class Tapes:
             ("INSERT INTO {t}_events (session, top, position, at, path, data) VALUES (?,?,?,?,?,?)", self._events),
             ("INSERT INTO {t}_turns (session, turn, position, answers, member) VALUES (?,?,?,?,?)", self._turns),
             (_SAVE_BATCH, [(name, json_text(self._batches[name])) for name in self._charged]),
-            # Shared rows come last and in order, so that writers hold them briefly and cannot deadlock on them.
-            (_SAVE_LEASE, sorted(self._leases.items())),
-            (_SAVE_TEXT, [(name, *self._texts[name]) for name in sorted(self._texts)]),
         ]
+        if last:
+            # Shared rows come last and in order, so that writers hold them briefly and cannot deadlock on them.
+            writes.append((_SAVE_LEASE, sorted(self._leases.items())))
+            writes.append((_SAVE_TEXT, [(name, *self._texts[name]) for name in sorted(self._texts)]))
+            self._leases, self._texts = {}, {}
         self._clear()
         for statement, rows in writes:
             if rows:

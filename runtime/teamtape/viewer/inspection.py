@@ -67,7 +67,8 @@ async def _history(tapes: Tapes, found: Found, run: RunState, call: Activity) ->
     [values] = await tapes.connection.fetch(
         f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE key = ?", [row.session]
     )
-    return await history(tapes, SessionRow(*values), turn.history, Window(runs=wanted), run.name if run.path else None)
+    member = (run.name, found.library) if run.path else None
+    return await history(tapes, SessionRow(*values), turn.history, Window(runs=wanted), member)
 
 
 def _message(message: Message) -> Json:

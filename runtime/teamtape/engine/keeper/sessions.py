@@ -77,7 +77,7 @@ async def recall(tapes: Tapes, request: Recall) -> Recalled:
 
 async def renew(tapes: Tapes, request: Renew, now: float) -> Renewed:
     tapes.renew(request.owner, now)
-    await tapes.flush()
+    await tapes.flush(last=False)
     if request.released:
         await tapes.prefetch(run_ids=[run_id for run_id, _ in request.released])
         for run_id, epoch in request.released:

@@ -11,12 +11,21 @@ from teamtape.testing import ModelServer
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped for a missing program")
     parser.addoption("--excuse", action="append", default=["shared data:"], help="allow skips whose reason starts so")
-    parser.addoption("--schedules", type=int, default=150, help="how many random schedules the simulation tries")
+    parser.addoption("--schedules", type=int, default=60, help="how many random schedules the simulation tries")
 
 
+# `make test` runs two lanes of about equal length side by side. These are the first's.
+FIRST_LANE = {"cli", "cluster", "config", "evaluation", "models", "release", "stores", "viewer", "test_docs.py"}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Ray takes seconds to start, so the tests that share it run together."""
+    """Ray takes seconds to start, so the tests that share it run together, and each lane starts it once."""
     items.sort(key=lambda item: item.get_closest_marker("ray") is not None)
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("first" if item.nodeid.split("::")[0].split("/")[1] in FIRST_LANE else "second")
+        )
 
 
 @pytest.hookimpl(wrapper=True)

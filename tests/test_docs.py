@@ -15,7 +15,9 @@ CODE = {name: re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILIN
 
 @pytest.mark.parametrize("page", [name for name, blocks in CODE.items() if blocks])
 def test_the_code_runs(page, tmp_path):
-    _, err = run_script(tmp_path, "\n".join(CODE[page]))
+    # Ray takes seconds to start, so only the README, and pages that connect by themselves, get to use it.
+    inline = [] if page == "README.md" else ["import teamtape; teamtape.connect(inline=True)"]
+    _, err = run_script(tmp_path, "\n".join([*inline, *CODE[page]]))
     assert "Traceback" not in err
 
 

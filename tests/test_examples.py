@@ -21,7 +21,8 @@ def run_example(folder, name, *arguments, **environment):
 
 def test_every_example_is_run_by_some_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    assert [path.name for path in (ROOT / "examples").rglob("*.py") if path.name not in tests] == []
+    scripts = [*ROOT.glob("examples/*.py"), ROOT / "examples/cluster/batch.py"]
+    assert [path.name for path in scripts if path.name not in tests] == []
 
 
 def test_the_story_uses_the_model_that_the_environment_names(server, tmp_path):

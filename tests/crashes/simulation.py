@@ -229,12 +229,13 @@ def _end(trial, loop):
     trial.world.sql.close()
 
 
-def every_boundary(shape, kinds):
+def every_boundary(shape, kinds, every_part=True):
     """Each part crashed at each boundary of these kinds."""
     clean = baseline(shape)
     numbers = [number for number, (kind, _) in enumerate(clean.boundaries) if kind in kinds]
     faults = [fault for fault in FAULTS if fault in clean.actors or fault not in ACTORS]
-    for count, (number, fault) in enumerate(itertools.product(numbers, faults)):
+    pairs = itertools.product(numbers, faults) if every_part else zip(numbers, itertools.cycle(faults))
+    for count, (number, fault) in enumerate(pairs):
         yield Schedule(shape, idempotent=(count + number) % 3 == 0, faults=((number, fault),))
 
 

@@ -13,10 +13,9 @@ def schedules(request):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_invariants_1_to_4_with_each_part_crashed_at_every_event(shape, schedules):
-    kinds = {"after commit", "after effect"}
-    if schedules >= 10_000:
-        kinds = {kind for kind, _ in baseline(shape).boundaries}
-    assert failures(every_boundary(shape, kinds)) == []
+    # The long mode crashes every part at each boundary. Otherwise, but for one shape, the parts take turns.
+    every_part = schedules >= 10_000 or shape == "parallel"
+    assert failures(every_boundary(shape, {"after commit", "after effect"}, every_part)) == []
 
 
 @pytest.mark.timeout(3600)

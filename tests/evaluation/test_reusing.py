@@ -80,6 +80,7 @@ def test_a_deleted_run_fails_only_its_own_item(team, db):
     db.delete_session(base.items[0].session_id)
     assert base.get_run(base.items[0]).content == base.items[0].content
     db.delete_session(base.items[0].session_id, cascade=True)
+    assert [item.content is None for item in load_evaluation("base", db).items] == [True, False]
     assert base.regenerate(name="redone").failures == {"error": 1}
     assert base.rescore([same]).items[0].scorer_errors == {"same": "Its run has been deleted."}
     assert evaluate(team, cities(2), name="other", reuse=base, **TRAVEL).metrics.model_calls == 6

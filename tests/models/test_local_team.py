@@ -15,7 +15,7 @@ def test_run_stream_and_regenerate(on_ray, api, local_model_url, db, ledger):
 
     model = api("local", base_url=local_model_url, temperature=0, max_output_tokens=200)
     member = Agent(name="weather-agent", role="Answers weather questions.", tools=[get_weather])
-    team = Team([member], model=model, db=db, instructions="Always delegate to weather-agent.")
+    team = Team([member], model=model, db=db)
 
     *events, first = team.run("What is the weather in Paris?", stream=True)
     assert (first.status, first.error) == (RunStatus.completed, None)

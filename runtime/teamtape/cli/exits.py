@@ -27,7 +27,7 @@ _FLAGS = {
     "accept_changes=True": "--accept-changes",
     "rerun=": "--member",
     "again. Pass model=": "again. Pass --model",
-    "model= again": "--model again",
+    "continue_run(run_id=..., model=...)": "teamtape resume --model MODEL",
     "reuse=": "--reuse",
     "limits=": "--limit",
     'encoding="cp1252"': "--encoding cp1252",

@@ -144,9 +144,14 @@ class Db:
         )
         if not found:  # Looked for by reading first, so that no database is made only to delete from it.
             return False
-        deleted = await self._alone(
-            lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade, time.time()), False
-        )
+
+        async def delete(tapes: Tapes) -> bool:
+            deleted = await deletion.delete_session(tapes, session_id, user_id, cascade, time.time())
+            if cascade:
+                await deletion.erase_copied_answers(tapes.connection, self._location.kind)
+            return deleted
+
+        deleted = await self._alone(delete, False)
         await self._scrub()
         return deleted
 

@@ -15,7 +15,7 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, Spend
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import UNFINISHED, Case, EvaluationInfo, Heading, Item, Score
-from teamtape.stores.sql import Connection, fetch_in
+from teamtape.stores.sql import Connection, fetch_in, has_evaluations
 from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
@@ -82,15 +82,9 @@ def same_place(db: Db, other: Db) -> bool:
     return all(getattr(db._location, part) == getattr(other._location, part) for part in ("kind", "target", "table"))
 
 
-async def _has_tables(db: Db, connection: Connection) -> bool:
-    if db._location.kind == "sqlite":
-        return bool(await connection.fetch("SELECT 1 FROM sqlite_master WHERE name = '{t}_evaluations'"))
-    return bool(await connection.fetch("SELECT 1 WHERE to_regclass('{t}_evaluations') IS NOT NULL"))
-
-
 async def _read(db: Db, work: Callable[[Connection], Awaitable[T]], empty: T) -> T:
     async def if_there(tapes: Tapes) -> T:
-        return await work(tapes.connection) if await _has_tables(db, tapes.connection) else empty
+        return await work(tapes.connection) if await has_evaluations(tapes.connection, db._location.kind) else empty
 
     return await db._transact(if_there, empty)
 
@@ -305,7 +299,7 @@ async def create(db: Db, heading: Heading) -> Heading:
     insert = f"INSERT INTO {{t}}_evaluations ({', '.join(fields)}) VALUES ({','.join('?' * len(fields))})"
 
     async def work(tapes: Tapes) -> Heading | None:
-        for statement in () if await _has_tables(db, tapes.connection) else _TABLES:
+        for statement in () if await has_evaluations(tapes.connection, db._location.kind) else _TABLES:
             await tapes.connection.fetch(statement)
         await tapes.connection.fetch(f"{insert} ON CONFLICT (name) DO NOTHING", list(fields.values()))
         return (await _headings(tapes.connection, "WHERE name = ?", [heading.name]))[0]

@@ -75,3 +75,10 @@ async def fetch_in(connection: Connection, statement: str, wanted: Iterable[Any]
         some = values[start : start + _MAX_VALUES]
         rows += await connection.fetch(statement.replace("(...)", f"({','.join('?' * len(some))})"), some)
     return rows
+
+
+async def has_evaluations(connection: Connection, kind: str) -> bool:
+    """Their tables are made by the first evaluation."""
+    if kind == "sqlite":
+        return bool(await connection.fetch("SELECT 1 FROM sqlite_master WHERE name = '{t}_evaluations'"))
+    return bool(await connection.fetch("SELECT 1 WHERE to_regclass('{t}_evaluations') IS NOT NULL"))

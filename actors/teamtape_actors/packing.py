@@ -29,7 +29,7 @@ _ADVICE = (
 
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
+        reduced = super().reducer_override(value)  # type: ignore[no-untyped-call]
         # A model defined inside a function holds all of that function's variables, which it needs no more.
         is_model = isinstance(value, type) and issubclass(value, BaseModel)
         if is_model and reduced is not NotImplemented and value.__pydantic_complete__:
@@ -38,7 +38,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
 
 def _dumps(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
+    _Pickler(file := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
     return file.getvalue()
 
 

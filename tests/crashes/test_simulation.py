@@ -23,6 +23,10 @@ def test_invariants_1_to_4_under_random_crashes_and_late_and_repeated_mail(sched
     assert failures(map(Schedule.at_random, range(schedules))) == []
 
 
+def test_a_late_result_settles_a_second_unknown_outcome():
+    assert failures([Schedule("sequential", faults=((7, "researcher"), (15, "stall")), seed=511)]) == []
+
+
 def test_a_seed_replays():
     one, two = (simulate(Schedule("parallel", faults=((9, "team"),), noise=0.3, seed=5)) for _ in range(2))
     assert one.boundaries == two.boundaries != simulate(Schedule("parallel", noise=0.3, seed=6)).boundaries

@@ -84,7 +84,7 @@ def _apply_to_call(call: CallState, event: ev.ToolStarted | ev.ToolEnded | ev.To
         case ev.Settled() if call.held:
             call.resolution, call.resolved_at, call.resolved_kind = event.resolution, at, call.held.kind
             call.confirmed = call.confirmed or event.resolution.decision == "confirmed"
-            call.held = None
+            call.held, call.resolved_hold = None, call.holds
 
 
 def _check(run: RunState, event: ev.Checked) -> None:

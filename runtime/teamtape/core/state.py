@@ -57,6 +57,7 @@ class CallState:
     held: ToolHeld | None = None
     resolution: Resolution | None = None
     resolved_at: float | None = None
+    resolved_hold: int = 0
     resolved_kind: str | None = None
     """Set from a person's decision until it is acted on."""
     confirmed: bool = False

@@ -198,7 +198,7 @@ class Opening:
 
     async def _settle(self, session: SessionRow, row: RunRow, library: Library, order: GoOn) -> Library:
         known = {
-            call.requirement_id(hold): (run, call, hold == call.holds)
+            call.requirement_id(hold): (run, call, hold)
             for run in family(library, library.top)
             for step in run.steps
             for call in step.calls
@@ -208,11 +208,11 @@ class Opening:
         for name, resolution in order.resolutions.items():
             if name not in known:
                 raise ValueError(f"Run {row.run_id} has no requirement {name!r}.")
-            run, call, latest = known[name]
-            if latest and call.held:
+            run, call, hold = known[name]
+            if hold == call.holds and call.held:
                 settled.append((run.path, ev.Settled(step=call.step, call=call.number, resolution=resolution)))
             elif (
-                latest
+                hold == call.resolved_hold
                 and (first := call.resolution)
                 and (first.decision, first.result) != (resolution.decision, resolution.result)
             ):

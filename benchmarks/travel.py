@@ -17,7 +17,7 @@ import common
 from peers import SYSTEMS
 
 # Runs in all, runs in flight, and seconds a call.
-LOADS = {"instant": (400, 200, 0), "slow": (500, 500, 0.5), "single": (40, 1, 0), "crowd": (5000, 5000, 2)}
+LOADS = {"instant": (200, 200, 0), "slow": (500, 500, 0.5), "single": (40, 1, 0), "crowd": (5000, 5000, 2)}
 WARM_UP = 10
 
 

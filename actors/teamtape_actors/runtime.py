@@ -191,7 +191,11 @@ class RayRuntime(RayPlatform):
 
     async def processes(self) -> dict[str, int]:
         addresses = self._detached_actors() if self._setup.detached else list(self._watchers)
-        return {address: await self.pid_of(address) for address in addresses}
+        found = {}
+        for address in addresses:
+            with suppress(Unreachable):  # It is restarting, and has no process just now.
+                found[address] = await self.pid_of(address)
+        return found
 
     async def close(self) -> None:
         for watcher in self._watchers.values():

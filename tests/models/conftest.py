@@ -61,7 +61,8 @@ def local_model_url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
         port = probe.getsockname()[1]
     log = tmp_path_factory.mktemp("llama") / "server.log"
     with log.open("w") as output:
-        server = subprocess.Popen([SERVE, "--port", str(port)], stdout=output, stderr=output)
+        # Its threads spin while they wait for each other, so on a busy machine one is many times faster than two.
+        server = subprocess.Popen([SERVE, "--port", str(port), "--threads", "1"], stdout=output, stderr=output)
     try:
         while not _is_healthy(port):
             if server.poll() == NOT_INSTALLED:

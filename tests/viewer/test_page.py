@@ -118,7 +118,7 @@ def test_a_run_under_way_updates_and_keeps_the_readers_place(page, db, ledger):
     page.get_by_role("link", name=QUESTION).click()
     expect(page.locator(".exchange")).to_contain_text("confirmation weather-agent calls get_weather")
     page.get_by_role("link", name="travel-team: model call").click()
-    expect(details(page)).to_contain_text("Tools offered")
+    expect(details(page).get_by_role("heading", name="travel-team · model call")).to_be_visible()
     details(page).get_by_role("group").locator("summary").press("Enter")
 
     paused.requirements[0].confirm(by="ops")

@@ -121,10 +121,15 @@ class Turn(Record):
     batch: str | None = None
 
 
+def _usual_limits() -> Caps:
+    """Most top runs have these, and need not store them. They stay so even if the defaults of `Limits` move."""
+    return {"max_rounds": 10, "max_steps": 100, "timeout_seconds": 600, "max_model_calls": 100, "max_tool_calls": 200}
+
+
 class Terms(Record):
     """What a run may do, from its start or from one resumption."""
 
-    limits: Caps = Field(default_factory=dict)
+    limits: Caps = Field(default_factory=_usual_limits)
     permissions: tuple[str, ...] = ()
     batch_limits: Caps = Field(default_factory=dict)
     command: str = ""

@@ -13,6 +13,21 @@ from teamtape.schema.limits import Caps
 
 SESSION_COLUMNS = "key, session_id, user_id, parent, created_at, updated_at, position, turns, state, lineage"
 RUN_COLUMNS = "run_id, session, top, name, user_id, turn, slot, needs, batch, created_at, status, epoch, owner, control"
+# A run's row shrinks when it completes, and the room that it took stays empty. So budgets are kept short.
+_SHORT = {
+    "max_rounds": "r",
+    "max_steps": "s",
+    "timeout_seconds": "t",
+    "max_model_calls": "m",
+    "max_tool_calls": "c",
+    "max_tokens": "k",
+    "max_cost": "$",
+}
+_LONG = {short: name for name, short in _SHORT.items()}
+
+
+def _renamed(amounts: Caps, names: dict[str, str]) -> Caps:
+    return {names.get(name, name): amount for name, amount in amounts.items()}
 
 
 @dataclass(slots=True, eq=False)
@@ -90,6 +105,10 @@ class Book:
     denials: dict[str, Json] = field(default_factory=dict)
     """The answer to the last append, in case that comes again."""
 
+    def values(self) -> tuple[Any, ...]:
+        limits, spent = _renamed(self.account.limits, _SHORT), _renamed(self.account.spent, _SHORT)
+        return self.writer, self.rank, self.appends, self.denials, limits, spent, self.account.reserved
+
     def take(self, writer: str, rank: tuple[int, int]) -> None:
         self.writer, self.rank, self.appends, self.denials = writer, rank, 0, {}
 
@@ -136,16 +155,13 @@ class RunRow:
     def read(cls, values: tuple[Any, ...]) -> Self:
         row = cls(*values[:-1])
         row.command, row.batch_limits, books = json.loads(values[-1])
-        for path, (writer, rank, appends, denials, *account) in books.items():
-            row.books[path] = Book(Account(*account), writer, tuple(rank), appends, denials)
+        for path, (writer, rank, appends, denials, limits, spent, reserved) in books.items():
+            account = Account(_renamed(limits, _LONG), _renamed(spent, _LONG), reserved)
+            row.books[path] = Book(account, writer, tuple(rank), appends, denials)
         return row
 
     def values(self) -> tuple[Any, ...]:
-        books = {
-            path: (book.writer, book.rank, book.appends, book.denials, account.limits, account.spent, account.reserved)
-            for path, book in self.books.items()
-            for account in [book.account]
-        }
+        books = {path: book.values() for path, book in self.books.items()}
         control = json.dumps((self.command, self.batch_limits, books), separators=(",", ":"))
         return (
             *(self.run_id, self.session, self.top, self.name, self.user_id, self.turn, self.slot, self.needs),

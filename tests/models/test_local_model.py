@@ -7,7 +7,7 @@ import pytest
 from models.wire import QUESTION, after
 from teamtape.schema.chat import Message, ModelRequest
 
-pytestmark = pytest.mark.local_model
+pytestmark = [pytest.mark.local_model, pytest.mark.timeout(600)]
 
 
 async def test_a_tool_call_and_then_an_answer(local_model_url, api, ask):

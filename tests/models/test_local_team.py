@@ -7,6 +7,7 @@ from teamtape.events import TextDelta
 
 
 @pytest.mark.local_model
+@pytest.mark.timeout(600)
 def test_run_stream_and_regenerate(on_ray, api, local_model_url, db, ledger):
     def get_weather(city: str) -> str:
         """Get the current weather in a city."""

@@ -1,7 +1,8 @@
 """Teams of LLM agents on Ray actors, with every step on a tape."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
     from teamtape.agent import Agent
@@ -33,23 +34,22 @@ if TYPE_CHECKING:
     from teamtape.team.team import Team
     from teamtape.tools import MCPTools, OutcomeUnknown, Resource, RunContext, tool
 
-# Names are imported on first use, so that an actor or a command loads only the parts that it needs.
 _HOMES = {
-    "agent": "Agent",
-    "models": "AzureOpenAI Model OpenAIChat OpenAIResponses Prices",
-    "schema.chat": "Image Message",
-    "schema.errors": "ClusterError ConfigurationError InputCheckError ModelError OutputCheckError OverloadedError "
+    ".agent": "Agent",
+    ".models": "AzureOpenAI Model OpenAIChat OpenAIResponses Prices",
+    ".schema.chat": "Image Message",
+    ".schema.errors": "ClusterError ConfigurationError InputCheckError ModelError OutputCheckError OverloadedError "
     "RunFailedError RunNotContinuableError RunNotFoundError SessionNotFoundError StopRun StorageError TeamtapeError",
-    "schema.events": "RunStatus",
-    "schema.limits": "Limits",
-    "schema.outputs": "Requirement RunInput RunOutput TeamRunOutput",
-    "schema.steps": "Brief Decision Verdict",
-    "stores.db": "PostgresDb SqliteDb",
-    "evaluation": "aevaluate compare evaluate load_evaluation",
-    "protocols": "Hierarchical Retry Sequential",
-    "team.connection": "actor_processes connect disconnect",
-    "team.team": "Team",
-    "tools": "MCPTools OutcomeUnknown Resource RunContext tool",
+    ".schema.events": "RunStatus",
+    ".schema.limits": "Limits",
+    ".schema.outputs": "Requirement RunInput RunOutput TeamRunOutput",
+    ".schema.steps": "Brief Decision Verdict",
+    ".stores.db": "PostgresDb SqliteDb",
+    ".evaluation": "aevaluate compare evaluate load_evaluation",
+    ".protocols": "Hierarchical Retry Sequential",
+    ".team.connection": "actor_processes connect disconnect",
+    ".team.team": "Team",
+    ".tools": "MCPTools OutcomeUnknown Resource RunContext tool",
 }
 
 __all__ = [
@@ -103,14 +103,4 @@ __all__ = [
     "tool",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            globals()[name] = value = getattr(importlib.import_module(f"teamtape.{home}"), name)
-            return value
-    raise AttributeError(f"module 'teamtape' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

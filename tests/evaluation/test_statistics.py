@@ -4,6 +4,7 @@ import random
 import pytest
 from scipy import stats
 
+from teamtape.evaluation.distributions import coin_tails, t_critical, t_tails
 from teamtape.evaluation.statistics import estimate, paired_difference
 
 
@@ -22,6 +23,21 @@ def test_graded_scores_agree_with_scipys_paired_test():
         (expected.pvalue, *expected.confidence_interval())
     )
     assert (change.wins, change.losses, change.unpaired) == (4, 1, 1)
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 10, 59, 1000, 49_999, 5_000_000])
+def test_students_t_agrees_with_scipy(freedom):
+    for t in (0, 1e-6, 0.3, -1, 1.7, 1.96, 2.5, 6, 30, 1e6, 1e200):
+        assert t_tails(t, freedom) == pytest.approx(2 * stats.t.sf(abs(t), freedom), rel=1e-7, abs=1e-190)
+    assert t_critical(0.05, freedom) == pytest.approx(stats.t.isf(0.025, freedom), rel=1e-7)
+
+
+def test_the_sign_test_agrees_with_scipy():
+    small = [(wins, losses) for wins in range(12) for losses in range(12) if wins or losses]
+    for wins, losses in [*small, (0, 900), (480, 520), (24_700, 25_300), (500_000, 500_002), (10, 1_000_000)]:
+        expected = stats.binomtest(wins, wins + losses).pvalue
+        assert coin_tails(wins, losses) == pytest.approx(expected, rel=1e-7, abs=1e-300)
+    assert coin_tails(0, 0) == 1
 
 
 @pytest.mark.parametrize("repeats", [1, 4])

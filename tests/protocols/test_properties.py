@@ -9,8 +9,9 @@ import pytest
 from protocols.cases import Auction, Blackboard, RoundRobin
 from teamtape import ConfigurationError, Limits, Retry, RunStatus
 from teamtape.core import fold
-from teamtape.core.advance import Rules, advance, unfinished
+from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import Account, needs_grant
+from teamtape.core.state import unfinished
 from teamtape.protocols import (
     END,
     SELF,

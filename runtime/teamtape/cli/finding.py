@@ -94,7 +94,7 @@ def list_runs(
         ids = await tapes.connection.fetch(statement, [*filters.values(), most])
         await tapes.prefetch(run_ids=[row[0] for row in ids], session_ids=[row[1] for row in ids])
         rows = [(await tapes.session(session), await tapes.run(run)) for run, session in ids]
-        return await reading._outputs(tapes, [(session, run) for session, run in rows if session and run])
+        return await reading.read_outputs(tapes, [(session, run) for session, run in rows if session and run])
 
     return wait(db._transact(read, []))
 
@@ -111,7 +111,7 @@ def list_sessions(
         for (session_id,) in await tapes.connection.fetch(statement, [*filter(None, [user_id]), most]):
             if row := await tapes.session(session_id):
                 turns = await reading.read_turns(tapes, session_id, None, -1, 1)
-                listed.append((reading._info(row), turns[0].current if turns else None))
+                listed.append((reading.session_info(row), turns[0].current if turns else None))
         return listed
 
     return wait(db._transact(read, []))

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -51,6 +52,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "import": keeping.import_session,
     "delete": keeping.delete_session,
 }
+_ONLY_READ = ("check", "sessions", "runs", "show", "diff", "compare", "export")
 
 
 def _show_version(wanted: bool) -> None:
@@ -85,9 +87,9 @@ def _application(first_word: str) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Carry out a command line, by default this process's, and return the exit code."""
-    if arguments is None:
-        _prepare_process()
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        _prepare_process(words[0])
     try:
         if Path(".env").is_file():
             from teamtape.cli.target import load_dotenv
@@ -104,7 +106,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return Exit.finished
 
 
-def _prepare_process() -> None:
+def _prepare_process(command: str) -> None:
+    if command in _ONLY_READ:
+        # To find its plugins, pydantic reads the entry points of every installed package.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Imports make many objects and little garbage. Collecting it at the default threshold only slows the start.
     gc.set_threshold(100_000)
     for stream in (sys.stdout, sys.stderr):

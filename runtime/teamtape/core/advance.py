@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from teamtape.core.state import RunState
+from teamtape.core.state import RunState, unfinished
 from teamtape.core.structured import Form, Mismatch
 from teamtape.core.transcript import ENGINE
 from teamtape.protocols.interface import Abort, Ask, Finish, Refuse, Roster, View, is_work, verdict_on
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.codec import encode_specs
-from teamtape.schema.events import Decided, Ended, Finishing, Plan, RunStatus
+from teamtape.schema.events import Decided, Ended, Finishing, Plan
 from teamtape.schema.steps import SELF, SUPERVISOR, Step, StopReason, Verdict
 
 Next = Decided | Finishing | Ended
@@ -30,11 +30,6 @@ class Rules:
 
 class BadMove(Exception):
     pass
-
-
-def unfinished(reason: StopReason, error: str, holder: str | None = None, fatal: bool = False) -> Ended:
-    status = {"error": RunStatus.error, "cancelled": RunStatus.cancelled}.get(reason, RunStatus.stopped)
-    return Ended(status=status, stop_reason=reason, error=error, holder=holder, fatal=fatal)
 
 
 def advance(run: RunState, rules: Rules, question: Json) -> Next:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from teamtape.schema import events as ev
 from teamtape.schema.chat import Image, Message, ToolSpec
 from teamtape.schema.events import Event
-from teamtape.schema.limits import Caps
-from teamtape.schema.mail import Denial
+from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.steps import SELF, StopReason
 
 BATCH = "batch"

@@ -1,7 +1,10 @@
 """Where a run can be forked, and the fork that an order asks for."""
 
 from teamtape.core import transcript
+from teamtape.core.fold import begin
 from teamtape.core.library import Library
+from teamtape.core.metrics import metrics_of
+from teamtape.core.report import member_outputs
 from teamtape.core.reuse import corrected
 from teamtape.core.state import RunState
 from teamtape.core.structured import Mismatch
@@ -9,6 +12,7 @@ from teamtape.schema.errors import RunNotContinuableError
 from teamtape.schema.events import Cut, Fork, RunStatus
 from teamtape.schema.names import nearest
 from teamtape.schema.orders import Branch
+from teamtape.schema.outputs import Checkpoint
 from teamtape.schema.steps import SUPERVISOR
 
 
@@ -109,3 +113,27 @@ def _shortened(source: RunState, fork: Fork) -> Fork:
     if earlier and earlier.mode == fork.mode == "regenerate":
         return fork.model_copy(update={"source": source.run_id, "base": earlier.base, "position": earlier.position})
     return fork
+
+
+def checkpoints_of(library: Library) -> list[Checkpoint]:
+    source = library.top
+    said = transcript.messages(source)
+    found: list[Checkpoint] = []
+    for index, cut in cuts(source).items():
+        fork = Fork(mode="regenerate", base=source.run_id, position=library.position(source.run_id), cut=cut)
+        kept = begin("", source.started.model_copy(update={"fork": fork}), 0, source)
+        members = member_outputs(library, kept, None)
+        names = [call.call.name for step in kept.steps for call in step.calls if call.ended]
+        names += [output.name for output in members.values()]
+        last = said[index - 1]
+        if not found:
+            label = "after the question"
+        elif last.role == "tool":
+            new = names[len(found[-1].reuses) :] if found else names
+            label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
+        else:
+            label = "after the answer" if last.role == "assistant" else "after the instruction"
+        found.append(
+            Checkpoint(message_index=index, label=label, reuses=names, reused=metrics_of(library, kept).reused)
+        )
+    return found

@@ -25,7 +25,7 @@ def request_for(
     form: Form | None = None,
 ) -> ModelRequest:
     messages = [
-        *([Message.of("system", run.definition.system)] if run.definition.system else []),
+        *([transcript.system_message(run.definition.system)] if run.definition.system else []),
         *(message for turn in earlier for message in turn),
         transcript.question(run),
         *(entry.message for entry in transcript.entries(run, step)),

@@ -3,8 +3,7 @@
 import json
 
 from teamtape.core import transcript
-from teamtape.core.checkpoint import cuts
-from teamtape.core.fold import begin
+from teamtape.core.budget import BATCH
 from teamtape.core.ids import parent_id
 from teamtape.core.library import Library
 from teamtape.core.metrics import metrics_of
@@ -12,8 +11,8 @@ from teamtape.core.state import RunState
 from teamtape.core.tree import children, family, held_calls
 from teamtape.protocols.interface import is_work, verdict_on
 from teamtape.schema.base import Json
-from teamtape.schema.events import Ended, Fork, RunStatus
-from teamtape.schema.outputs import Checkpoint, Requirement, RunOutput, TeamRunOutput, ToolExecution
+from teamtape.schema.events import Ended, RunStatus
+from teamtape.schema.outputs import Requirement, RunOutput, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SUPERVISOR, Step, Verdict
 
 _LEFT_BEHIND = Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
@@ -27,7 +26,7 @@ def output_of(library: Library, run: RunState | None = None) -> RunOutput:
 
 def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunOutput:
     ended = _end_of(run, parent_ended)
-    members = _member_outputs(library, run, ended)
+    members = member_outputs(library, run, ended)
     steps, turn, fork = run.public_steps(), run.started.turn, run.fork
     status = ended.status if ended else RunStatus.running
     answered = status is RunStatus.completed
@@ -52,6 +51,7 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
         "partial": None if answered else _partial(run, steps, members),
         "error": ended.error if ended else None,
         "fatal": ended.fatal if ended else False,
+        "batch_budget_spent": ended is not None and ended.holder == BATCH,
         "messages": transcript.messages(run),
         "steps": _with_stops(run, steps),
         "rounds": run.round,
@@ -88,7 +88,7 @@ def _end_of(run: RunState, parent: Ended | None) -> Ended | None:
     return parent
 
 
-def _member_outputs(library: Library, run: RunState, ended: Ended | None) -> dict[int, RunOutput]:
+def member_outputs(library: Library, run: RunState, ended: Ended | None) -> dict[int, RunOutput]:
     outputs = {}
     for step, child in children(library, run):
         failure = step.result.error if step.result else None
@@ -207,27 +207,3 @@ def _earlier_calls(library: Library, tool: str) -> list[ToolExecution]:
         if execution.tool_name == tool and execution.attempts
     }
     return list(found.values())
-
-
-def checkpoints_of(library: Library) -> list[Checkpoint]:
-    source = library.top
-    said = transcript.messages(source)
-    found: list[Checkpoint] = []
-    for index, cut in cuts(source).items():
-        fork = Fork(mode="regenerate", base=source.run_id, position=library.position(source.run_id), cut=cut)
-        kept = begin("", source.started.model_copy(update={"fork": fork}), 0, source)
-        members = _member_outputs(library, kept, None)
-        names = [call.call.name for step in kept.steps for call in step.calls if call.ended]
-        names += [output.name for output in members.values()]
-        last = said[index - 1]
-        if index == min(cuts(source)):
-            label = "after the question"
-        elif last.role == "tool":
-            new = names[len(found[-1].reuses) :] if found else names
-            label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
-        else:
-            label = "after the answer" if last.role == "assistant" else "after the instruction"
-        found.append(
-            Checkpoint(message_index=index, label=label, reuses=names, reused=metrics_of(library, kept).reused)
-        )
-    return found

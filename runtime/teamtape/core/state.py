@@ -27,7 +27,9 @@ from teamtape.schema.events import (
     ToolEnded,
     ToolHeld,
 )
-from teamtape.schema.steps import SELF, Step, Verdict
+from teamtape.schema.steps import SELF, Step, StopReason, Verdict
+
+_read_arguments = json.JSONDecoder(parse_constant=str).decode
 
 
 class Origin(NamedTuple):
@@ -78,7 +80,7 @@ class CallState:
     def arguments(self) -> dict[str, Json] | None:
         """None if the model did not write a JSON object."""
         try:
-            value = json.loads(self.call.arguments or "{}", parse_constant=str)
+            value = _read_arguments(self.call.arguments or "{}")
         except (ValueError, RecursionError):
             return None
         return value if isinstance(value, dict) and not too_deep(value) else None
@@ -272,3 +274,8 @@ def combined(deltas: list[Delta]) -> Delta:
 
 def applied(state: Mapping[str, Json], delta: Delta) -> dict[str, Json]:
     return {key: value for key, value in state.items() if key not in delta.drop} | delta.put
+
+
+def unfinished(reason: StopReason, error: str, holder: str | None = None, fatal: bool = False) -> Ended:
+    status = {"error": RunStatus.error, "cancelled": RunStatus.cancelled}.get(reason, RunStatus.stopped)
+    return Ended(status=status, stop_reason=reason, error=error, holder=holder, fatal=fatal)

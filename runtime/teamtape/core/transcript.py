@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,12 +27,17 @@ def question(run: RunState) -> Message:
     return Message(role="user", parts=(Text(text=as_text(run.input)), *run.started.images))
 
 
+@lru_cache(maxsize=256)
+def system_message(text: str) -> Message:
+    return Message.of("system", text)
+
+
 def preamble(run: RunState) -> list[Message]:
     """The messages up to and including the turn's question."""
     if run.definition.outline.kind == "function":
         return [question(run)]
     earlier = [message for turn in run.prelude for message in turn]
-    return [Message.of("system", run.definition.system), *earlier, question(run)]
+    return [system_message(run.definition.system), *earlier, question(run)]
 
 
 def entries(run: RunState, speaker: StepState | None = None) -> list[Entry]:

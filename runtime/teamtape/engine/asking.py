@@ -2,10 +2,9 @@
 
 import itertools
 
-from teamtape.core.advance import unfinished
 from teamtape.core.briefing import brief_for
 from teamtape.core.reuse import counterpart
-from teamtape.core.state import StepState
+from teamtape.core.state import StepState, unfinished
 from teamtape.engine.blueprint import Parcel
 from teamtape.engine.dispatch import Lethal, pick
 from teamtape.engine.run import PAUSED, Run

@@ -12,9 +12,10 @@ from teamtape.engine.platform import Platform
 from teamtape.models.base import Model
 from teamtape.protocols.interface import Roster
 from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import Window
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.schema.limits import Limits
-from teamtape.schema.mail import Seat, Window, Work
+from teamtape.schema.mail import Seat, Work
 from teamtape.tools import Tool
 
 Hook = Callable[..., Any]

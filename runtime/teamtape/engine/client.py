@@ -16,7 +16,8 @@ from teamtape.models.base import Model
 from teamtape.schema.base import digest
 from teamtape.schema.codec import Bundle
 from teamtape.schema.errors import OverloadedError, TeamtapeError
-from teamtape.schema.mail import Cancel, Close, Done, Drive, KeeperRequest, Location, Scope, Seat, Stop
+from teamtape.schema.location import Location
+from teamtape.schema.mail import Cancel, Close, Done, Drive, KeeperRequest, Scope, Seat, Stop
 from teamtape.schema.orders import Order
 
 _STOP_SECONDS = 4

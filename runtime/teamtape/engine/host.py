@@ -21,6 +21,7 @@ from teamtape.schema.codec import Bundle
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import Ended, Resumed, RunStatus
 from teamtape.schema.live import RunStarted
+from teamtape.schema.location import Location
 from teamtape.schema.mail import Assign, Done, Drive, Opened, Outcome, Stalled
 from teamtape.schema.orders import GoOn
 
@@ -32,7 +33,7 @@ class Host:
         self._services.dispatcher.here = self._handle
         self._leases = Leases(self._services)
         self._commands: dict[str, asyncio.Task[Any]] = {}
-        self._members: dict[tuple[mail.Location, str], asyncio.Task[Any]] = {}
+        self._members: dict[tuple[Location, str], asyncio.Task[Any]] = {}
         self._writers = itertools.count()
 
     async def _handle(self, message: Record, note: OnNote) -> Record:

@@ -16,7 +16,8 @@ from teamtape.engine.post import OnNote, Post
 from teamtape.engine.stopwatch import Stopwatch
 from teamtape.schema.codec import Bundle, encode, json_list
 from teamtape.schema.events import Event, Started, ToolEnded
-from teamtape.schema.mail import Append, Appended, Denial, Heard, KeeperRequest, Scope
+from teamtape.schema.limits import Denial
+from teamtape.schema.mail import Append, Appended, Heard, KeeperRequest, Scope
 
 K = TypeVar("K", bound=KeeperRequest)
 

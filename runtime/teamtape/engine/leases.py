@@ -8,7 +8,8 @@ from typing import Any
 
 from teamtape.engine.run import Services
 from teamtape.schema.errors import TeamtapeError
-from teamtape.schema.mail import Location, Renew, Renewed, Scope
+from teamtape.schema.location import Location
+from teamtape.schema.mail import Renew, Renewed, Scope
 
 _BEAT_SECONDS = 0.4
 _MAX_MISSED_RELEASES = 20

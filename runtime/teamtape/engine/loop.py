@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
-from teamtape.core.advance import Rules, advance, unfinished
+from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import needs_grant
 from teamtape.core.reuse import recorded_result
-from teamtape.core.state import StepState
+from teamtape.core.state import StepState, unfinished
 from teamtape.engine import user_code
 from teamtape.engine.asking import ask_member
 from teamtape.engine.blueprint import model_label

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from teamtape.core.advance import unfinished
-from teamtape.core.state import RunState
+from teamtape.core.state import RunState, unfinished
 from teamtape.core.structured import Form
 from teamtape.engine.blueprint import Blueprint, Shelf
 from teamtape.engine.dispatch import Dispatcher
@@ -17,10 +16,10 @@ from teamtape.engine.post import OnNote, Post
 from teamtape.engine.stopwatch import Stopwatch
 from teamtape.models.base import Model
 from teamtape.schema.base import Json
-from teamtape.schema.chat import ToolSpec
+from teamtape.schema.chat import History, ToolSpec
 from teamtape.schema.errors import StopRun
 from teamtape.schema.events import Ended, RunStatus
-from teamtape.schema.mail import History, Scope, Seat
+from teamtape.schema.mail import Scope, Seat
 from teamtape.schema.steps import Brief
 from teamtape.tools import Resource, ResourcePool, RunContext
 

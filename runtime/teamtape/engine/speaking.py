@@ -1,8 +1,7 @@
 """A step of the run's own model: replies and tool calls, until it answers or makes a move."""
 
-from teamtape.core.advance import unfinished
 from teamtape.core.prompts import CALLED_IN_SUMMARY
-from teamtape.core.state import CallState, Exchange, StepState
+from teamtape.core.state import CallState, Exchange, StepState, unfinished
 from teamtape.core.structured import Form, Mismatch
 from teamtape.engine.attempts import obtain_reply
 from teamtape.engine.run import Run

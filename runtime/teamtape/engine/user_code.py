@@ -4,9 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from teamtape.core.advance import unfinished
 from teamtape.core.library import Library
 from teamtape.core.report import output_of
+from teamtape.core.state import unfinished
 from teamtape.core.structured import Mismatch
 from teamtape.engine.blueprint import Hook
 from teamtape.engine.draft import Draft

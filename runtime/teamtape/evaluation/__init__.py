@@ -1,7 +1,8 @@
 """Measuring a team on a data set: running its rows, scoring the answers, and comparing the scores."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
     from teamtape.evaluation.comparison import compare
@@ -11,14 +12,13 @@ if TYPE_CHECKING:
     from teamtape.evaluation.running import aevaluate, evaluate
     from teamtape.evaluation.scorers import contains, exact_match, number, regex
 
-# Names are imported on first use, so that reading an evaluation does not load the engine.
 _HOMES = {
-    "comparison": "compare",
-    "contest": "aevaluate_protocols evaluate_protocols",
-    "judging": "judge",
-    "results": "Evaluation load_evaluation",
-    "running": "aevaluate evaluate",
-    "scorers": "contains exact_match number regex",
+    ".comparison": "compare",
+    ".contest": "aevaluate_protocols evaluate_protocols",
+    ".judging": "judge",
+    ".results": "Evaluation load_evaluation",
+    ".running": "aevaluate evaluate",
+    ".scorers": "contains exact_match number regex",
 }
 
 __all__ = [
@@ -36,14 +36,4 @@ __all__ = [
     "regex",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-            return value
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

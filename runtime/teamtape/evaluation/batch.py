@@ -148,7 +148,7 @@ def _cause_of(run: RunOutput) -> str | None:
         return None
     if run.fatal:
         return FATAL
-    if run.status is RunStatus.stopped and f"the batch's {run.stop_reason}=" in (run.error or ""):
+    if run.batch_budget_spent:
         return BUDGET
     return PAUSED if run.is_paused else run.stop_reason or "error"
 

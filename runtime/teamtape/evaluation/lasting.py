@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from teamtape.testing.scripted_model import ScriptedModel
-from teamtape.tools.fingerprint import _contents, _is_own_class, _is_own_file, _Walk
+from teamtape.tools.fingerprint import Walk, cell_contents, is_own_class, is_own_file
 
 K = TypeVar("K")
 
@@ -42,13 +42,13 @@ class _Written:
             elif holder is not None and not path:
                 self.variables.add((id(holder), name))
             elif holder is not None:
-                value = holder.get(name) if isinstance(holder, dict) else _contents(holder)
+                value = holder.get(name) if isinstance(holder, dict) else cell_contents(holder)
                 while path and isinstance(value, types.ModuleType | type):
                     value = vars(value).get(path.pop(0))
                 self.objects.add(id(value))
 
 
-class _LastingWalk(_Walk):
+class _LastingWalk(Walk):
     def __init__(self, root: Any, written: _Written) -> None:
         super().__init__(root, identity=False)
         self._written = written
@@ -58,14 +58,14 @@ class _LastingWalk(_Walk):
             return self._each(type(value))
         if isinstance(value, ScriptedModel):
             return self._each(value.describe() | {"script": value.script})
-        attributes = getattr(value, "__dict__", {}) if _is_own_class(type(value)) else {}
+        attributes = getattr(value, "__dict__", {}) if is_own_class(type(value)) else {}
         if self._written.attributes.intersection(attributes):
             kept = {name: item for name, item in attributes.items() if name not in self._written.attributes}
             return self._each(type(value), kept)
         return super()._data(value)
 
     def _function(self, function: types.FunctionType) -> list[str]:
-        if not _is_own_file(function.__code__.co_filename):
+        if not is_own_file(function.__code__.co_filename):
             return super()._function(function)
         self._written.note(function)
         assigned, scope = self._written.variables, function.__globals__

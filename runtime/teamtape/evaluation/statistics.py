@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from teamtape.evaluation.distributions import coin_tails, t_critical, t_tails
+
 Scores = Iterable[tuple[Hashable, float]]
 """Pairs of an item's id and a score. An item's repeats share its id, in any order."""
 
@@ -73,8 +75,6 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
     The p-value is McNemar's exact one where every item's mean is 0 or 1, and otherwise the paired t-test's. The
     interval is Student's, which is too narrow when only a handful of items differ: trust the p-value there.
     """
-    from scipy import special  # Only comparing needs it, and it is slow to import.
-
     before, after = _item_means(first), _item_means(second)
     pairs = [(before[item], after[item]) for item in before if item in after]
     if not pairs:
@@ -88,13 +88,13 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
 
     method: Method = "exact McNemar" if is_binary else "paired t" if varies else "sign"
     if method == "paired t":
-        p_value = 2 * float(special.stdtr(change.items - 1, -abs(change.mean) / change.stderr))
+        p_value = t_tails(change.mean / change.stderr, change.items - 1)
     else:
-        p_value = min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5)))
+        p_value = coin_tails(wins, losses)
     if is_binary and not varies:
         low, high = _interval_if_all_alike(change)
     else:
-        margin = float(special.stdtrit(change.items - 1, 1 - _ALPHA / 2)) * change.stderr
+        margin = t_critical(_ALPHA, change.items - 1) * change.stderr
         low, high = change.mean - margin, change.mean + margin
     unpaired = len(before) + len(after) - 2 * len(pairs)
     return Difference(change.mean, change.stderr, low, high, p_value, method, wins, losses, len(pairs), unpaired)

@@ -20,7 +20,7 @@ def arguments_text(arguments: Json) -> str:
 def sendable_arguments(arguments: str) -> str:
     """A JSON object in place of anything else: servers refuse a whole transcript over one broken call."""
     try:
-        if isinstance(json.loads(arguments, parse_constant=_refuse_constant), dict):
+        if isinstance(_read_strictly(arguments), dict):
             return arguments
     except (ValueError, RecursionError):
         pass
@@ -29,6 +29,9 @@ def sendable_arguments(arguments: str) -> str:
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
+
+
+_read_strictly = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
 def with_unique_ids(calls: Sequence[ToolCall], transcript: Sequence[Message]) -> tuple[ToolCall, ...]:
@@ -67,7 +70,7 @@ def without_repeated_ids(transcript: Sequence[Message]) -> Sequence[Message]:
 def _fresh_ids(transcript: Sequence[Message], taken: set[str]) -> Iterator[str]:
     # Derived from the request, so that the same request gives the same ids in every process.
     stem = digest([message.content for message in transcript])[:8]
-    return (name for number in count(1) if (name := f"call_{stem}_{number}") not in taken)
+    yield from (name for number in count(1) if (name := f"call_{stem}_{number}") not in taken)
 
 
 def sendable_name(name: str) -> str:

@@ -14,7 +14,7 @@ from teamtape.models.event_stream import EventStream
 from teamtape.models.faults import Complaint
 from teamtape.models.replies import SHAPE_ERRORS, CutShort, ReplyReader, TooLarge, Unreadable
 from teamtape.models.route import Route, tls_context
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, json_bytes, read_json
 from teamtape.schema.chat import ModelReply
 from teamtape.schema.sizes import MAX_REPLY_CHARS
 
@@ -32,7 +32,7 @@ async def exchange(route: Route, body: dict[str, Json], reader: ReplyReader) -> 
     # Leaving this block early, as on cancellation, closes the connection and so stops the server's work.
     async with session.post(
         route.url,
-        data=aiohttp.BytesPayload(json.dumps(body, separators=(",", ":")).encode(), content_type="application/json"),
+        data=aiohttp.BytesPayload(json_bytes(body), content_type="application/json"),
         headers=route.headers,
         proxy=route.proxy,
         ssl=tls_context(route.authority) if route.authority or route.url.startswith("https:") else True,
@@ -127,9 +127,9 @@ def _read_events(events: list[bytes], reader: ReplyReader) -> None:
 
 
 def _parse(data: bytes, read: Callable[[Json], None]) -> None:
-    text = data.decode("utf-8-sig", "replace")
+    text = data.decode(errors="replace").removeprefix("\ufeff")
     try:
-        read(json.loads(text))
+        read(read_json(text))
     except SHAPE_ERRORS as error:
         if isinstance(error, json.JSONDecodeError) and text.lstrip()[:1] in ("", "{"):
             raise CutShort from None

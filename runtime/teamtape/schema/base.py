@@ -5,11 +5,14 @@ import json
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json, to_json
 
 from teamtape.schema.sizes import MAX_DEPTH
 
 # Any value that JSON can hold. pydantic's JsonValue would check it again at every hop.
 Json = Any
+
+_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 class Record(BaseModel):
@@ -46,6 +49,22 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def read_json(text: str) -> Json:
+    """As `json.loads`, which is several times slower, and is left what is broken, very deep or has lone surrogates."""
+    try:
+        return from_json(text)
+    except (TypeError, ValueError):
+        return json.loads(text)
+
+
+def json_bytes(value: Json) -> bytes:
+    """Compact UTF-8, by the fast encoder where that can."""
+    try:
+        return to_json(value)
+    except ValueError:
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
 def digest(*values: Json) -> str:
     """A short name for JSON values that is the same in every process and release."""
-    return hashlib.blake2b(json.dumps(values, sort_keys=True).encode(), digest_size=10).hexdigest()
+    return hashlib.blake2b(_canonical(values).encode(), digest_size=10).hexdigest()

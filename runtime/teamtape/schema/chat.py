@@ -79,3 +79,13 @@ class ModelReply(Record):
     """`stop` is a whole reply, with or without tool calls."""
     usage: Usage | None = None
     """None if the server reported none."""
+
+
+History = tuple[tuple[Message, ...], ...]
+
+
+class Window(Record):
+    """How much history a run is shown."""
+
+    runs: int | None = None
+    tokens: int | None = None

@@ -45,7 +45,7 @@ def encode(record: R, secrets: Sequence[str] = ()) -> tuple[R, str]:
     """The record as it will be read back, and its JSON text. It must have a tag named `t`."""
     try:
         text = _dump(record)
-        clean = "\\u0000" not in text and not any(secret in text for secret in secrets)
+        clean = "\\u0000" not in text and not (secrets and any(secret in text for secret in secrets))
     except PydanticSerializationError:
         clean = False
     if clean:
@@ -55,7 +55,7 @@ def encode(record: R, secrets: Sequence[str] = ()) -> tuple[R, str]:
 
 
 def _dump(record: Record) -> str:
-    fields = record.model_dump_json(exclude_defaults=True)[1:]
+    fields = record.__pydantic_serializer__.to_json(record, exclude_defaults=True).decode()[1:]
     return f'{{"t":"{record.t}"{"" if fields == "}" else ","}{fields}'  # type: ignore[attr-defined]
 
 

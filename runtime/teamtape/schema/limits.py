@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError
 from teamtape.schema.base import Record
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import refuse_unknown
+from teamtape.schema.steps import StopReason
 
 # Limits as they are stored and mailed. A missing name means no limit.
 Caps = dict[str, float]
@@ -49,3 +50,10 @@ def tightened(caps: Caps, wanted: dict[str, float | None]) -> Caps:
 def extended(caps: Caps, wanted: dict[str, float | None]) -> Caps:
     raised = {name: wanted.get(name, cap) for name, cap in caps.items()}
     return {name: max(cap, caps[name]) for name, cap in raised.items() if cap is not None}
+
+
+class Denial(Record):
+    reason: StopReason
+    holder: str
+    """The path of the run whose limit this is."""
+    message: str

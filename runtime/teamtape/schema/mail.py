@@ -7,32 +7,14 @@ from pydantic import Field, TypeAdapter, field_serializer
 
 from teamtape.schema import errors
 from teamtape.schema.base import Json, Record
-from teamtape.schema.chat import Message
+from teamtape.schema.chat import History, Window
 from teamtape.schema.codec import Bundle
 from teamtape.schema.events import Ended
-from teamtape.schema.limits import Caps
+from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.live import LiveEvent
+from teamtape.schema.location import Location
 from teamtape.schema.orders import Order
-from teamtape.schema.steps import Brief, StopReason
-
-History = tuple[tuple[Message, ...], ...]
-
-
-class Location(Record):
-    """Where a tape is kept."""
-
-    kind: str
-    target: str = Field(repr=False)
-    """A path, or an address that may hold a password."""
-    table: str = "teamtape"
-    retry_seconds: float = 30
-
-
-class Window(Record):
-    """How much history a run is shown."""
-
-    runs: int | None = None
-    tokens: int | None = None
+from teamtape.schema.steps import Brief
 
 
 class Seat(Record):
@@ -250,13 +232,6 @@ class Accepted(Record):
 
 
 # Replies.
-
-
-class Denial(Record):
-    reason: StopReason
-    holder: str
-    """The path of the run whose limit this is."""
-    message: str
 
 
 class Appended(Record):

@@ -106,6 +106,8 @@ class RunOutput(Output):
     error: str | None = None
     fatal: bool = False
     """In an evaluation: a model failed in a way that needs a person, such as a bad key or a spent quota."""
+    batch_budget_spent: bool = False
+    """In an evaluation: the limit that stopped it is the whole evaluation's `budget`, and not its own."""
     messages: list[Message] = Field(default_factory=list)
     steps: list[Step] = Field(default_factory=list)
     rounds: int = 1

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TypeVar
 
 from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.mail import Location
+from teamtape.schema.location import Location
 from teamtape.stores.sql import Connection, Unavailable
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from teamtape.blocking import at_home, blocking
 from teamtape.core.report import output_of
 from teamtape.schema.errors import ConfigurationError, StorageError
 from teamtape.schema.events import RunStatus
-from teamtape.schema.mail import Location
+from teamtape.schema.location import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer

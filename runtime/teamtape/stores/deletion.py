@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 
-from teamtape.core.advance import unfinished
+from teamtape.core.state import unfinished
 from teamtape.stores import texts
 from teamtape.stores.lookup import UNDER_WAY
 from teamtape.stores.references import References, extents, forks_elsewhere

@@ -8,10 +8,9 @@ from teamtape.core.ids import split_id
 from teamtape.core.library import Library
 from teamtape.core.state import RunState
 from teamtape.core.tree import family
-from teamtape.schema.chat import Message
+from teamtape.schema.chat import History, Message, Window
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
 from teamtape.schema.events import RunStatus
-from teamtape.schema.mail import History, Window
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from teamtape.schema.mail import Location
+from teamtape.schema.location import Location
 from teamtape.stores.connect import connect
 from teamtape.stores.sql import Connection
 

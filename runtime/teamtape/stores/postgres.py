@@ -12,7 +12,7 @@ import asyncpg
 
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION
-from teamtape.schema.mail import Location
+from teamtape.schema.location import Location
 from teamtape.stores import postgres_url
 from teamtape.stores.sql import EVERYTHING, TABLES, Unavailable, Values
 

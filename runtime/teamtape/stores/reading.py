@@ -18,7 +18,7 @@ from teamtape.stores.tapes import Tapes
 _BUNDLES_AT_ONCE = 200
 
 
-def _info(session: SessionRow) -> SessionInfo:
+def session_info(session: SessionRow) -> SessionInfo:
     return SessionInfo(
         session_id=session.session_id or "",
         user_id=session.user_id,
@@ -52,7 +52,7 @@ async def read_evaluated_run(tapes: Tapes, run_id: str) -> RunOutput | None:
     return None
 
 
-async def _outputs(tapes: Tapes, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[RunOutput]:
+async def read_outputs(tapes: Tapes, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[RunOutput]:
     outputs = []
     for start in range(0, len(wanted), _BUNDLES_AT_ONCE):
         some = wanted[start : start + _BUNDLES_AT_ONCE]
@@ -70,7 +70,7 @@ async def _runs_of_turns(tapes: Tapes, session: SessionRow, first: int, last: in
         for part in session.reach()
         for values in await tapes.connection.fetch(statement, [part.key, first, min(last, part.turn), part.position])
     ]
-    return await _outputs(tapes, [(session, row) for row in sorted(rows, key=lambda row: row.top)])
+    return await read_outputs(tapes, [(session, row) for row in sorted(rows, key=lambda row: row.top)])
 
 
 def _with_members(run: RunOutput) -> list[RunOutput]:
@@ -84,7 +84,7 @@ async def read_session(tapes: Tapes, session_id: str, user_id: str | None) -> Se
     if (session := await tapes.session(session_id, user_id)) is None:
         return None
     runs = [each for run in await _runs_of_turns(tapes, session, 1, session.turns) for each in _with_members(run)]
-    return Session(**dict(_info(session)), session_state=session.current_state(), runs=runs)
+    return Session(**dict(session_info(session)), session_state=session.current_state(), runs=runs)
 
 
 async def read_turns(
@@ -109,7 +109,7 @@ async def read_sessions(tapes: Tapes, user_id: str | None, offset: int, limit: i
     mine, values = ("AND user_id = ?", [user_id]) if user_id is not None else ("", [])
     statement = f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE session_id IS NOT NULL {mine}"
     rows = await tapes.connection.fetch(f"{statement} ORDER BY key DESC LIMIT ? OFFSET ?", [*values, limit, offset])
-    return [_info(SessionRow(*row)) for row in rows]
+    return [session_info(SessionRow(*row)) for row in rows]
 
 
 async def find_runs(
@@ -134,4 +134,4 @@ async def find_runs(
 async def read_runs(
     tapes: Tapes, status: RunStatus | None, user_id: str | None, name: str | None, offset: int, limit: int
 ) -> list[RunOutput]:
-    return await _outputs(tapes, await find_runs(tapes, status, user_id, name, offset, limit))
+    return await read_outputs(tapes, await find_runs(tapes, status, user_id, name, offset, limit))

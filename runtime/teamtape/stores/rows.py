@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from teamtape.core.budget import Account
 from teamtape.schema import events as ev
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, json_bytes, read_json
 from teamtape.schema.codec import json_text
 from teamtape.schema.events import Ancestor, Delta, RunStatus, read_definition
 from teamtape.schema.limits import Caps
@@ -27,7 +27,7 @@ _LONG = {short: name for name, short in _SHORT.items()}
 
 
 def _renamed(amounts: Caps, names: dict[str, str]) -> Caps:
-    return {names.get(name, name): amount for name, amount in amounts.items()}
+    return {names.get(name, name): amount for name, amount in amounts.items()} if amounts else {}
 
 
 @dataclass(slots=True, eq=False)
@@ -154,7 +154,7 @@ class RunRow:
     @classmethod
     def read(cls, values: tuple[Any, ...]) -> Self:
         row = cls(*values[:-1])
-        row.command, row.batch_limits, books = json.loads(values[-1])
+        row.command, row.batch_limits, books = read_json(values[-1])
         for path, (writer, rank, appends, denials, limits, spent, reserved) in books.items():
             account = Account(_renamed(limits, _LONG), _renamed(spent, _LONG), reserved)
             row.books[path] = Book(account, writer, tuple(rank), appends, denials)
@@ -162,7 +162,7 @@ class RunRow:
 
     def values(self) -> tuple[Any, ...]:
         books = {path: book.values() for path, book in self.books.items()}
-        control = json.dumps((self.command, self.batch_limits, books), separators=(",", ":"))
+        control = json_bytes((self.command, self.batch_limits, books)).decode()
         return (
             *(self.run_id, self.session, self.top, self.name, self.user_id, self.turn, self.slot, self.needs),
             *(self.batch, self.created_at, self.status, self.epoch, self.owner, control),

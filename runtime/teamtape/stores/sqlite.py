@@ -12,7 +12,7 @@ import aiosqlite
 
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION
-from teamtape.schema.mail import Location
+from teamtape.schema.location import Location
 from teamtape.stores.sql import TABLES, Unavailable, Values
 
 _APPLICATION_ID = int.from_bytes(b"Tape")

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 _LONG = 200
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_STRING = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+")')
 _REFERENCE = re.compile(rb'"\\u0000([0-9a-f]{24})"')
 _CACHED_BYTES = 16_000
 _CACHED_TEXTS = 1024
@@ -18,17 +18,15 @@ _CACHED_TEXTS = 1024
 def split(data: bytes) -> tuple[bytes, list[tuple[str, bytes]]]:
     """The JSON with its long strings replaced by references, and those strings."""
     texts: list[tuple[str, bytes]] = []
-    if len(data) < _LONG or max(map(len, _STRING.findall(data))) < _LONG:
+    if len(data) < _LONG:
         return data, texts
-
-    def refer(match: re.Match[bytes]) -> bytes:
-        if len(body := match[0]) < _LONG:
-            return body
-        name = hashlib.blake2b(body, digest_size=12).hexdigest()
-        texts.append((name, body))
-        return b'"\\u0000%s"' % name.encode()
-
-    return _STRING.sub(refer, data), texts
+    pieces = _STRING.split(data)  # The strings are at the odd places.
+    for place in range(1, len(pieces), 2):
+        if len(body := pieces[place]) >= _LONG:
+            name = hashlib.blake2b(body, digest_size=12).hexdigest()
+            texts.append((name, body))
+            pieces[place] = b'"\\u0000%s"' % name.encode()
+    return b"".join(pieces) if texts else data, texts
 
 
 def references(data: bytes) -> list[str]:

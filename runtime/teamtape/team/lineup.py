@@ -16,9 +16,9 @@ from teamtape.protocols.delegation import DELEGATE
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.schema.base import digest, valid_text
+from teamtape.schema.chat import Window
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
-from teamtape.schema.mail import Window
 from teamtape.schema.sizes import MAX_NESTING
 from teamtape.schema.steps import SUPERVISOR
 from teamtape.team.options import Configured, Function, as_limits

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mappin
 from typing import Any, Generic, Literal, TypeVar, Unpack, overload
 
 from teamtape.blocking import at_home, blocking, each, wait
+from teamtape.core.checkpoint import checkpoints_of
 from teamtape.core.library import Library
-from teamtape.core.report import checkpoints_of, output_of
+from teamtape.core.report import output_of
 from teamtape.engine.client import Call
 from teamtape.engine.post import OnNote
 from teamtape.schema import mail

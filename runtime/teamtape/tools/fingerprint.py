@@ -51,7 +51,7 @@ def fingerprint(value: Any, *, identity: bool = False) -> str:
 
     With `identity`, each object that it cannot look into is unlike any other, within this process.
     """
-    return _Walk(value, identity).digest(value)
+    return Walk(value, identity).digest(value)
 
 
 def sharing_key(factory: Any) -> str:
@@ -63,7 +63,7 @@ def sharing_key(factory: Any) -> str:
     return _SharingWalk(factory, identity=True).digest(factory)
 
 
-class _Walk:
+class Walk:
     def __init__(self, root: Any, identity: bool) -> None:
         self._root = root
         self._identity = identity
@@ -128,7 +128,7 @@ class _Walk:
     def _object(self, value: Any) -> list[str]:
         kind = type(value)
         # A library's `describe` may be anything: pandas computes statistics.
-        if _is_own_class(kind) or kind.__module__.startswith("teamtape."):
+        if is_own_class(kind) or kind.__module__.startswith("teamtape."):
             return self._described(value) or self._each(kind, _attributes(value))
         if isinstance(value, BaseModel | types.SimpleNamespace) or dataclasses.is_dataclass(value):
             return self._each(kind, _attributes(value))
@@ -148,22 +148,22 @@ class _Walk:
 
     def _function(self, function: types.FunctionType) -> list[str]:
         code = function.__code__
-        closure = self._each(*map(_contents, function.__closure__ or ()))
-        if not _is_own_file(code.co_filename):
+        closure = self._each(*map(cell_contents, function.__closure__ or ()))
+        if not is_own_file(code.co_filename):
             # Its closure holds what a library's decorator or factory was given.
             name = f"{function.__module__}.{code.co_qualname}"
             return [name, *closure, *self._each(code if function is self._root else None)]
         parts = [*self._each(code, function.__defaults__, function.__kwdefaults__), *closure]
         global_names, all_names = _names_in(code)
         used = [function.__globals__[name] for name in global_names if name in function.__globals__]
-        reachable = [*used, *map(_contents, function.__closure__ or ())]
+        reachable = [*used, *map(cell_contents, function.__closure__ or ())]
         return [*parts, *map(self._global, [*used, *_module_members(reachable, all_names)])]
 
     def _global(self, value: Any) -> str:
         return self.digest(value)
 
     def _class(self, kind: type) -> list[str]:
-        if not _is_own_class(kind):
+        if not is_own_class(kind):
             return [_full_name(kind)]
         members = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
         parts = self._each(kind.__name__, kind.__doc__, kind.__bases__, members)
@@ -177,12 +177,12 @@ class _Walk:
         return [*parts, *self._each(getattr(kind, "__annotations__", None))]
 
 
-class _SharingWalk(_Walk):
+class _SharingWalk(Walk):
     def _described(self, value: Any) -> list[str]:
         return []
 
     def _global(self, value: Any) -> str:
-        has_state = isinstance(value, _MUTABLE) or (_is_own_class(type(value)) and not isinstance(value, type))
+        has_state = isinstance(value, _MUTABLE) or (is_own_class(type(value)) and not isinstance(value, type))
         return _serial_number(value) if has_state else self.digest(value)
 
 
@@ -199,7 +199,7 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _contents(cell: types.CellType) -> Any:
+def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # The variable is not assigned yet.
@@ -268,16 +268,16 @@ def _module_members(values: list[Any], names: tuple[str, ...]) -> list[Any]:
     return found
 
 
-def _is_own_file(path: str) -> bool:
+def is_own_file(path: str) -> bool:
     return not (path.startswith((_STANDARD_LIBRARY, _TEAMTAPE)) or _INSTALLED.search(path))
 
 
 def _is_own_module(module: types.ModuleType) -> bool:
     path = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
-    return path is not None and _is_own_file(path)
+    return path is not None and is_own_file(path)
 
 
-def _is_own_class(kind: type) -> bool:
+def is_own_class(kind: type) -> bool:
     # In an actor, `__main__` is Ray's, and the module of a class that was pickled by value may be missing.
     module = sys.modules.get(kind.__module__)
     return kind.__module__ == "__main__" or module is None or _is_own_module(module)

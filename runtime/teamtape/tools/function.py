@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import difflib
 import functools
 import inspect
 import math
@@ -16,6 +15,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 from teamtape.schema.base import Json, digest, valid_text
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.names import nearest
 from teamtape.tools.arguments import parse_arguments
 from teamtape.tools.calling import UserFunction, Wrapper, call_by_name, call_user, is_async, name_of
 from teamtape.tools.context import RunContext
@@ -158,9 +158,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
     known = list(ToolOptions.__annotations__)
     for option, value in options.items():
         if option not in known:
-            nearest = difflib.get_close_matches(option, known, n=1)
-            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(known)}."
-            raise ConfigurationError(f"A tool has no option {option!r}. {advice}")
+            raise ConfigurationError(f"A tool has no option {option!r}. {nearest(option, known)}")
         if option == "timeout":
             wanted = "a positive number of seconds"
             fits = value is None or (type(value) in (int, float) and 0 < value < math.inf)

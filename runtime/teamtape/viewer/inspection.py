@@ -8,8 +8,7 @@ from teamtape.core.reuse import request_digest
 from teamtape.core.state import RunState
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json
-from teamtape.schema.chat import Image, Message
-from teamtape.schema.mail import History, Window
+from teamtape.schema.chat import History, Image, Message, Window
 from teamtape.stores.lookup import history
 from teamtape.stores.rows import SESSION_COLUMNS, SessionRow
 from teamtape.stores.tapes import Tapes

@@ -2,6 +2,7 @@
 
 import math
 
+from teamtape.evaluation.distributions import t_critical
 from teamtape.stores.evaluation_records import Score
 
 _Z = 1.959964
@@ -18,7 +19,5 @@ def interval(score: Score) -> tuple[float, float] | None:
         centre = (mean + _Z**2 / (2 * rows)) / shrink
         margin = _Z * math.sqrt(mean * (1 - mean) / rows + (_Z / (2 * rows)) ** 2) / shrink
         return max(0, centre - margin), min(1, centre + margin)
-    from scipy import special  # It is slow to import, and most scores are right or wrong.
-
-    margin = float(special.stdtrit(rows - 1, 0.975)) * score.stderr
+    margin = t_critical(0.05, rows - 1) * score.stderr
     return mean - margin, mean + margin

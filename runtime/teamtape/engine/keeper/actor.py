@@ -8,7 +8,8 @@ from teamtape.engine.keeper.keeper import Keeper
 from teamtape.engine.mailroom import Mailroom
 from teamtape.engine.post import OnNote
 from teamtape.schema.base import Record
-from teamtape.schema.mail import Acquire, Close, Done, KeeperRequest, Location, Report
+from teamtape.schema.location import Location
+from teamtape.schema.mail import Acquire, Close, Done, KeeperRequest, Report
 
 
 class SessionActor:

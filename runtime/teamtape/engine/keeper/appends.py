@@ -6,7 +6,8 @@ from teamtape.schema import events as ev
 from teamtape.schema.codec import decode_events, encode, json_list
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import Event, RunStatus
-from teamtape.schema.mail import Append, Appended, Claim, Denial, Opened
+from teamtape.schema.limits import Denial
+from teamtape.schema.mail import Append, Appended, Claim, Opened
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 

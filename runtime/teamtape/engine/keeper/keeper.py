@@ -11,7 +11,8 @@ from teamtape.engine.keeper.opening import Opening
 from teamtape.schema import mail
 from teamtape.schema.base import Record
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError, StorageError
-from teamtape.schema.mail import KeeperRequest, Location
+from teamtape.schema.location import Location
+from teamtape.schema.mail import KeeperRequest
 from teamtape.stores.connect import Connect, connect, patiently
 from teamtape.stores.sql import Connection, Unavailable
 from teamtape.stores.sqlite import SqliteConnection

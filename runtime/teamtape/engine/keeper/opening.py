@@ -3,12 +3,11 @@
 import random
 import time
 
-from teamtape.core.advance import unfinished
 from teamtape.core.changes import obstacles
 from teamtape.core.checkpoint import fork_for
 from teamtape.core.fold import begin
 from teamtape.core.library import Library
-from teamtape.core.state import RunState
+from teamtape.core.state import RunState, unfinished
 from teamtape.core.tree import family
 from teamtape.engine.keeper.appends import session_deleted
 from teamtape.schema import events as ev

@@ -2,8 +2,8 @@
 
 import json
 
-from teamtape.core.advance import unfinished
 from teamtape.core.library import Library
+from teamtape.core.state import unfinished
 from teamtape.engine.keeper.appends import owned_rows
 from teamtape.engine.keeper.opening import end_run, new_session_key
 from teamtape.schema import events as ev

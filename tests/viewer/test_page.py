@@ -101,6 +101,7 @@ def test_decisions_with_reasons_and_budgets_against_use(page, db):
     expect(decisions).to_contain_text([step.reason for step in run.steps])
     expect(decisions.filter(has_text="review by")).to_contain_text([re.compile("Cite the sources.*rejected")] * 2)
     expect(part(page, "Budgets").locator(".spent")).to_have_text("Rounds2 of 2")
+    expect(page.locator(".legend > span")).to_have_text(["function", "stopped"])
     decisions.get_by_role("link", name="writer").last.click()
     expect(details(page)).to_contain_text("Feedback to addressCite the sources.")
 
@@ -117,6 +118,7 @@ def test_a_run_under_way_updates_and_keeps_the_readers_place(page, db, ledger):
     paused = team.run(QUESTION)
     page.get_by_role("link", name=QUESTION).click()
     expect(page.locator(".exchange")).to_contain_text("confirmation weather-agent calls get_weather")
+    expect(page.locator(".exchange")).to_contain_text(f"teamtape approve {paused.run_id[:8]}")
     page.get_by_role("link", name="travel-team: model call").click()
     expect(details(page).get_by_role("heading", name="travel-team · model call")).to_be_visible()
     details(page).get_by_role("group").locator("summary").press("Enter")
@@ -130,6 +132,7 @@ def test_a_run_under_way_updates_and_keeps_the_readers_place(page, db, ledger):
         finally:
             ledger.open()
     expect(page.locator(".answer")).to_contain_text("Hail.")
+    expect(page.locator(".exchange")).not_to_contain_text("teamtape approve")
     expect(page.locator("details[open] > summary:focus")).to_have_text("delegate_task_to_member")
     page.get_by_role("link", name="wait for a person").click()
     expect(details(page)).to_contain_text("confirmed by ops")
@@ -141,7 +144,8 @@ def test_text_stays_text(page, site, db):
 
     agent = Agent(model=ScriptedModel([call("look_up", word=MARKUP), MARKUP]), tools=[look_up], db=db)
     picture = f"http://localhost:{site.address.port}/picture.png"
-    first = agent.run(MARKUP, session_id="<b>#&?%</b>", user_id="<b>u</b>", images=[Image(url=picture)])
+    question = f"{MARKUP}\x1b[0m \u202e001\n\tשלום"
+    first = agent.run(question, session_id="<b>#&?%</b>", user_id="<b>u</b>", images=[Image(url=picture)])
     fork = agent.continue_run(first, regenerate=True, additional_instructions=MARKUP)
     page.goto("")
     for link in ("<b>#&?%</b>", fork.run_id[:8], "Compare with source", fork.run_id[:8]):
@@ -149,6 +153,52 @@ def test_text_stays_text(page, site, db):
         expect(page.locator("main")).to_contain_text(MARKUP)
         assert page.locator("main img, main script, main b:text-is('bold')").count() == 0
     expect(details(page)).to_contain_text(f"Image: {picture}")
+    assert page.locator(".exchange .text").first.text_content() == f"{MARKUP}\\x1b[0m \\u202e001\n\tשלום"
+
+
+def test_a_decision_opens_its_failed_call_from_the_start_and_in_sight(page, db):
+    def lead(request):
+        if request.messages[-1].role == "tool":
+            raise ValueError("No reply.")
+        return call("delegate_task_to_member", member_id="writer", task="Go.")
+
+    members = [Agent(name="writer", model=ScriptedModel())]
+    run = Team(name="desk", members=members, model=ScriptedModel(lead), instructions="Line.\n" * 100, db=db).run("Hi")
+    page.set_viewport_size({"width": 700, "height": 500})
+    page.goto(f"#/run?id={run.run_id}")
+    asks = part(page, "Decisions").get_by_role("link", name="desk")
+    asks.first.click()
+    expect(details(page).locator(".answered")).to_be_visible()
+    details(page).evaluate("element => element.scrollTo(0, 500)")
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    asks.last.click()
+    expect(details(page).get_by_text("No reply.")).to_be_in_viewport()
+
+
+def test_forks_stay_readable_in_little_room(page, db):
+    team = travel_team(ScriptedModel(), db)
+    fork = team.continue_run(team.run(QUESTION, session_id="trip"), rerun="weather-agent")
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.goto("#/session?id=trip")
+    label, status = (page.locator(".attempt").last.locator(name).bounding_box() for name in (".tag", ".status"))
+    assert label["y"] + label["height"] <= status["y"]
+
+    page.goto(f"#/diff?id={fork.run_id}")
+    assert page.locator(".track").last.bounding_box()["width"] > 200
+    whole_or_hidden = """labels => labels.every(label => {
+        const [own, room] = [label, label.parentElement].map(each => each.getBoundingClientRect());
+        return own.right <= room.right + 1 || own.top >= room.bottom - 1;
+    })"""
+    assert page.locator(".tick span").evaluate_all(whole_or_hidden)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+    # A fork of one second, whose source took a minute.
+    bars = [
+        {"kind": "model", "start": 0, "end": 60, "reused": True},
+        {"kind": "run", "start": 100, "end": 101, "reused": False},
+        {"kind": "model", "start": 100, "end": 101, "reused": False},
+    ]
+    assert 0.7 < page.evaluate("async bars => (await import('./scale.js')).scaleOf(bars).place(100)", bars) < 0.85
 
 
 def test_light_and_dark(page, db):
@@ -190,6 +240,9 @@ def test_evaluations_down_to_the_runs_of_an_item(page, db):
     expect(page.locator(".estimate")).to_have_text(["0.750 0.301 to 0.954", "0.250 0.046 to 0.699"])
     cheap, dear = (page.locator(".point", has_text=name).locator("circle").bounding_box() for name in ("cheap", "dear"))
     assert dear["x"] > cheap["x"] and dear["y"] < cheap["y"]
+    page.set_viewport_size({"width": 400, "height": 900})
+    page.reload()
+    assert page.locator(".point text").first.bounding_box()["height"] > 10
 
     page.get_by_role("button", name="Compare").click()
     expect(page.locator(".verdict")).to_contain_text("The data cannot tell dear from cheap")

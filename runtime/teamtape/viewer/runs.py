@@ -45,13 +45,16 @@ def _requirement(requirement: Requirement) -> Json:
 
 
 def _bars_of_steps(placed: list[Placed]) -> dict[object, str]:
-    """The bar that stands for each member's run, by its id, and for each reply, by its identity."""
+    """The bar that stands for each member's run, by its id; for each reply, by its identity; and for a step's latest
+    attempt that gave no reply, by run and step."""
     bars: dict[object, str] = {}
     for _, activity, _ in placed:
         if activity.kind == "run":
             bars[activity.run_id] = activity.id
         elif activity.replied:
             bars[id(activity.replied)] = activity.id
+        elif activity.kind == "model":
+            bars[activity.run_id, activity.step] = activity.id
     return bars
 
 
@@ -61,7 +64,7 @@ def _decisions(library: Library, run: RunState, bars: dict[object, str], depth: 
     for step in output_of(library, run).steps:
         about = _decision(run, step) | {"depth": depth}
         if step.kind == "ask":
-            about |= _result(run.steps[step.id], members.get(step.id), bars)
+            about |= _result(run, run.steps[step.id], members.get(step.id), bars)
             about["reused"] = split_id(run.steps[step.id].origin.run_id)[0] != library.top.run_id
         yield about
         if (child := members.get(step.id)) and child.definition.outline.kind == "team":
@@ -82,8 +85,8 @@ def _decision(run: RunState, step: Step) -> dict[str, Json]:
     }
 
 
-def _result(step: StepState, child: RunState | None, bars: dict[object, str]) -> dict[str, Json]:
-    key = child.run_id if child else id(step.exchanges[-1].replied) if step.exchanges else None
+def _result(run: RunState, step: StepState, child: RunState | None, bars: dict[object, str]) -> dict[str, Json]:
+    key = child.run_id if child else id(step.exchanges[-1].replied) if step.exchanges else (run.run_id, step.id)
     return {"bar": bars.get(key), "corrected": bool(step.result and step.result.corrected)}
 
 

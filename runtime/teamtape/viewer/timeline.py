@@ -16,6 +16,8 @@ from teamtape.tracing.requests import model_of
 Lane = tuple[str, ...]
 """The names from the team down to a member."""
 
+_NOT_FAILURES = (RunStatus.paused, RunStatus.stopped, RunStatus.cancelled)
+
 
 class Placed(NamedTuple):
     lane: Lane
@@ -98,6 +100,6 @@ def _outcome(activity: Activity, status: str) -> str:
     if activity.closing is None:
         abandoned = status == "interrupted" and activity.kind != "wait"
         return "cut off" if activity.cut_off or abandoned else "under way"
-    if isinstance(activity.closing, Ended) and activity.closing.status is RunStatus.paused:
-        return "paused"
+    if isinstance(activity.closing, Ended) and activity.closing.status in _NOT_FAILURES:
+        return activity.closing.status.name
     return "done" if activity.error is None else "failed"

@@ -3,7 +3,7 @@
 import { h, svg } from "./dom.js";
 import { ticks } from "./format.js";
 
-const CHART = { width: 1000, height: 300, left: 52, right: 16, top: 14, bottom: 40 };
+const CHART = { widest: 1000, margins: 78, height: 300, left: 52, right: 16, top: 14, bottom: 40 };
 const LABEL = { height: 15, characterWidth: 7, longest: 28 };
 
 export const score = (value) => (value === null ? "–" : value.toFixed(3));
@@ -38,21 +38,30 @@ export function estimate({ mean, interval }) {
 
 /** `points` have a name, href, price, mean and interval. */
 export function scatter(points, { across, up, format }) {
-  const { width, height, left, right, top, bottom } = CHART;
+  const { widest, margins, height, left, right, top, bottom } = CHART;
+  // Drawn for the window, since scaling it down would shrink its text too.
+  const width = Math.min(widest, document.documentElement.clientWidth - margins);
   const dearest = 1.2 * Math.max(...points.map((point) => point.price)) || 1;
   const values = points.flatMap((point) => point.interval ?? [point.mean]);
   const margin = 0.08 * (Math.max(...values) - Math.min(...values)) || 0.1;
   const [low, high] = [Math.min(...values) - margin, Math.max(...values) + margin];
   const x = (price) => left + (price / dearest) * (width - left - right);
   const y = (value) => top + ((high - value) / (high - low)) * (height - top - bottom);
-  const placed = withLabels(points.map((point) => ({ ...point, x: x(point.price), y: y(point.mean) })));
+  const placed = withLabels(
+    points.map((point) => ({ ...point, x: x(point.price), y: y(point.mean) })),
+    width,
+  );
   const mark = (point) =>
     svg(
       "a.point",
       { href: point.href, "aria-label": `${point.name}: ${score(point.mean)} for ${format(point.price)}` },
       point.interval && svg("line", { x1: point.x, x2: point.x, y1: y(point.interval[0]), y2: y(point.interval[1]) }),
       svg("circle", { cx: point.x, cy: point.y, r: 4.5 }),
-      svg("text", { x: point.x + 9, y: point.labelY + 4 }, point.label),
+      svg(
+        "text",
+        { x: point.x + (point.before ? -9 : 9), y: point.labelY + 4, "text-anchor": point.before && "end" },
+        point.label,
+      ),
     );
   return svg(
     "svg.chart",
@@ -61,7 +70,7 @@ export function scatter(points, { across, up, format }) {
       svg("line.grid", { x1: left, x2: width - right, y1: y(value), y2: y(value) }),
       svg("text.scale", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, value),
     ]),
-    ticks(0, dearest, 7).map((price) =>
+    ticks(0, dearest, Math.min(7, width / 90)).map((price) =>
       svg("text.scale", { x: x(price), y: height - 22, "text-anchor": "middle" }, format(price)),
     ),
     svg("text.scale", { x: (left + width) / 2, y: height - 4, "text-anchor": "middle" }, across),
@@ -74,16 +83,20 @@ export function scatter(points, { across, up, format }) {
   );
 }
 
-/** From the top down, a label moves below any that it would cover. */
-function withLabels(points) {
+/** From the top down, a label moves below any that it would cover. One with no room after its point goes before. */
+function withLabels(points, width) {
   const placed = [];
   for (const point of points.toSorted((a, b) => a.y - b.y)) {
     const label = point.name.length > LABEL.longest ? `${point.name.slice(0, LABEL.longest)}…` : point.name;
-    const end = point.x + 12 + label.length * LABEL.characterWidth;
-    const beside = placed.filter((other) => other.x < end && point.x < other.end);
+    const room = 12 + label.length * LABEL.characterWidth;
+    const before = point.x + room > width && point.x > width / 2;
+    const [start, end] = before ? [point.x - room, point.x] : [point.x, point.x + room];
+    const beside = placed.filter((other) => other.start < end && start < other.end);
     placed.push({
       ...point,
       label,
+      before,
+      start,
       end,
       labelY: Math.max(point.y, ...beside.map((other) => other.labelY + LABEL.height)),
     });

@@ -1,6 +1,8 @@
 // Building and updating elements. Strings only ever become text nodes, so nothing on a tape can be markup.
 
 const SVG = "http://www.w3.org/2000/svg";
+// Controls that have no glyph, and marks that reorder text, with which an argument could pass for another.
+const UNSEEN = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
 /** An element from "tag.class.class", optional attributes, and children. Empty children are left out. */
 export function h(selector, ...rest) {
@@ -21,9 +23,17 @@ function filled(element, classes, rest) {
   }
   for (const [name, value] of Object.entries(style)) element.style.setProperty(name, value);
   for (const child of rest.flat(Infinity)) {
-    if (isPresent(child) && child !== "") element.append(child);
+    if (isPresent(child) && child !== "") element.append(typeof child === "string" ? spelt(child) : child);
   }
   return element;
+}
+
+/** As the command line spells them. */
+function spelt(text) {
+  return text.replace(UNSEEN, (mark) => {
+    const code = mark.charCodeAt(0).toString(16);
+    return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
+  });
 }
 
 function isPresent(value) {

@@ -120,8 +120,9 @@ function call({ name, arguments: given }) {
 function otherStep({ resolution, ...step }) {
   const isCall = step.kind === "tool" || step.kind === "wait";
   const decided = resolution && [resolution.decision, resolution.by && `by ${resolution.by}`].filter(Boolean).join(" ");
+  const awaited = step.waits_for && [step.waits_for.replace("_", " "), step.reason].filter(Boolean).join(". ");
   return [
-    part("Waits for", step.waits_for && `${step.waits_for.replace("_", " ")}. ${step.reason}`),
+    part("Waits for", awaited),
     part("Settled", decided && [decided, resolution.note].filter(Boolean).join(": ")),
     part(isCall ? "Result" : "Answered", step.output),
     step.moves?.length > 0 && h("div.part", h("h3", "Moves"), step.moves.map(call)),

@@ -61,12 +61,19 @@ function show(page, { name, parameters }) {
   }
   // These change a part of the page, so focus and scroll stay where they are.
   const address = href(name, { ...parameters, pick: null, scorer: null, price: null, which: null });
-  if (address === shown) return patchChildren(main, h("main", page.body));
+  if (address === shown) return update(page);
   shown = address;
   main.replaceChildren(...h("main", page.body).childNodes);
   main.focus({ preventScroll: true });
   main.querySelector(".bar[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
   scrollTo(0, history.state?.scrolled ?? 0);
+}
+
+function update(page) {
+  const step = main.querySelector(".inspector > div");
+  patchChildren(main, h("main", page.body));
+  // Another step is read from its start.
+  if (step && !step.isConnected) main.querySelector(".inspector")?.scrollTo(0, 0);
 }
 
 function submit(event) {
@@ -80,6 +87,9 @@ function pickInPlace(event) {
   // Looking at one step after another should not fill the history.
   event.preventDefault();
   location.replace(link.getAttribute("href"));
+  // In one column, the details are above the decisions, and would change out of sight.
+  const details = main.querySelector(".inspector");
+  if (!link.matches(".bar") && getComputedStyle(details).position === "static") details.scrollIntoView();
 }
 
 addEventListener("hashchange", refresh);

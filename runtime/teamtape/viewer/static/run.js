@@ -97,6 +97,7 @@ const verdictTag = (approved) => (approved ? tag("approved", "good") : tag("reje
 
 function exchange(run) {
   const entry = (label, value, tone) => typeof value === "string" && [h("dt", label), h("dd", text(value, tone))];
+  const command = (name) => h("code", `teamtape ${name} ${shortId(run.id)}`);
   const interrupted = "Its process stopped before it ended. teamtape resume goes on with it.";
   return h(
     "dl.card.exchange",
@@ -116,6 +117,7 @@ function exchange(run) {
         text(each.arguments, "code"),
       ),
     ]),
+    run.requirements.length > 0 && [h("dt", "Next"), h("dd", command("approve"), " or ", command("reject"))],
   );
 }
 
@@ -163,7 +165,7 @@ function decision(step, current, hasRounds) {
       step.kind === "refuse" && tag("refused", "bad"),
       step.corrected && tag("corrected", "warn"),
       step.reused && tag("reused"),
-      !step.done && tag("open", "warn"),
+      !step.done && tag("unfinished", "warn"),
     ),
   );
 }

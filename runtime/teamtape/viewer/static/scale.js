@@ -1,8 +1,9 @@
-// Where a moment lies along a timeline. Time runs evenly, with two exceptions: a long stretch in which nothing
-// worked is cut out, and the shortest steps are widened until they can be clicked.
+// Where a moment lies along a timeline. Time runs evenly, with three exceptions: a long stretch in which nothing
+// worked is cut out, the shortest steps are widened until they can be clicked, and so is a fork's own short part.
 
 const CUT_SHARE = 0.025;
 const LEAST_SHARE = 0.008;
+const LEAST_OWN_SHARE = 0.25;
 const LONG_IDLE_SECONDS = 2;
 
 /** `bars` have a start before their end. Places are fractions of the width. */
@@ -11,7 +12,9 @@ export function scaleOf(bars) {
   const gaps = gapsBetween(moments, bars);
   const kept = gaps.reduce((sum, gap) => sum + (gap.cut ? 0 : gap.seconds), 0);
   const least = Math.min(LEAST_SHARE, 1 / gaps.length);
-  const shares = gaps.map((gap) => (gap.cut ? CUT_SHARE : Math.max(gap.seconds / kept, least)));
+  const own = gaps.reduce((sum, gap) => sum + (gap.cut || gap.earlier ? 0 : gap.seconds), 0);
+  const whole = (gap) => (gap.earlier ? kept : Math.min(kept, own / LEAST_OWN_SHARE));
+  const shares = gaps.map((gap) => (gap.cut ? CUT_SHARE : Math.max(gap.seconds / whole(gap), least)));
   const total = shares.reduce((sum, share) => sum + share, 0);
   const places = [0];
   for (const share of shares) places.push(places.at(-1) + share / total);

@@ -68,20 +68,20 @@ function axisOf(stretch, index, scale) {
   const [from, to] = [scale.place(stretch.start), scale.place(stretch.end)];
   const seconds = stretch.end - stretch.start;
   const opening = openingOf(stretch, scale.stretches[index - 1]);
-  const marks = [];
+  const marks = [{ place: from, label: opening }];
   let free = from + ROOM_FOR_A_TICK * (opening === "0" ? 1 : 2);
   for (const value of ticks(0, seconds, Math.max(1, TICKS * (to - from)))) {
     const place = scale.place(stretch.start + value);
     if (place < free || place > to - ROOM_FOR_A_TICK) continue;
-    marks.push(h("span.tick", { style: { left: percent((place - from) / (to - from)) } }, duration(value)));
+    marks.push({ place, label: duration(value) });
     free = place + ROOM_FOR_A_TICK;
   }
-  return h(
-    "div.stretch",
-    { class: stretch.earlier && "earlier", style: span(stretch, scale) },
-    h("span.tick", opening),
-    marks,
-  );
+  const tick = ({ place, label }, number) => {
+    const room = (marks[number + 1]?.place ?? to) - place;
+    const style = { left: percent((place - from) / (to - from)), width: percent(room / (to - from)) };
+    return h("span.tick", { style }, h("span", label));
+  };
+  return h("div.stretch", { class: stretch.earlier && "earlier", style: span(stretch, scale) }, marks.map(tick));
 }
 
 function openingOf(stretch, previous) {
@@ -113,7 +113,9 @@ export function legend(bars) {
   const entries = [
     ...["model", "tool", "function"].map((kind) => [kind, kind, (bar) => bar.kind === kind]),
     ["waiting", "wait", (bar) => bar.kind === "wait"],
-    ["failed", "failed", (bar) => bar.outcome === "failed" || bar.outcome === "cut off"],
+    ["failed", "failed", (bar) => bar.outcome === "failed"],
+    ["cut off", "cut-off", (bar) => bar.outcome === "cut off" && bar.kind !== "run"],
+    ["stopped", "stopped", (bar) => bar.outcome === "stopped"],
     ["reused, not paid again", "reused", (bar) => bar.reused],
   ];
   const used = entries.filter(([, , test]) => bars.some(test));

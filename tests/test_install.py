@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -64,6 +65,20 @@ def test_the_example_runs_from_an_installation(repository, tmp_path, how):
     assert "a scripted model plays the team" in result.stdout
     assert "Paris is cloudy and 12°C.\n   model calls: 1, reused: 5" in result.stdout
     assert not re.search(r"(?i)ray|traceback", result.stderr)
+    if how == "wheel":
+        check_the_viewer_serves_its_files(python.with_name("teamtape"), tmp_path)
+
+
+def check_the_viewer_serves_its_files(command, folder):
+    files = {file.name: file.read_bytes() for file in (ROOT / "runtime/teamtape/viewer/static").iterdir()}
+    with subprocess.Popen([command, "view"], cwd=folder, stdout=subprocess.PIPE, text=True) as viewer:
+        try:
+            url = viewer.stdout.readline().strip()
+            for path, content in {"": files["index.html"], **files}.items():
+                with build_opener(ProxyHandler({})).open(url + path) as response:
+                    assert response.read() == content, path
+        finally:
+            viewer.terminate()
 
 
 def test_tools_from_main_and_beside_it_after_first_use_from_a_short_lived_thread(tmp_path):

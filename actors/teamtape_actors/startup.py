@@ -37,8 +37,12 @@ _DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.ex
 def start(address: str | None) -> bool:
     """Returns whether this process has a Ray to shut down afterwards."""
     if ray.is_initialized():
+        if ray.util.client.ray.is_connected():
+            raise _not_on_a_node("This process is connected through Ray Client")
         return False
     address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if "://" in address:
+        raise _not_on_a_node(f"The address starts with {address.partition('://')[0]}://")
     started: concurrent.futures.Future[None] = concurrent.futures.Future()
     # Ray's processes die with the thread that started them, so that thread lives as long as we do.
     # Off the main thread, Ray also leaves the SIGTERM handler alone.
@@ -49,6 +53,13 @@ def start(address: str | None) -> bool:
         what = "start" if address == "local" else f"be reached at {address}"
         raise ClusterError(f"Ray could not {what}: {error}") from None
     return True
+
+
+def _not_on_a_node(cause: str) -> ClusterError:
+    return ClusterError(
+        f"{cause}, and teamtape's driver must run on one of the cluster's nodes. There, give the head's host:port "
+        "as RAY_ADDRESS. From another machine, send the script with `ray job submit`."
+    )
 
 
 def _start_and_stay(address: str, started: "concurrent.futures.Future[None]") -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from cluster.ray_cluster import RayCluster, hiding
+from cluster.ray_cluster import WORKER, RayCluster, hiding
 from stores.postgres_server import postgres  # noqa: F401
 
 
@@ -18,5 +18,15 @@ def _cluster():
 
 @pytest.fixture
 def cluster(_cluster):
+    if not _cluster.has(WORKER):
+        _cluster.start_worker()
+    yield _cluster
+    _cluster.end_drivers()
+
+
+@pytest.fixture
+def head_alone(_cluster):
+    if _cluster.has(WORKER):
+        _cluster.kill(WORKER)
     yield _cluster
     _cluster.end_drivers()

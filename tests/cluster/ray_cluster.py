@@ -98,6 +98,9 @@ class RayCluster:
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, 120)
         assert node.poll() is None, log.read_text()
 
+    def has(self, address):
+        return address in self._nodes
+
     def kill(self, address):
         """Every process of a node at once, as when its machine fails."""
         _kill_tree(self._nodes.pop(address))

@@ -31,3 +31,9 @@ def test_embedded_ray_says_what_it_lacks_before_anything_is_stored(on_ray, db):
     with pytest.raises(ClusterError, match="painter asks for easel=1"):
         agent.run("Paint.")
     assert db.get_sessions() == []
+
+
+@pytest.mark.parametrize("scheme", ["ray", "http"])
+def test_a_driver_off_the_cluster_is_told_to_submit_a_job(scheme):
+    with pytest.raises(ClusterError, match=f"starts with {scheme}://.*ray job submit"):
+        teamtape.connect(f"{scheme}://127.0.0.1:9")

@@ -1,4 +1,4 @@
-"""A batch on two nodes and PostgreSQL, while one of them fails."""
+"""Nodes and PostgreSQL go and come while there is work to do."""
 
 from collections import Counter
 
@@ -58,11 +58,8 @@ def test_a_batch_outlasts_a_database_restart_and_another_a_dead_node(cluster, po
     # A tool that is not idempotent would pause its run if it died, so those are let finish.
     wait_until(lambda: all((run := db.get_run(f"kill{number}~2")) and run.content for number in range(RUNS)))
     cluster.kill(WORKER)
-    try:
-        ledger.open("kill")
-        result = result_of(driver)
-    finally:
-        cluster.start_worker()
+    ledger.open("kill")
+    result = result_of(driver)
 
     cities = [f"City{number}" for number in range(RUNS)]
     assert {result["nodes"]["shard-0"], result["nodes"]["shard-1"]} == {HEAD, WORKER}
@@ -74,3 +71,34 @@ def test_a_batch_outlasts_a_database_restart_and_another_a_dead_node(cluster, po
     calls = ledger.entries("kill-calls")
     repeated = {city for city, count in Counter(city for city, *_ in calls).items() if count > 1}
     assert repeated and repeated == {city for city, _, node in calls if node == WORKER}
+
+
+WAITING = """
+    import asyncio, json, os, sys
+    import ray, teamtape
+    from support import Ledger, await_until, wait_until
+    from teamtape.testing import ScriptedModel
+
+    def where() -> str:
+        return os.environ["NODE"]
+
+    teamtape.connect(wait_for_nodes=True, max_in_flight=1, max_queued=1)
+    wait_until(lambda: "disk" not in ray.cluster_resources(), 60)
+    agent = teamtape.Agent(name="reader", model=ScriptedModel(), tools=[where], ray_options={"resources": {"disk": 1}})
+
+    async def main():
+        asks = [asyncio.create_task(agent.arun("Where?")) for _ in range(3)]
+        await await_until(lambda: any("reader" in each["name"] for each in ray.util.list_named_actors(True)), 60)
+        Ledger(sys.argv[1]).add("waiting")
+        ends = await asyncio.gather(*asks, return_exceptions=True)
+        return [type(end).__name__ if isinstance(end, Exception) else end.content for end in ends]
+
+    print(json.dumps({"ends": asyncio.run(main())}))
+"""
+
+
+def test_work_waits_for_a_node_to_join_and_past_the_queue_is_refused(head_alone, ledger):
+    driver = head_alone.start_driver(head_alone.project({"main.py": WAITING}) / "main.py", ledger.folder)
+    wait_until(lambda: ledger.entries() or driver.poll() is not None, 150)
+    head_alone.start_worker()
+    assert result_of(driver)["ends"] == [WORKER, WORKER, "OverloadedError"]

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -196,6 +197,26 @@ def test_invariant_4_a_living_owner_is_never_taken_over(inline, server, db, ledg
         ledger.open()
         assert json.loads(finish_script(owner)[0]) == [["finished", ANSWER]]
     assert len(server.requests) == 6
+
+
+def test_recovery_does_not_take_a_dying_owner_for_a_living_one(inline, server, db, ledger, tmp_path):
+    hold_weathers_answer(server, ledger)
+    with start_script(tmp_path, DRIVER, server.url, "run", "inline") as owner:
+        wait_until(lambda: only_weather_is_left(db, server))
+        owner.kill()
+    ledger.open()
+    with ThreadPoolExecutor() as pool, contextlib.closing(sqlite3.connect(db.db_file, isolation_level=None)) as tape:
+        recovering = pool.submit(travel_team(http_model(server), db).recover)
+        beats = iter(range(100))
+
+        def beat():
+            """Actors outlast their killed driver by a moment, in which they still renew their lease."""
+            tape.execute("UPDATE teamtape_leases SET renewed_at = renewed_at + 0.01")
+            return next(beats, None) is None
+
+        wait_until(beat)
+        tape.execute("UPDATE teamtape_leases SET renewed_at = renewed_at - 10")
+        assert [run.run_id for run in recovering.result()] == ["r"]
 
 
 def test_invariant_4_an_owner_that_stalls_is_fenced(server, db, ledger, tmp_path):

@@ -25,6 +25,9 @@ from teamtape.schema.location import Location
 from teamtape.schema.mail import Assign, Done, Drive, Opened, Outcome, Stalled
 from teamtape.schema.orders import GoOn
 
+_ALIVE_SECONDS = 4
+"""How long another owner must go on renewing to count as alive. Actors outlast their killed driver by a moment."""
+
 
 class Host:
     def __init__(self, platform: Platform) -> None:
@@ -82,6 +85,7 @@ class Host:
             defaults=blueprint.session_state,
             window=blueprint.window,
         )
+        recovering = isinstance(order, GoOn) and order.unless_alive
         first_lease, pause = None, 0.02
         while True:
             opened: Opened = await self._services.post.request(request.scope.keeper, opening)
@@ -92,12 +96,10 @@ class Host:
                     return Done(bundle=bundle)
                 opening = opening.model_copy(update={"writer": self._new_writer()})
             elif opened.lease is None:
-                return Done(bundle=opened.bundle)
-            elif isinstance(order, GoOn) and order.unless_alive and first_lease not in (None, opened.lease):
+                return Done() if recovering and first_lease else Done(bundle=opened.bundle)
+            elif recovering and first_lease and opened.lease - first_lease >= _ALIVE_SECONDS:
                 return Done()
-            elif not (isinstance(order, GoOn) and order.unless_alive) and (
-                local := self._leases.drive_of(request.scope.db, order.run_id)
-            ):
+            elif not recovering and (local := self._leases.drive_of(request.scope.db, order.run_id)):
                 await asyncio.wait([local])
             else:
                 first_lease = first_lease or opened.lease

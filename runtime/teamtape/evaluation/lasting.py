@@ -53,27 +53,27 @@ class _LastingWalk(Walk):
         super().__init__(root, identity=False)
         self._written = written
 
-    def _data(self, value: Any) -> list[str]:
+    def of_data(self, value: Any) -> list[str]:
         if id(value) in self._written.objects:
-            return self._each(type(value))
+            return self.digests(type(value))
         if isinstance(value, ScriptedModel):
-            return self._each(value.describe() | {"script": value.script})
+            return self.digests(value.describe() | {"script": value.script})
         attributes = getattr(value, "__dict__", {}) if is_own_class(type(value)) else {}
         if self._written.attributes.intersection(attributes):
             kept = {name: item for name, item in attributes.items() if name not in self._written.attributes}
-            return self._each(type(value), kept)
-        return super()._data(value)
+            return self.digests(type(value), kept)
+        return super().of_data(value)
 
-    def _function(self, function: types.FunctionType) -> list[str]:
+    def of_function(self, function: types.FunctionType) -> list[str]:
         if not is_own_file(function.__code__.co_filename):
-            return super()._function(function)
+            return super().of_function(function)
         self._written.note(function)
         assigned, scope = self._written.variables, function.__globals__
         names = {name: value for name, value in scope.items() if (id(scope), name) not in assigned}
         cells = [types.CellType() if (id(cell), name) in assigned else cell for name, cell in _cells(function).items()]
         twin = types.FunctionType(function.__code__, names, None, function.__defaults__, tuple(cells))
         twin.__kwdefaults__ = function.__kwdefaults__
-        return super()._function(twin)
+        return super().of_function(twin)
 
 
 def _cells(function: types.FunctionType) -> dict[str, types.CellType]:

@@ -64,6 +64,8 @@ def sharing_key(factory: Any) -> str:
 
 
 class Walk:
+    """Digests a value and all that it refers to. A subclass leaves parts out through `of_data` and `of_function`."""
+
     def __init__(self, root: Any, identity: bool) -> None:
         self._root = root
         self._identity = identity
@@ -88,50 +90,50 @@ class Walk:
         self._seen[id(value)] = (value, _hash(parts))
         return self._seen[id(value)][1]
 
-    def _each(self, *values: Any) -> list[str]:
+    def digests(self, *values: Any) -> list[str]:
         return [_atom(value) if type(value) in _ATOMS else self.digest(value) for value in values]
 
     def _parts(self, value: Any) -> list[str]:
         if typing.get_origin(value) is not None:
-            return ["generic", *self._each(typing.get_origin(value), *typing.get_args(value))]
+            return ["generic", *self.digests(typing.get_origin(value), *typing.get_args(value))]
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, types.FunctionType):
-            return self._function(value)
+            return self.of_function(value)
         if isinstance(value, types.CodeType):
             layout = (value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags)
             names = (value.co_name, value.co_names, value.co_varnames, value.co_freevars)
-            return self._each(value.co_code, value.co_exceptiontable, value.co_consts, layout, names)
+            return self.digests(value.co_code, value.co_exceptiontable, value.co_consts, layout, names)
         if isinstance(value, types.ModuleType):
             return ["module", "" if _is_own_module(value) else value.__name__]
         if (wrapped := _wrapped_by(value)) is not None:
-            return [type(value).__name__, *self._each(*wrapped)]
-        return self._data(value)
+            return [type(value).__name__, *self.digests(*wrapped)]
+        return self.of_data(value)
 
-    def _data(self, value: Any) -> list[str]:
+    def of_data(self, value: Any) -> list[str]:
         if isinstance(value, enum.Enum):
-            return self._each(type(value), value.name, value.value)
+            return self.digests(type(value), value.name, value.value)
         if isinstance(value, _KNOWN_BY_REPR):
             return [type(value).__name__, repr(value)]
         if isinstance(value, re.Pattern):
-            return ["pattern", *self._each(value.pattern, value.flags)]
+            return ["pattern", *self.digests(value.pattern, value.flags)]
         if isinstance(value, list | tuple | deque):
-            return self._each(type(value), *value)
+            return self.digests(type(value), *value)
         if isinstance(value, set | frozenset):
-            return ["set", *sorted(self._each(*value))]
+            return ["set", *sorted(self.digests(*value))]
         if isinstance(value, dict | types.MappingProxyType):
-            return ["dict", *sorted(map(str.__add__, self._each(*value), self._each(*value.values())))]
+            return ["dict", *sorted(map(str.__add__, self.digests(*value), self.digests(*value.values())))]
         if isinstance(value, Secret | SecretStr | SecretBytes):
-            return ["secret", *self._each(value.get_secret_value() if self._identity else None)]
+            return ["secret", *self.digests(value.get_secret_value() if self._identity else None)]
         return self._object(value)
 
     def _object(self, value: Any) -> list[str]:
         kind = type(value)
         # A library's `describe` may be anything: pandas computes statistics.
         if is_own_class(kind) or kind.__module__.startswith("teamtape."):
-            return self._described(value) or self._each(kind, _attributes(value))
+            return self._described(value) or self.digests(kind, _attributes(value))
         if isinstance(value, BaseModel | types.SimpleNamespace) or dataclasses.is_dataclass(value):
-            return self._each(kind, _attributes(value))
+            return self.digests(kind, _attributes(value))
         with contextlib.suppress(TypeError, ValueError), memoryview(value) as array:
             if "O" not in array.format:  # An array of objects holds their addresses.
                 return ["array", array.format, str(array.shape), hashlib.blake2b(array.tobytes()).hexdigest()]
@@ -146,14 +148,14 @@ class Walk:
     def _opaque(self, value: Any) -> list[str]:
         return [_full_name(type(value)), _serial_number(value) if self._identity else ""]
 
-    def _function(self, function: types.FunctionType) -> list[str]:
+    def of_function(self, function: types.FunctionType) -> list[str]:
         code = function.__code__
-        closure = self._each(*map(cell_contents, function.__closure__ or ()))
+        closure = self.digests(*map(cell_contents, function.__closure__ or ()))
         if not is_own_file(code.co_filename):
             # Its closure holds what a library's decorator or factory was given.
             name = f"{function.__module__}.{code.co_qualname}"
-            return [name, *closure, *self._each(code if function is self._root else None)]
-        parts = [*self._each(code, function.__defaults__, function.__kwdefaults__), *closure]
+            return [name, *closure, *self.digests(code if function is self._root else None)]
+        parts = [*self.digests(code, function.__defaults__, function.__kwdefaults__), *closure]
         global_names, all_names = _names_in(code)
         used = [function.__globals__[name] for name in global_names if name in function.__globals__]
         reachable = [*used, *map(cell_contents, function.__closure__ or ())]
@@ -166,15 +168,15 @@ class Walk:
         if not is_own_class(kind):
             return [_full_name(kind)]
         members = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
-        parts = self._each(kind.__name__, kind.__doc__, kind.__bases__, members)
+        parts = self.digests(kind.__name__, kind.__doc__, kind.__bases__, members)
         if issubclass(kind, enum.Enum):
-            parts += self._each({name: member.value for name, member in kind.__members__.items()})
+            parts += self.digests({name: member.value for name, member in kind.__members__.items()})
         if issubclass(kind, BaseModel):
-            parts += self._each([(name, field.annotation) for name, field in kind.model_fields.items()])
+            parts += self.digests([(name, field.annotation) for name, field in kind.model_fields.items()])
             with contextlib.suppress(Exception):  # Not every model has a JSON Schema.
-                parts += self._each(kind.model_json_schema())
+                parts += self.digests(kind.model_json_schema())
             return parts
-        return [*parts, *self._each(getattr(kind, "__annotations__", None))]
+        return [*parts, *self.digests(getattr(kind, "__annotations__", None))]
 
 
 class _SharingWalk(Walk):

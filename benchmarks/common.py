@@ -7,12 +7,14 @@ import statistics
 import subprocess
 import sys
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 import psutil
 
 LEAD = "Delegate weather to weather-agent and population to population-agent, and sum up in one sentence."
 ROLES = {"weather-agent": "Answers weather questions.", "population-agent": "Answers population questions."}
+PARTS = {"::TeamActor": "team", "::MemberActor": "members", "::SessionActor": "session", "postgres": "PostgreSQL"}
 
 
 def get_weather(city: str) -> str:
@@ -37,18 +39,23 @@ def check(number, answer):
         sys.exit(f"Wrong answer for City{number}: {answer!r}")
 
 
-def travel_team(url, db_file, tools=TOOLS, **options):
+def travel_team(url, db, tools=TOOLS, **options):
     from teamtape import Agent, OpenAIChat, SqliteDb, Team
 
     members = [Agent(name=name, role=role, tools=[tools[name]]) for name, role in ROLES.items()]
     model = OpenAIChat(id="m", base_url=url)
-    return Team(members, name="travel-team", instructions=LEAD, model=model, db=SqliteDb(db_file), **options)
+    db = SqliteDb(db) if isinstance(db, str | Path) else db
+    return Team(members, name="travel-team", instructions=LEAD, model=model, db=db, **options)
+
+
+def allow_many_files():
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager
 def model_server(latency=0.0):
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
     command = [sys.executable, str(Path(__file__).with_name("instant_server.py")), str(latency)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -62,23 +69,27 @@ def calls_answered(url):
         return int(reply.read())
 
 
-def total(measure):
-    """Summed over this process and all below it, Ray's included, but not the model server."""
-    found = 0
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+def by_part(measure):
+    """Over this process and all below it, Ray's included, but not the model server."""
+    found = Counter(driver=measure(psutil.Process()))
+    for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "instant_server.py" not in " ".join(process.cmdline()):
-                found += measure(process)
+            if "instant_server.py" not in (command := " ".join(process.cmdline())):
+                found[next((part for mark, part in PARTS.items() if mark in command), "Ray")] += measure(process)
     return found
 
 
+def cpu_by_part():
+    return by_part(lambda process: sum(process.cpu_times()[:2]))
+
+
 def cpu_seconds():
-    return total(lambda process: sum(process.cpu_times()[:2]))
+    return cpu_by_part().total()
 
 
 def memory_mb():
     """Proportional set size, so that pages which processes share count once."""
-    return total(lambda process: process.memory_full_info().pss) / 1e6
+    return by_part(lambda process: process.memory_full_info().pss).total() / 1e6
 
 
 def stored_bytes(db_file):

@@ -17,7 +17,7 @@ import common
 from peers import SYSTEMS
 
 # Runs in all, runs in flight, and seconds a call.
-LOADS = {"instant": (200, 200, 0), "slow": (500, 500, 0.5), "single": (40, 1, 0), "crowd": (5000, 5000, 2)}
+LOADS = {"instant": (400, 200, 0), "slow": (500, 500, 0.5), "single": (40, 1, 0), "crowd": (5000, 5000, 2)}
 WARM_UP = 10
 
 
@@ -35,17 +35,29 @@ async def measure(ask, url, runs, in_flight):
 
     await one(runs)
     await asyncio.gather(*(one(runs + 1 + number) for number in range(WARM_UP)))
-    calls, cpu, memory, began = common.calls_answered(url), common.cpu_seconds(), 0, time.perf_counter()
+    calls, cpu, memory, began = common.calls_answered(url), common.cpu_by_part(), 0, time.perf_counter()
     working = asyncio.gather(*(worker() for _ in range(in_flight)))
     while not (await asyncio.wait([working], timeout=1 if in_flight > 1000 else None))[0]:
         memory = max(memory, await asyncio.to_thread(common.memory_mb))
     await working
-    seconds, cpu = time.perf_counter() - began, common.cpu_seconds() - cpu
+    seconds, cpu = time.perf_counter() - began, common.cpu_by_part() - cpu
     if (answered := common.calls_answered(url) - calls) != 6 * runs:
         sys.exit(f"The server answered {answered} calls, and not {6 * runs}.")
-    median = statistics.median(waits)
-    memory = max(memory, common.memory_mb())
-    return {"runs/s": runs / seconds, "CPU ms a run": 1000 * cpu / runs, "median ms": 1000 * median, "MB": memory}
+    return {
+        "runs/s": runs / seconds,
+        "median ms": 1000 * statistics.median(waits),
+        "MB": max(memory, common.memory_mb()),
+        "CPU ms a run": 1000 * cpu.total() / runs,
+        **{f"in {part}": 1000 * spent / runs for part, spent in sorted(cpu.items()) if len(cpu) > 1},
+    }
+
+
+def medians_of(rounds):
+    return {name: statistics.median(each.get(name, 0) for each in rounds) for name in rounds[0]}
+
+
+def summary_of(rounds):
+    return "; ".join(f"{name} {common.spread([each.get(name, 0) for each in rounds])}" for name in rounds[0])
 
 
 async def one_round(system, load, runs):
@@ -64,10 +76,8 @@ def compare(load, systems, rounds):
             results[system].append(json.loads(printed.splitlines()[-1]))
     print(f"\n{load}: {LOADS[load][1]} in flight, {LOADS[load][2]} s a call; median (range) of {rounds} rounds")
     for system, found in results.items():
-        print(f"  {system:<14}", *(f"{name} {common.spread([each[name] for each in found])};" for name in found[0]))
-    medians = {
-        s: {name: statistics.median(r[name] for r in found) for name in found[0]} for s, found in results.items()
-    }
+        print(f"  {system:<14}", summary_of(found))
+    medians = {system: medians_of(found) for system, found in results.items()}
     ours = medians.pop("teamtape")
 
     def ratio(name, best):

@@ -34,7 +34,8 @@ def free_port():
 
 
 class PostgresServer:
-    def __init__(self):
+    def __init__(self, fsync="off"):
+        self._fsync = fsync
         self.port = free_port()
         self.url = f"postgresql://tape:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self._tables = itertools.count()
@@ -65,7 +66,7 @@ class PostgresServer:
         return done
 
     def start(self):
-        options = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "fsync=off"]
+        options = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", f"fsync={self._fsync}"]
         with (self._folder / "log").open("a") as log:
             command = [programs() / "postgres", "-D", "data", *options]
             self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log, **self._user)

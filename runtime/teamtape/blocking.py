@@ -26,8 +26,15 @@ def home_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if (loop := _loops.get(os.getpid())) is None:
             loop = _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="teamtape", daemon=True).start()
+            threading.Thread(target=_run_for_ever, args=(loop,), name="teamtape", daemon=True).start()
     return loop
+
+
+def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
+    """These two leave asyncio's loop when a callback of the user's raises them. Its task passes them to the caller."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def _at_home() -> bool:

@@ -113,5 +113,17 @@ def test_on_ray_a_tools_printing_stays_out_of_the_result(teamtape, project):
     )
     with started("run", QUESTION, "--json", TEAMTAPE_INLINE="0") as process:
         out, err = process.communicate()
-    assert process.returncode == 0, err
+    assert process.returncode == 0 and b"\x1b" not in err, err
     assert json.loads(out)["content"] == "The weather in Paris is cloudy. The population of Paris is 2.1 million."
+
+
+@pytest.mark.parametrize("words", [("run", QUESTION), ("eval", "questions.jsonl")])
+def test_a_closed_pipe_spoils_no_run(teamtape, project, words):
+    tools = Path("tools.py")
+    tools.write_text(tools.read_text().replace("    if city.lower()", "    print('Looking.')\n    if city.lower()"))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        done = subprocess.run([sys.executable, "-m", "teamtape.cli", *words], stdout=pipe, stderr=pipe, timeout=60)
+    assert done.returncode == 0
+    assert teamtape("runs", "--evals", "--json").json[0]["content"].startswith("The weather in ")

@@ -34,6 +34,10 @@ _Only = Annotated[
 ]
 _By = Annotated[str | None, Option("--by", metavar="NAME", help="Who decides, for the record.")]
 _Note = Annotated[str | None, Option("--note", metavar="TEXT", help="Why. The model is told a rejection's note.")]
+_ON_RESUMING = {
+    "running": "This waits for the process that has the run, and takes over within 10 s of its death.",
+    **dict.fromkeys(("completed", "regenerated"), "The run has finished, so nothing is done. Here it is again."),
+}
 
 
 def start_work(
@@ -80,7 +84,7 @@ def run(
             images=image,
             protocol=protocol,
             permissions=permission,
-            limits=options.limits("--limit", limit),
+            limits=work.limits(limit),
         )
         work.finish(stream)
 
@@ -122,9 +126,9 @@ def regenerate(
             additional_instructions=instructions,
             model=work.target.model(model),
             replace_original=not keep,
-            limits=options.limits("--limit", limit),
+            limits=work.limits(limit),
         )
-        work.finish(stream)
+        work.finish(stream, model)
 
 
 def rerun(
@@ -158,7 +162,7 @@ def rerun(
     if not (member or outputs):
         where = {"continue_from": "last_user" if at is None else at}
     with start_work(team, db, table, inline, quiet, as_json) as work:
-        where |= {"additional_instructions": instructions, "limits": options.limits("--limit", limit)}
+        where |= {"additional_instructions": instructions, "limits": work.limits(limit)}
         work.finish(work.target.team.continue_run(work.find(run), stream=True, replace_original=not keep, **where))
 
 
@@ -183,14 +187,17 @@ def resume(
     with start_work(team, db, table, inline, quiet, as_json) as work:
         if every:
             _recover(work)
+        found = work.find(run)
+        if not fork and (remark := _ON_RESUMING.get(found.status.name)):
+            work.out.note(remark)
         stream = work.target.team.continue_run(
-            work.find(run),
+            found,
             stream=True,
             fork=fork,
             model=work.target.model(model),
             extend_limits=options.limits("--extend", extend),
         )
-        work.finish(stream)
+        work.finish(stream, model)
 
 
 def _recover(work: "Work") -> None:

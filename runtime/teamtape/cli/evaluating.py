@@ -1,5 +1,6 @@
 """The commands that measure a team."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -85,13 +86,17 @@ def evaluate(
     _check_choice(regenerate, name, for_rows, bool(instructions or model), file)
     with start_work(team, db, table, inline, quiet, as_json) as work:
         from teamtape import evaluation
+        from teamtape.evaluation.rows import MissingColumnError
 
         shared = _given({"concurrency": concurrency, "retry_failed": retry_failed, "accept_changes": accept_changes})
-        shared |= {"budget": options.limits("--budget", budget), "limits": options.limits("--limit", limit)}
+        shared |= {"budget": options.limits("--budget", budget), "limits": work.limits(limit)}
         shared |= {"name": name or Path(dataset).stem, "progress": _progress(work), "team": work.target.team}
         if regenerate is None:
             rows: dict[str, Any] = {"target": "target", **for_rows}
-            done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
+            try:
+                done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
+            except MissingColumnError as error:
+                raise UsageError(f"{error} Choose among them with --input, --target and --id.") from None
         else:
             source = evaluation.load_evaluation(regenerate, work.target.team.db)
             shared |= {"additional_instructions": instructions, "model": work.target.model(model)}
@@ -164,7 +169,23 @@ def _finish(work: "Work", done: "Evaluation", file: Path | None) -> None:
     work.out.result(facts | {"failed": done.failed, "complete": done.complete}, str(done))
     if file:
         done.export(file)
+    if done.failed:
+        for line in _next_steps(work, done):
+            work.out.note(line)
     raise typer.Exit(Exit.stopped if not done.complete else Exit.failed if done.failed else Exit.finished)
+
+
+def _next_steps(work: "Work", done: "Evaluation") -> Iterator[str]:
+    causes = done.info.failures
+    yield f"For the runs that have no answer, see: {work.target.command('runs', '--evals')}"
+    if "paused" in causes:
+        yield f"Settle each paused one with {work.target.command('approve', 'RUN')} or reject, and repeat this command."
+    if "budget" in causes:
+        yield "Runs that the budget cut short go on from there: repeat this command with a larger --budget."
+    if "error" in causes:
+        yield "To run the failed ones again, repeat this command with --retry-failed."
+    if limits := [cause for cause in causes if cause.startswith("max_") or cause == "timeout"]:
+        yield f"To get past {limits[0]}, raise the team's limits, and evaluate under a new --name."
 
 
 def compare(

@@ -36,7 +36,8 @@ def _completed(db: Db, noun: str, statement: str, column: str, start: str) -> st
         db, f"{statement} AND substr({column}, 1, {len(start)}) = ? LIMIT {_LISTED + 1}", [start]
     )
     if not found:
-        raise UsageError(f"No {noun} in {place_of(db)} has an id that starts with {start!r}. See: teamtape {noun}s")
+        advice = "Instructions go after -i." if noun == "run" and " " in start else f"See: teamtape {noun}s"
+        raise UsageError(f"No {noun} in {place_of(db)} has an id that starts with {start!r}. {advice}")
     if len(found) > 1:
         some = ", ".join(sorted(found)[:_LISTED]) + ", and more" * (len(found) > _LISTED)
         raise UsageError(f"Several {noun}s have an id that starts with {start!r}: {some}.")

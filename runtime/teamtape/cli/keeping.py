@@ -54,6 +54,8 @@ def export_session(
     session_id = find_session(tape, session)
     # A session's id may be anything, such as ../x.
     file = file or Path(re.sub(r"[^\w-]", "_", short(session_id))[:60] + ".jsonl")
+    if str(file) == "-":
+        raise UsageError("A session is exported to a file, and not to stdout. Name one with --output.")
     if file.exists() and not force:
         raise UsageError(f"{file} exists. Name another file with --output, or replace it with --force.")
     tape.export_session(session_id, file)
@@ -71,6 +73,8 @@ def import_session(
     from teamtape.cli.output import Output
     from teamtape.cli.target import Target
 
+    if not file.exists():
+        raise UsageError(f"There is no file {file}.")
     session_id = Target(team, db, table).db.import_session(file)
     Output(as_json).result({"session_id": session_id}, session_id)
 

@@ -69,6 +69,7 @@ def runs(
     from teamtape.team.config.nodes import Node
 
     out, tape = Output(as_json), Target(team, db, table).db
+    status = "error" if status and status.lower() == "failed" else status
     wanted = RunStatus[Node(status, "--status", 0, "it").choice(RunStatus.__members__)] if status else None
     session_id = find_session(tape, session) if session else None
     everything = evaluations or session is not None

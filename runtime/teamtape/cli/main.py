@@ -1,11 +1,9 @@
 """The entry point: the list of commands, and what becomes of an error."""
 
 import gc
-import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +11,7 @@ import typer
 
 from teamtape.cli import acting, evaluating, keeping, looking, setting_up
 from teamtape.cli.exits import Exit, report
+from teamtape.cli.streams import prepare_streams
 
 _HELP = """Run teams of LLM agents, go back over their runs, and see what they did and spent.
 
@@ -112,7 +111,4 @@ def _prepare_process(command: str) -> None:
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Imports make many objects and little garbage. Collecting it at the default threshold only slows the start.
     gc.set_threshold(100_000)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            with suppress(ValueError):
-                stream.reconfigure(errors="backslashreplace")
+    prepare_streams()

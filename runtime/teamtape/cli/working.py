@@ -2,14 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 from rich.text import Text
 
+from teamtape.cli import options
 from teamtape.cli.exits import Exit
 from teamtape.cli.finding import find_run
 from teamtape.cli.output import Output, short
@@ -19,6 +20,7 @@ from teamtape.schema.limits import Limits
 from teamtape.schema.live import RunEvent
 from teamtape.schema.outputs import RunOutput
 from teamtape.team.connection import connect, disconnect
+from teamtape.team.options import as_limits
 from teamtape.team.printing.progress import Progress
 from teamtape.team.printing.summary import outcome_lines
 
@@ -43,14 +45,21 @@ class Work:
     def find(self, start: str | None) -> RunOutput:
         return find_run(self.target.team.db, start, self.target.team.name)
 
-    def finish(self, stream: Iterable[RunEvent | RunOutput]) -> NoReturn:
+    def limits(self, given: Sequence[str] | None) -> dict[str, Any]:
+        wanted, caps = options.limits("--limit", given), as_limits(self.target.team.limits).caps()
+        for name, value in wanted.items():
+            if value is not None and (cap := caps.get(name)) is not None and value > cap:
+                self.out.note(f"--limit only tightens, so {name} stays at the team's {cap:g}.")
+        return wanted
+
+    def finish(self, stream: Iterable[RunEvent | RunOutput], model: str | None = None) -> NoReturn:
         run = self._watch(stream)
         if self.out.as_json:
             self.out.json(run)
         elif run.content is not None:
             self.out.text(run.content)
         if exit_code(run) or not self.out.quiet:
-            self.tell(run)
+            self.tell(run, model)
         raise typer.Exit(exit_code(run))
 
     def _watch(self, stream: Iterable[RunEvent | RunOutput]) -> RunOutput:
@@ -64,22 +73,21 @@ class Work:
         assert isinstance(item, RunOutput)
         return item
 
-    def tell(self, run: RunOutput) -> None:
+    def tell(self, run: RunOutput, model: str | None = None) -> None:
         for line in outcome_lines(run):
             self.out.note(line)
-        following = " or ".join(self.target.command(*words) for words in _next_commands(run))
+        following = " or ".join(self.target.command(*words) for words in _next_commands(run, model))
         self.out.note(Text(f"Run {short(run.run_id)}, session {short(run.session_id)}. Next: {following}", "dim"))
 
 
-def _next_commands(run: RunOutput) -> list[list[str]]:
+def _next_commands(run: RunOutput, model: str | None) -> list[list[str]]:
     id = short(run.run_id)
+    resume = ["resume", id, *(["--model", model] if model else [])]
     if run.status is RunStatus.paused:
         return [["approve", id], ["reject", id]]
     if run.stop_reason == "timeout" or run.stop_reason in Limits.model_fields:
-        return [
-            ["resume", id, "--extend", f"{'timeout_seconds' if run.stop_reason == 'timeout' else run.stop_reason}=N"]
-        ]
-    return [["resume" if run.status is RunStatus.error else "show", id]]
+        return [[*resume, "--extend", f"{'timeout_seconds' if run.stop_reason == 'timeout' else run.stop_reason}=N"]]
+    return [resume if run.status is RunStatus.error else ["show", id]]
 
 
 @contextmanager

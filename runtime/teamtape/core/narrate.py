@@ -35,6 +35,8 @@ def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
             yield live.Paused(**who, kind=event.kind, tool_name=name, tool_args=event.arguments)
         case ev.Answered() | ev.Reused():
             step = run.steps[event.step].public(run.run_id)
+            if isinstance(event, ev.Reused) and step.member and step.member != SELF:
+                yield live.StepReused(**who, of=step.member, content=step.output)
             if step.verdict and step.member:
                 yield live.Reviewed(**who, reviewer=step.member, verdict=step.verdict)
         case ev.Ended():

@@ -61,6 +61,7 @@ class Client:
             weakref.WeakKeyDictionary()
         )
         self._places = asyncio.Semaphore(settings.max_in_flight)
+        self._keeper_addresses: set[str] = set()
         self.calls = 0
 
     async def carry_out(self, call: Call) -> Bundle | None:
@@ -108,7 +109,9 @@ class Client:
         return await self.post.request(pick(await self._keepers(request.db), request.session_id), request)
 
     async def _keepers(self, db: Location) -> tuple[str, ...]:
-        return await self.runtime.place(Wish("session", local=db.kind == "sqlite"))
+        keepers = await self.runtime.place(Wish("session", local=db.kind == "sqlite"))
+        self._keeper_addresses.update(keepers)
+        return keepers
 
     @asynccontextmanager
     async def _admitted(self) -> AsyncIterator[None]:
@@ -148,8 +151,11 @@ class Client:
         return Seat(key=key, hosts=hosts, members=members)
 
     async def close(self) -> None:
-        closing = [self.post.request(address, Close(), resend=False) for address in self.runtime.addresses()]
-        with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SECONDS)
+        """The session actors go last, since the others have last words for the tape."""
+        addresses = set(self.runtime.addresses())
+        for group in (addresses - self._keeper_addresses, addresses & self._keeper_addresses):
+            closing = [self.post.request(address, Close(), resend=False) for address in group]
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SECONDS)
         self.post.close()
         await self.runtime.close()

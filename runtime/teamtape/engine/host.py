@@ -27,6 +27,7 @@ from teamtape.schema.orders import GoOn
 
 _ALIVE_SECONDS = 4
 """How long another owner must go on renewing to count as alive. Actors outlast their killed driver by a moment."""
+_LAST_WRITES_SECONDS = 2
 
 
 class Host:
@@ -38,13 +39,15 @@ class Host:
         self._commands: dict[str, asyncio.Task[Any]] = {}
         self._members: dict[tuple[Location, str], asyncio.Task[Any]] = {}
         self._writers = itertools.count()
+        self._closed = False
 
     async def _handle(self, message: Record, note: OnNote) -> Record:
         if isinstance(message, mail.Stop):
             return await self._stop(message)
         if not isinstance(message, Drive | Assign):
-            await self._services.close()
-            return Done()
+            return await self._close()
+        if self._closed:
+            await asyncio.Future()  # Any reply would go on the tape as this member's failure.
         if (parcels := self._services.shelf.parcels_for(message)) is None:
             return mail.Undefined()
         if (blueprint := self._services.shelf.ready(message.seat)) is None:
@@ -54,6 +57,17 @@ class Host:
         model = (await self._services.shelf.unpack(message.model)).value if message.model else blueprint.model
         job = Job(self._services, message, blueprint, parcels, model, note)
         return await (self._command(job, message) if isinstance(message, Drive) else self._member(job, message))
+
+    async def _close(self) -> Done:
+        """Runs stop first and stay interrupted. Going on, they would meet closed resources and record failures."""
+        self._closed = True
+        await self.mailroom.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WRITES_SECONDS):
+                await self._services.appended()
+                await self._leases.release_ended()
+        await self._services.close()
+        return Done()
 
     def _new_writer(self) -> str:
         return f"{self._leases.owner}.{next(self._writers)}"

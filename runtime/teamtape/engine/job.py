@@ -46,7 +46,7 @@ class Job:
             seat=self.work.seat,
             parcels=self.parcels,
             scope=scope,
-            journal=Journal(services.post, scope, state, writer, secrets, watch, self.note, services.keep),
+            journal=Journal(services.post, scope, state, writer, secrets, watch, self.note, services.keep_append),
             watch=watch,
             note=self.note,
             model=self.model,

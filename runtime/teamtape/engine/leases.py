@@ -54,6 +54,13 @@ class Leases:
         renew = Renew(db=scope.db, session_id="", owner=self.owner, released=((run_id, 0),))
         await self._services.post.request(scope.keeper, renew)
 
+    async def release_ended(self) -> None:
+        """Without waiting for the next beat, since there may be none."""
+        for db, lease in list(self._leases.items()):
+            if lease.released:
+                with suppress(TeamtapeError):
+                    await self._renew(db, lease)
+
     async def _beat(self, db: Location, lease: _Lease) -> None:
         missed = 0
         try:

@@ -22,6 +22,7 @@ logger = logging.getLogger("teamtape")
 
 _HOLD_SECONDS = 5
 _GONE_SECONDS = 10
+_CANCEL_SECONDS = 2
 _MAX_QUEUED_TOKENS = 10_000
 
 
@@ -137,8 +138,11 @@ class Mailroom:
             box.handlers.pop(number, None)
 
     async def close(self) -> None:
-        for task in self._tasks:
+        """Cancel every handler but the one that calls this. Their senders get no reply."""
+        others = self._tasks - {asyncio.current_task()}
+        for task in others:
             task.cancel()
         for box in self._boxes.values():
             box.release()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if others:
+            await asyncio.wait(others, timeout=_CANCEL_SECONDS)

@@ -41,6 +41,7 @@ class Services:
         self.executions: OrderedDict[str, asyncio.Task[Any]] = OrderedDict()
         """Tool calls that their run stopped waiting for, by idempotency key."""
         self._background: set[asyncio.Task[Any]] = set()
+        self._appends: set[asyncio.Task[Any]] = set()
 
     def keep(self, task: "asyncio.Task[T]") -> "asyncio.Task[T]":
         """Hold on to a task that nobody awaits."""
@@ -48,8 +49,16 @@ class Services:
         task.add_done_callback(self._drop)
         return task
 
+    def keep_append(self, task: "asyncio.Task[None]") -> None:
+        self._appends.add(self.keep(task))
+
+    async def appended(self) -> None:
+        if self._appends:
+            await asyncio.wait(self._appends)
+
     def _drop(self, task: "asyncio.Task[Any]") -> None:
         self._background.discard(task)
+        self._appends.discard(task)
         if not task.cancelled():
             task.exception()
 

@@ -53,7 +53,7 @@ class Comparison(Mapping[str, Difference]):
 
     def __str__(self) -> str:
         verdicts = [f"{name}: {change.sentence(self.first, self.second)}" for name, change in self.items()]
-        rows = [["for one item", self.first, self.second, "change"]]
+        rows = [["an item, reused included", self.first, self.second, "change"]]
         for name, label in zip(PRICES, LABELS, strict=True):
             if change := self.spend.get(name):
                 share = f"{change.difference / change.first:+.0%}" if change.first else ""

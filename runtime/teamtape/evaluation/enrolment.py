@@ -78,7 +78,7 @@ def _check_setup(stored: Heading, proposal: Proposal) -> None:
     if proposal.repeats < stored.repeats:
         found.append(f"it has {stored.repeats} repeats, which can be raised but not lowered")
     if found:
-        raise _refusal(stored, "; ".join(found))
+        raise _refusal(stored, "; ".join(found), " To go on with the old one, give the arguments that it had.")
     if not proposal.accept_changes and (found := list(changes(stored.setup["parts"], proposal.parts))):
         advice = " If its answers so far still hold for this team, pass accept_changes=True."
         if (python := stored.setup["python"]) != _PYTHON:

@@ -26,7 +26,7 @@ class Estimate:
     items: int
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f} ± {self.stderr:.3f}"
+        return f"{self.mean:.3f}" + ("" if math.isnan(self.stderr) else f" ± {self.stderr:.3f}")
 
 
 @dataclass(frozen=True)

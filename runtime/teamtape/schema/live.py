@@ -54,6 +54,14 @@ class Routed(RunEvent):
     round: int = 1
 
 
+class StepReused(RunEvent):
+    """A member that was just routed to is not asked after all, since another run's result answers it."""
+
+    event: Literal["step_reused"] = "step_reused"
+    of: str
+    content: Json = None
+
+
 class Reviewed(RunEvent):
     event: Literal["reviewed"] = "reviewed"
     reviewer: str
@@ -81,6 +89,7 @@ LiveEvent = Annotated[
     | ToolCallStarted
     | ToolCallCompleted
     | Routed
+    | StepReused
     | Reviewed
     | Paused
     | RunEnded,

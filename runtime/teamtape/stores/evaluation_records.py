@@ -1,5 +1,6 @@
 """What is stored about an evaluation, as readers get it."""
 
+import math
 from typing import NamedTuple
 
 from pydantic import Field
@@ -56,7 +57,7 @@ class Score(Output):
     """One of those errors."""
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f} ± {self.stderr:.3f}"
+        return f"{self.mean:.3f}" + ("" if math.isnan(self.stderr) else f" ± {self.stderr:.3f}")
 
 
 class EvaluationInfo(Heading):

@@ -36,7 +36,7 @@ class SqliteConnection:
 
     async def _open(self, write: bool) -> bool:
         if self._path.is_dir():
-            raise StorageError(f"{self._path} is a folder. Give db_file the path of a file.")
+            raise StorageError(f"{self._path} is a folder. Give the path of a file.")
         # Looked at through a read-only connection first, so that a file we refuse is left as it was.
         ready = self._path.exists() and await self._inspect()
         if not write:
@@ -84,7 +84,7 @@ class SqliteConnection:
                 [f"{self._table}_events"],
             )
             if application != _APPLICATION_ID and (application or tables):
-                raise StorageError(f"{self._path} is another program's database. Choose another db_file.")
+                raise StorageError(f"{self._path} is another program's database. Choose another file.")
             if version > FORMAT_VERSION:
                 raise StorageError(
                     f"{self._path} was written by a newer teamtape (format {version}; this release reads up to "
@@ -103,7 +103,7 @@ class SqliteConnection:
             raise StorageError(f"Cannot make the folder for {self._path}: {error.strerror}.") from None
         # The mode is checked too, since root may write to a file that was marked read-only.
         if self._path.exists() and not (os.access(self._path, os.W_OK) and self._path.stat().st_mode & 0o222):
-            raise StorageError(f"{self._path} is read-only. Make it writable, or choose another db_file.")
+            raise StorageError(f"{self._path} is read-only. Make it writable, or choose another file.")
 
     async def _create(self) -> None:
         await self.begin(write=True)
@@ -174,9 +174,9 @@ class SqliteConnection:
         if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
             return Unavailable(f"{self._path} cannot be written; its disk may be full ({error})")
         problems = {
-            sqlite3.SQLITE_NOTADB: "is not a SQLite database. Choose another db_file.",
+            sqlite3.SQLITE_NOTADB: "is not a SQLite database. Choose another file.",
             sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup, or try sqlite3's .recover on a copy.",
-            sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or choose another db_file.",
+            sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or choose another file.",
             sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check the permissions of the file and its folder.",
         }
         return StorageError(f"{self._path} {problems.get(code, f'cannot be used: {error}.')}")

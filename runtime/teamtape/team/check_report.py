@@ -66,8 +66,9 @@ class Report(MemberReport):
         lines = [*_member_lines(self, None)]
         for name, protocol in self.allowed_protocols.items():
             lines += ["", f"A request may choose {name!r}: {protocol.name}", *_indented(_protocol_lines(protocol))]
+        tools = "Tools (one that only reads needs no safeguard):" if self.tools else "Tools: none"
         lines += ["", f"Log: durable, in {self.db}" if self.durable else "Log: temporary, not durable"]
-        lines += ["", "Tools:" if self.tools else "Tools: none", *_indented(_columns(map(_tool_row, self.tools)))]
+        lines += ["", tools, *_indented(_columns(map(_tool_row, self.tools)))]
         if self.warnings:
             lines += ["", "Warnings:", *_indented(f"- {warning}" for warning in self.warnings)]
         return safe("\n".join(lines))

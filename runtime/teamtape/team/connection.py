@@ -69,8 +69,8 @@ def _check(settings: Settings) -> None:
 def disconnect(*, end_detached: bool = False) -> None:
     """Close resources, end the actors, and stop Ray if teamtape started it. This also happens at exit.
 
-    Detached actors stay, unless `end_detached=True`, which ends all those of the namespace, whoever started them.
-    Their runs then wait for `recover()`.
+    Runs under way are interrupted, and wait for `recover()`. Detached actors stay and carry on, unless
+    `end_detached=True`, which ends all those of the namespace, whoever started them.
     """
     with _lock:
         if end_detached:

@@ -1,4 +1,7 @@
-"""Plays the model's part, so that the project runs with no key. Once you have a real model, delete it."""
+"""Plays the model's part, so that the project runs with no key.
+
+Once you have a real model, delete this file and the `stand-in` entry in team.yaml.
+"""
 
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.testing import ScriptedModel

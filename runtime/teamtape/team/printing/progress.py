@@ -86,6 +86,8 @@ class Progress:
                 return Text.assemble(" asks ", self._name(member), later, (why and f": {why}", "dim"))
             case live.Routed():
                 return Text(f" refuses a move: {_cut(event.reason)}", "yellow")
+            case live.StepReused():
+                return Text.assemble(" reuses what ", self._name(event.of), " answered", style="dim")
             case live.ToolCallStarted():
                 return Text(f" calls {call_text(event.tool_name, event.tool_args, _LINE_CHARS)}")
             case live.ToolCallCompleted(error=None):

@@ -1,0 +1,72 @@
+"""What the command advises works at a terminal."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support import QUESTION, ROOT
+from teamtape import ModelError
+from teamtape.cli.advice import AT_A_TERMINAL
+from teamtape.testing import ModelServer
+
+
+def edit(file, old, new):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new))
+
+
+def test_every_reworded_phrase_is_one_that_the_library_uses():
+    files = [path for path in (ROOT / "runtime").rglob("*.py") if "cli" not in path.parts[-3:]]
+    source = "".join(path.read_text() for path in files)
+    assert [phrase for phrase in AT_A_TERMINAL if phrase not in source] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["rerun", "--from", "99"], "--from 99 is out of range"),
+        (["run", "Hi", "--limit", "max_cost=1"], "prices: {input"),
+        (["regenerate", "Only the weather."], "Instructions go after -i."),
+        (["eval", "questions.jsonl", "--input", "question"], "Choose among them with --input"),
+        (["export", "-o", "-"], "not to stdout"),
+        (["import", "missing.jsonl"], "missing.jsonl"),
+    ],
+)
+def test_errors_name_flags(teamtape, project, words, message):
+    teamtape("run", QUESTION)
+    assert message in teamtape(*words, code=2).err
+
+
+def test_the_graph_that_an_error_suggests_runs(teamtape):
+    team = "team:\n  model: {type: scripted}\n  members: [{name: a}, {name: b}]\n  protocol: graph"
+    Path("team.yaml").write_text(team)
+    suggested = re.search(r"protocol: \{.*\}", teamtape("run", "Hi", code=2).err)[0]
+    edit("team.yaml", "protocol: graph", suggested)
+    teamtape("run", "Hi")
+
+
+def test_the_next_command_goes_on_with_a_regenerations_model(teamtape, project):
+    teamtape("run", QUESTION)
+    with ModelServer([ModelError("No such model.", "fatal"), "Reworded."]) as server:
+        edit("team.yaml", "http://127.0.0.1:8080/v1", server.url)
+        following = teamtape("regenerate", "--model", "local", code=1).err.rpartition("Next: teamtape ")[2]
+        assert teamtape(*shlex.split(following)).out == "Reworded.\n"
+
+
+def test_what_had_no_effect_is_said(teamtape, project):
+    assert "stays at the team's 20" in teamtape("run", QUESTION, "--limit", "max_model_calls=30").err
+    assert "nothing is done" in teamtape("resume").err
+    told = teamtape("rerun", "-m", "weather-agent").err
+    assert re.findall(r"reuses what (\S+) answered", told) == ["population-agent"]
+
+
+def test_an_evaluation_says_how_to_reach_its_paused_runs(teamtape, project):
+    edit("tools.py", "idempotent=True", "requires_confirmation=True")
+    Path("one.jsonl").write_text('{"input": "How is Oslo?", "target": "snowy"}')
+    told = teamtape("eval", "one.jsonl", code=1).err
+    assert "teamtape runs --evals" in told and "teamtape approve RUN" in told
+    teamtape("approve", teamtape("runs", "--evals", "--json").json[0]["run_id"])
+    assert re.search(r"contains +1\.000\n", teamtape("eval", "one.jsonl").out)

@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint simulate
+.PHONY: install demo test test-model lint simulate
 
 install: .venv/installed
 
@@ -17,7 +17,11 @@ demo: install
 	$(BIN)/python examples/regenerate.py
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not local_model" $(PYTEST_ARGS)
+
+# Needs .ci/local_model/install.
+test-model: install
+	$(BIN)/python -m pytest -m local_model tests/models $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, services, worker
+from ray._private import node, ray_constants, services, utils, worker
 
 from teamtape.schema.errors import ClusterError
 
@@ -95,6 +95,8 @@ def _embedded() -> Iterator[None]:
             _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
             # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
             _replaced(node.Node, "start_api_server", lambda *_, **__: None),
+            # As if ray[default] were not installed, which spares the driver importing the dashboard's libraries.
+            _replaced(utils, "get_dashboard_dependency_error", ImportError),
             # One node has nothing to autoscale.
             _replaced(node.Node, "start_monitor", lambda *_, **__: None),
             _replaced(services, "start_ray_process", _start_without_lingering_agents),

@@ -50,9 +50,10 @@ def test_the_graph_that_an_error_suggests_runs(teamtape):
 
 def test_the_next_command_goes_on_with_a_regenerations_model(teamtape, project):
     teamtape("run", QUESTION)
-    with ModelServer([ModelError("No such model.", "fatal"), "Reworded."]) as server:
+    with ModelServer([ModelError("No quota.", "fatal")] * 2) as server:
         edit("team.yaml", "http://127.0.0.1:8080/v1", server.url)
         following = teamtape("regenerate", "--model", "local", code=1).err.rpartition("Next: teamtape ")[2]
+        server.script = ["Reworded."] * 2
         assert teamtape(*shlex.split(following)).out == "Reworded.\n"
 
 

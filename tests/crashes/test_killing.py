@@ -63,7 +63,9 @@ async def test_invariant_2_only_calls_in_flight_are_paid_again(on_ray, server, d
     await await_until(lambda: only_weather_is_left(db, server))
     if victim == "team through Ray":
         [found] = [each for each in ray.util.list_named_actors(all_namespaces=True) if each["name"] == "team-0"]
+        process = psutil.Process(teamtape.actor_processes()["team-0"])
         ray.kill(ray.get_actor(**found))
+        await await_until(lambda: not is_running(process))  # Ray returns at once, and kills it later.
     else:
         kill(ledger.entries()[0] if victim == "member" else teamtape.actor_processes()[f"{victim}-0"])
     if victim == "member":

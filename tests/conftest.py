@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,7 +16,8 @@ def pytest_addoption(parser):
 
 
 # `make test` runs two lanes of about equal length side by side. These are the first's.
-FIRST_LANE = {"cli", "cluster", "config", "evaluation", "models", "release", "stores", "viewer", "test_docs.py"}
+FIRST_LANE = {"cli", "cluster", "config", "evaluation", "models", "release", "stores", "viewer"}
+FIRST_LANE |= {"test_docs.py", "test_install.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,6 +28,12 @@ def pytest_collection_modifyitems(items):
         item.add_marker(
             pytest.mark.xdist_group("first" if item.nodeid.split("::")[0].split("/")[1] in FIRST_LANE else "second")
         )
+
+
+def pytest_collection_finish():
+    """Or else the collector walks the modules and thousands of test items over and over."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -93,6 +93,15 @@ class Ledger:
         await await_until(lambda: self.is_open(gate), 120)
 
 
+def run_example(name, *arguments, folder=None, inline=True, **environment):
+    """Starting Ray takes seconds, so most examples are run without it."""
+    connect = "import runpy, sys, teamtape; teamtape.connect(inline=True); "
+    prefix = ["-c", f"{connect}runpy.run_path(sys.argv.pop(1), None, '__main__')"] if inline else []
+    command = [sys.executable, *prefix, ROOT / "examples" / name, *arguments]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "examples")} | environment
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8", timeout=150)
+
+
 def start_script(folder, source, *arguments, name="script.py", **environment):
     """A driver in a process of its own, which can import this module."""
     path = Path(folder) / name

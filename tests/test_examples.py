@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import sqlite3
 import subprocess
@@ -11,12 +10,7 @@ import sys
 import aiohttp
 import pytest
 
-from support import ROOT, await_until
-
-
-def run_example(folder, name, *arguments, **environment):
-    command = [sys.executable, str(ROOT / "examples" / name), *arguments]
-    return subprocess.run(command, cwd=folder, env={**os.environ, **environment}, capture_output=True, text=True)
+from support import ROOT, await_until, run_example
 
 
 def test_every_example_is_run_by_some_test():
@@ -26,7 +20,7 @@ def test_every_example_is_run_by_some_test():
 
 
 def test_the_story_uses_the_model_that_the_environment_names(server, tmp_path):
-    result = run_example(tmp_path, "regenerate.py", OPENAI_BASE_URL=server.url)
+    result = run_example("regenerate.py", folder=tmp_path, OPENAI_BASE_URL=server.url)
     assert (result.returncode, result.stderr) == (0, "")
     assert "Using gpt-5.4 over the responses API" in result.stdout
     assert "model calls: 6" in result.stdout and "model calls: 1, reused: 5" in result.stdout
@@ -34,13 +28,15 @@ def test_the_story_uses_the_model_that_the_environment_names(server, tmp_path):
 
 
 def test_time_travel(tmp_path):
-    lines = run_example(tmp_path, "time_travel.py").stdout.splitlines()
+    lines = run_example("time_travel.py", folder=tmp_path).stdout.splitlines()
     assert [line.split()[-2:] for line in lines[-6:-2]] == [["6", "0"], ["3", "3"], ["1", "3"], ["1", "5"]]
     assert lines[-1] == "History now keeps: Paris is sunny. Paris has 2.1 million people."
 
 
 def test_fork_session(tmp_path):
-    routes = [line.partition(":")[2].strip() for line in run_example(tmp_path, "fork_session.py").stdout.splitlines()]
+    routes = [
+        line.partition(":")[2].strip() for line in run_example("fork_session.py", folder=tmp_path).stdout.splitlines()
+    ]
     assert routes == ["Paris > Tokyo > Sydney", "Paris > Tokyo > Lagos", "Paris > Lima"]
 
 

@@ -43,13 +43,13 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("how", ["wheel", "git", "uv run"])
+@pytest.mark.parametrize("how", ["wheel", "git and uv run"])
 def test_the_example_runs_from_an_installation(repository, tmp_path, how):
     python = new_environment(tmp_path)
     pip = [python, "-m", "pip", "--isolated", "--disable-pip-version-check"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     source = f"git+{repository.as_uri()}"
-    if how != "git":
+    if how == "wheel":
         run(*pip, "wheel", *offline, repository, cwd=tmp_path)
         [source] = tmp_path.glob("teamtape-*.whl")
     run(*pip, "install", "--ignore-installed", *offline, source, cwd=tmp_path)
@@ -58,7 +58,7 @@ def test_the_example_runs_from_an_installation(repository, tmp_path, how):
 
     shutil.copy(ROOT / "examples/regenerate.py", tmp_path)
     launcher = [python]
-    if how == "uv run":
+    if how != "wheel":
         (tmp_path / "pyproject.toml").write_text('[project]\nname = "trial"\nversion = "0"\n')
         launcher = [BIN / "uv", "run", "--offline", "--no-sync", "python"]
     result = run(*launcher, "regenerate.py", cwd=tmp_path, VIRTUAL_ENV=str(tmp_path / ".venv"))

@@ -1,27 +1,16 @@
-import os
-import subprocess
-import sys
-
 import pytest
 
 from protocols.cases import Auction, Blackboard
 from protocols.members import asked, member
-from support import ROOT
+from support import run_example
 from teamtape import Limits, Team
 from teamtape.protocols.registry import BUILT_IN
 
-# Starting Ray takes seconds, so only one example here does.
-INLINE = "import runpy, sys, teamtape; teamtape.connect(inline=True); runpy.run_path(sys.argv.pop(1), None, '__main__')"
 TOPIC = "多智能体团队如何协作"
 
 
-def example(name, *arguments, inline=True, **environment):
-    command = [sys.executable, *(["-c", INLINE] if inline else []), ROOT / "examples" / name, *arguments]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, encoding="utf-8", timeout=150)
-
-
 def printed(*arguments, **options):
-    done = example(*arguments, **options)
+    done = run_example(*arguments, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -40,7 +29,7 @@ def test_hierarchical_ends_approved_in_round_two():
 
 
 def test_an_unknown_protocol_is_refused():
-    done = example("protocols.py", PROTOCOL="民主")
+    done = run_example("protocols.py", PROTOCOL="民主")
     assert (done.returncode, done.stdout) == (1, "")
     assert "'民主'. Choose from: sequential, hierarchical" in done.stderr
 

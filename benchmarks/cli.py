@@ -1,11 +1,10 @@
 """How long the commands that only read take, from starting the process to its exit.
 
-python benchmarks/cli.py [--runs 2000] [--repeats 9]
+python benchmarks/cli.py [--runs 2000] [--repeats 15]
 """
 
 import argparse
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -13,9 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import common
+
 import teamtape
 
 COMMANDS = ("--help", "sessions", "runs", "show", "show --json", "diff", "export --force", "compare", "check")
+LIBRARIES = "import asyncio, sqlite3, rich.console, typer, yaml; from pydantic import BaseModel, Field"
 QUESTION = "What is the weather and population of Paris?"
 
 
@@ -36,30 +38,27 @@ def fill(runs: int) -> None:
     teamtape.disconnect()
 
 
-def children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def timed(words: list[str]) -> tuple[float, float]:
-    began, cpu = time.perf_counter(), children_cpu()
-    command(*words)
-    return time.perf_counter() - began, children_cpu() - cpu
+def timed(arguments: list[str]) -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    return time.perf_counter() - began
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=2000, help="how many runs the tape holds")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     given, home = parser.parse_args(), Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         fill(given.runs)
         print(f"{given.runs:,} runs; medians of {given.repeats}; load average {os.getloadavg()[0]:.1f}")
-        print(f"{'command':16} {'wall s':>7} {'CPU s':>7}")
-        for line in COMMANDS:
-            wall, cpu = zip(*(timed(line.split()) for _ in range(given.repeats)), strict=True)
-            print(f"{line:16} {statistics.median(wall):7.2f} {statistics.median(cpu):7.2f}", flush=True)
+        cases = {"libraries alone": ["-c", LIBRARIES]} | {c: ["-m", "teamtape.cli", *c.split()] for c in COMMANDS}
+        # The commands take turns, so that drift in the machine cancels out.
+        rounds = [{name: timed(arguments) for name, arguments in cases.items()} for _ in range(given.repeats)]
+        for name in cases:
+            ratio = statistics.median(each[name] / each["libraries alone"] for each in rounds)
+            print(f"{name:16} {common.spread([each[name] for each in rounds], 2)} s, {ratio:.1f} times the libraries")
         os.chdir(home)
 
 

@@ -80,7 +80,8 @@ def by_part(measure):
 
 
 def cpu_by_part():
-    return by_part(lambda process: sum(process.cpu_times()[:2]))
+    """With that of children that have ended, as PostgreSQL's do with their connections."""
+    return by_part(lambda process: sum(process.cpu_times()[:4]))
 
 
 def cpu_seconds():

@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-model lint simulate
+.PHONY: install demo test test-cluster test-model lint simulate
 
 install: .venv/installed
 
@@ -17,7 +17,11 @@ demo: install
 	$(BIN)/python examples/regenerate.py
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not local_model" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not local_model and not two_nodes" $(PYTEST_ARGS)
+
+# Needs PostgreSQL's programs and `unshare --mount`.
+test-cluster: install
+	$(BIN)/python -m pytest -m two_nodes tests/cluster $(PYTEST_ARGS)
 
 # Needs .ci/local_model/install.
 test-model: install

@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 # `make test` runs two lanes of about equal length side by side. These are the first's.
 FIRST_LANE = {"cli", "cluster", "config", "evaluation", "models", "release", "stores", "viewer"}
-FIRST_LANE |= {"test_docs.py", "test_install.py"}
+FIRST_LANE |= {"protocols", "test_docs.py", "test_install.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
     """Ray takes seconds to start, so the tests that share it run together, and each lane starts it once."""
     items.sort(key=lambda item: item.get_closest_marker("ray") is not None)
     for item in items:
+        if "_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.two_nodes)
         item.add_marker(
             pytest.mark.xdist_group("first" if item.nodeid.split("::")[0].split("/")[1] in FIRST_LANE else "second")
         )

@@ -84,10 +84,6 @@ def cpu_by_part():
     return by_part(lambda process: sum(process.cpu_times()[:4]))
 
 
-def cpu_seconds():
-    return cpu_by_part().total()
-
-
 def memory_mb():
     """Proportional set size, so that pages which processes share count once."""
     return by_part(lambda process: process.memory_full_info().pss).total() / 1e6

@@ -31,7 +31,7 @@ def home_loop() -> asyncio.AbstractEventLoop:
 
 
 def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
-    """These two leave asyncio's loop when a callback of the user's raises them. Its task passes them to the caller."""
+    """asyncio stops its loop if a user's callback exits. The loop must go on, for the task to tell its caller."""
     while True:
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()

@@ -1,6 +1,7 @@
 """Text that a model or a user wrote, made safe to show in a terminal."""
 
 import json
+import math
 import re
 
 from pydantic_core import to_jsonable_python
@@ -25,6 +26,10 @@ def safe_json(value: object, indent: int | None = None, ascii_only: bool = False
     plain = to_jsonable_python(value, fallback=str, inf_nan_mode="null")
     text = json.dumps(plain, ensure_ascii=ascii_only, indent=indent)
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def mean_text(mean: float, stderr: float) -> str:
+    return f"{mean:.3f}" + ("" if math.isnan(stderr) else f" ± {stderr:.3f}")
 
 
 def counted(number: float, noun: str) -> str:

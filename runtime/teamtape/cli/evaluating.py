@@ -176,15 +176,18 @@ def _finish(work: "Work", done: "Evaluation", file: Path | None) -> None:
 
 
 def _next_steps(work: "Work", done: "Evaluation") -> Iterator[str]:
+    from teamtape.cli.working import limit_behind
+    from teamtape.stores.evaluation_records import BUDGET, PAUSED
+
     causes = done.info.failures
     yield f"For the runs that have no answer, see: {work.target.command('runs', '--evals')}"
-    if "paused" in causes:
+    if PAUSED in causes:
         yield f"Settle each paused one with {work.target.command('approve', 'RUN')} or reject, and repeat this command."
-    if "budget" in causes:
+    if BUDGET in causes:
         yield "Runs that the budget cut short go on from there: repeat this command with a larger --budget."
     if "error" in causes:
         yield "To run the failed ones again, repeat this command with --retry-failed."
-    if limits := [cause for cause in causes if cause.startswith("max_") or cause == "timeout"]:
+    if limits := [cause for cause in causes if limit_behind(cause)]:
         yield f"To get past {limits[0]}, raise the team's limits, and evaluate under a new --name."
 
 

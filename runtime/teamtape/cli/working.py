@@ -37,6 +37,11 @@ def exit_code(run: RunOutput) -> Exit:
     return _EXITS.get(run.status, Exit.failed)
 
 
+def limit_behind(stop_reason: str | None) -> str | None:
+    name = "timeout_seconds" if stop_reason == "timeout" else stop_reason
+    return name if name in Limits.model_fields else None
+
+
 @dataclass
 class Work:
     target: Target
@@ -85,8 +90,8 @@ def _next_commands(run: RunOutput, model: str | None) -> list[list[str]]:
     resume = ["resume", id, *(["--model", model] if model else [])]
     if run.status is RunStatus.paused:
         return [["approve", id], ["reject", id]]
-    if run.stop_reason == "timeout" or run.stop_reason in Limits.model_fields:
-        return [[*resume, "--extend", f"{'timeout_seconds' if run.stop_reason == 'timeout' else run.stop_reason}=N"]]
+    if limit := limit_behind(run.stop_reason):
+        return [[*resume, "--extend", f"{limit}=N"]]
     return [resume if run.status is RunStatus.error else ["show", id]]
 
 

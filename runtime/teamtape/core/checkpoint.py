@@ -129,7 +129,7 @@ def checkpoints_of(library: Library) -> list[Checkpoint]:
         if not found:
             label = "after the question"
         elif last.role == "tool":
-            new = names[len(found[-1].reuses) :] if found else names
+            new = names[len(found[-1].reuses) :]
             label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
         else:
             label = "after the answer" if last.role == "assistant" else "after the instruction"

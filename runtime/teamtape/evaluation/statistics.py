@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from teamtape.evaluation.distributions import coin_tails, t_critical, t_tails
+from teamtape.terminal import mean_text
 
 Scores = Iterable[tuple[Hashable, float]]
 """Pairs of an item's id and a score. An item's repeats share its id, in any order."""
@@ -26,7 +27,7 @@ class Estimate:
     items: int
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f}" + ("" if math.isnan(self.stderr) else f" ± {self.stderr:.3f}")
+        return mean_text(self.mean, self.stderr)
 
 
 @dataclass(frozen=True)

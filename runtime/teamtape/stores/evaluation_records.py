@@ -1,6 +1,5 @@
 """What is stored about an evaluation, as readers get it."""
 
-import math
 from typing import NamedTuple
 
 from pydantic import Field
@@ -8,6 +7,7 @@ from pydantic import Field
 from teamtape.schema.base import Json
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, Output
+from teamtape.terminal import mean_text
 
 # The causes of failure that are no run's `stop_reason`.
 UNFINISHED, BUDGET, FATAL, PAUSED, NO_SOURCE = "unfinished", "budget", "fatal", "paused", "no_source"
@@ -57,7 +57,7 @@ class Score(Output):
     """One of those errors."""
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f}" + ("" if math.isnan(self.stderr) else f" ± {self.stderr:.3f}")
+        return mean_text(self.mean, self.stderr)
 
 
 class EvaluationInfo(Heading):

@@ -22,7 +22,7 @@ from teamtape.stores.lookup import no_run
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.team import orders
 from teamtape.team.connection import current_client
-from teamtape.team.lineup import Inherited, check_prices, lineup_of, stamp
+from teamtape.team.lineup import Lineups, check_prices
 from teamtape.team.listening import detach
 from teamtape.team.observers import notify
 from teamtape.team.options import Configured
@@ -36,21 +36,13 @@ _RECOVERED_AT_ONCE = 10_000
 class Caller(Configured):
     def __init__(self, default_name: str, **options: Any) -> None:
         super().__init__(default_name, **options)
-        self._lineups: dict[object, tuple[tuple[object, ...], Lineup]] = {}
+        self._lineups = Lineups()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lineups": {}}
+        return vars(self) | {"_lineups": Lineups()}
 
     def _lineup(self, protocol: str | None = None, retry_unknown: bool = False) -> Lineup:
-        now, (then, lineup) = stamp(self), self._lineups.get((protocol, retry_unknown), ((), None))
-        if (
-            lineup is None
-            or len(now) != len(then)
-            or any(a is not b and not _same_text(a, b) for a, b in zip(now, then, strict=True))
-        ):
-            lineup = lineup_of(self, Inherited(retry_unknown=retry_unknown), self._allowed(protocol))
-            self._lineups[protocol, retry_unknown] = now, lineup
-        return lineup
+        return self._lineups.current(self, protocol, self._allowed(protocol), retry_unknown)
 
     def _allowed(self, protocol: str | None) -> Any:
         if protocol is None:
@@ -165,10 +157,6 @@ class Caller(Configured):
     def _typed(self, output: RunOutput) -> Any:
         _instantiate(self, output)
         return output
-
-
-def _same_text(a: object, b: object) -> bool:
-    return isinstance(a, str) and isinstance(b, str) and a == b
 
 
 def _instantiate(member: Member | None, output: RunOutput) -> None:

@@ -23,7 +23,8 @@ from teamtape.schema.sizes import MAX_NESTING
 from teamtape.schema.steps import SUPERVISOR
 from teamtape.team.options import Configured, Function, as_limits
 from teamtape.team.roster import Member, Organised, check_member, kind_of, member_name
-from teamtape.tools import as_tools, fingerprint, to_json
+from teamtape.tools import as_tools, fingerprint
+from teamtape.tools.state import stored_state
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,24 @@ class Inherited:
     """Only the shape is wanted, so a missing key is no error."""
 
 
+class Lineups:
+    """A team's lineups, each kept until the team changes."""
+
+    def __init__(self) -> None:
+        self._built: dict[object, tuple[tuple[object, ...], Lineup]] = {}
+
+    def current(self, top: Configured, name: str | None, protocol: Any, retry_unknown: bool) -> Lineup:
+        now, (then, lineup) = stamp(top), self._built.get((name, retry_unknown), ((), None))
+        if lineup is None or len(now) != len(then) or not all(map(_same, now, then)):
+            lineup = lineup_of(top, Inherited(retry_unknown=retry_unknown), protocol)
+            self._built[name, retry_unknown] = now, lineup
+        return lineup
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (isinstance(a, str) and isinstance(b, str) and a == b)
+
+
 def stamp(member: Member, depth: int = 0) -> tuple[object, ...]:
     """Changes when an attribute is set, or an item of one. It is cheap enough to take on every run."""
     if not isinstance(member, Configured) or depth > MAX_NESTING:
@@ -47,7 +66,7 @@ def stamp(member: Member, depth: int = 0) -> tuple[object, ...]:
     for name, value in vars(member).items():
         if name == "members":
             parts += [part for each in value for part in (each, *stamp(each, depth + 1))]
-        elif isinstance(value, dict) and name != "_lineups":
+        elif isinstance(value, dict):
             parts += [*value, *value.values()]
         else:
             parts += value if isinstance(value, list) else [value]
@@ -136,7 +155,7 @@ def _blueprint(
         post_hooks=tuple(member.post_hooks),
         tool_hooks=own.tool_hooks,
         dependencies=dict(own.dependencies),
-        session_state=to_json(member.session_state),
+        session_state=stored_state(member.session_state, f"The session_state of {name}"),
         limits=as_limits(member.limits),
         window=window if member.add_history_to_context else None,
         summary_instructions=member.summary_instructions,

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from teamtape.schema.base import Json, as_text, valid_json
+from teamtape.schema.chat import Image
 from teamtape.schema.sizes import MAX_DEPTH, MAX_RESULT_CHARS
 
 # Python refuses to write an integer of more than 4,300 digits.
@@ -22,12 +23,13 @@ _MAX_INTEGER_BITS = 14_000
 MAX_ITEMS = MAX_RESULT_CHARS // 2
 
 
-def to_json(value: Any) -> Json:
-    """Valid JSON data, with `str` for objects that have no better form. NaN and the infinities become their names.
+def to_json(value: Any, *, lenient: bool = False, images: list[Image] | None = None) -> Json:
+    """Valid JSON data. NaN and the infinities become their names.
 
-    Raises `ValueError` for a generator that does not end, and for a value that is nested too deep.
+    Raises `ValueError` for a generator that does not end, a value that is nested too deep, keys that collide, and,
+    unless `lenient`, an object that has no data to show. Given `images`, each `Image` moves there and leaves a mark.
     """
-    return valid_json(_convert(value, ()))
+    return valid_json(_Conversion(lenient, images).convert(value, ()))
 
 
 def take_all(items: Iterator[Any]) -> list[Any]:
@@ -41,27 +43,45 @@ def check_length(items: list[Any]) -> None:
         raise ValueError(f"The result has more than {MAX_ITEMS:,} items, which is the limit.")
 
 
-def _convert(value: Any, parents: tuple[int, ...]) -> Json:
-    if value is None or type(value) in (str, bool):
-        return value
-    if isinstance(value, enum.Enum):
-        return _convert(value.value, parents)
-    if isinstance(value, int):
-        return int(value) if value.bit_length() <= _MAX_INTEGER_BITS else hex(value)
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else json.dumps(value)
-    if id(value) in parents:
-        return "<circular reference>"
-    if len(parents) > MAX_DEPTH:
-        raise ValueError(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
-    parents = (*parents, id(value))
-    if isinstance(value, Mapping):
-        return {as_text(_convert(key, parents)): _convert(item, parents) for key, item in value.items()}
-    if isinstance(value, list | tuple | deque | MappingView):
-        return [_convert(item, parents) for item in value]  # type: ignore[union-attr]
-    if isinstance(value, Set):
-        return _in_order([_convert(item, parents) for item in value])
-    return _convert(_simpler(value), parents)
+@dataclasses.dataclass
+class _Conversion:
+    lenient: bool
+    images: list[Image] | None
+
+    def convert(self, value: Any, parents: tuple[int, ...]) -> Json:
+        if value is None or type(value) in (str, bool):
+            return value
+        if isinstance(value, enum.Enum):
+            return self.convert(value.value, parents)
+        if isinstance(value, int):
+            return int(value) if value.bit_length() <= _MAX_INTEGER_BITS else hex(value)
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else json.dumps(value)
+        if isinstance(value, Image) and self.images is not None:
+            self.images.append(value)
+            return f"[image {len(self.images)}]"
+        if id(value) in parents:
+            return "<circular reference>"
+        if len(parents) > MAX_DEPTH:
+            raise ValueError(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
+        parents = (*parents, id(value))
+        if isinstance(value, Mapping):
+            return self._mapping(value, parents)
+        if isinstance(value, list | tuple | deque | MappingView):
+            return [self.convert(item, parents) for item in value]  # type: ignore[union-attr]
+        if isinstance(value, Set):
+            return _in_order([self.convert(item, parents) for item in value])
+        if not self.lenient and type(value) is object:
+            raise ValueError("An object has no data to show.")
+        return self.convert(_simpler(value), parents)
+
+    def _mapping(self, value: Mapping[Any, Any], parents: tuple[int, ...]) -> Json:
+        converted: dict[str, Json] = {}
+        for key, item in value.items():
+            if (name := as_text(self.convert(key, parents))) in converted:
+                raise ValueError(f"Two keys of one dict both become {name!r} in JSON, whose keys are text.")
+            converted[name] = self.convert(item, parents)
+        return converted
 
 
 def _in_order(items: list[Json]) -> list[Json]:

@@ -9,12 +9,13 @@ from typing import Any, ClassVar, Self
 
 from teamtape.models.base import Model, OnText
 from teamtape.models.calls import without_repeated_ids
+from teamtape.models.credentials import secrets_in
 from teamtape.models.environment import CA_VARIABLES, first_set, proxy_variable
 from teamtape.models.faults import Complaint, quoted
 from teamtape.models.http_options import HttpOptions
 from teamtape.models.refusals import Features
 from teamtape.models.replies import ReplyReader
-from teamtape.models.route import Route, redact, secrets_in, tls_context, without_secrets
+from teamtape.models.route import Route, redact, tls_context, without_secrets
 from teamtape.models.structured import native_format, with_instruction
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
@@ -63,7 +64,7 @@ class HttpModel(Model):
 
     def secrets(self) -> tuple[str, ...]:
         options = self._options
-        found = secrets_in(self._keys(), (options.base_url, options.proxy), options.headers.values())
+        found = secrets_in(self._keys(), (options.base_url, options.proxy), options.headers)
         return tuple(sorted(found.union(*(fallback.secrets() for fallback in self.fallbacks))))
 
     def resolved(self) -> Self:

@@ -1,23 +1,23 @@
 """How a server is reached: its address, the credentials, the proxy, and whom to trust."""
 
-import base64
 import functools
 import html
 import json
+import re
 import ssl
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
+from teamtape.models.credentials import basic_login
 from teamtape.schema.errors import ConfigurationError
 
 # A private authority travels with the model, since other nodes lack the file. A whole system's bundle is
 # too large for the mail, and goes by its path.
 _MAX_MAILED_CA_BYTES = 32_000
-# Shorter values, such as the key "x" or the header value "true", would blank out ordinary words.
-_MIN_CREDENTIAL_CHARS = 4
-_MIN_VALUE_CHARS = 8
+# A shorter secret, such as the key "1234", may be part of an ordinary word or number.
+_DISTINCT_CHARS = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Route:
     @classmethod
     def to(cls, base_url: str, path: str, headers: dict[str, str], proxy: str | None, ca: Path | None) -> "Route":
         parts = urlsplit(base_url)
-        if login := _basic_login(base_url):
+        if login := basic_login(base_url):
             headers = headers | {"authorization": f"Basic {login}"}
         host, full_path = parts.netloc.rpartition("@")[2], parts.path.rstrip("/").removesuffix(path) + path
         url = parts._replace(netloc=host, path=full_path, fragment="").geturl()
@@ -44,25 +44,12 @@ def without_secrets(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-def secrets_in(keys: Iterable[str | None], urls: Iterable[str | None], headers: Iterable[str]) -> set[str]:
-    credentials = [key for key in keys if key]
-    # A server may echo only the token of "Bearer token".
-    values = [form for value in headers for form in (value, value.rpartition(" ")[2])]
-    for url in filter(None, urls):
-        parts = urlsplit(url)
-        if login := _basic_login(url):
-            password = parts.password or parts.username or ""
-            credentials += [login, password, unquote(password)]
-            values.append(unquote(parts.username or ""))
-        values += [value for name, value in parse_qsl(parts.query) if name != "api-version"]
-    return {each for each in credentials if len(each) >= _MIN_CREDENTIAL_CHARS} | {
-        each for each in values if len(each) >= _MIN_VALUE_CHARS
-    }
-
-
 def redact(text: str, secrets: Iterable[str]) -> str:
     for form in sorted({form for secret in secrets for form in _echoes(secret)}, key=len, reverse=True):
-        text = text.replace(form, "***")
+        if len(form) >= _DISTINCT_CHARS:
+            text = text.replace(form, "***")
+        else:
+            text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", "***", text)
     return text
 
 
@@ -90,13 +77,6 @@ def _authority(path: Path) -> str | Path:
         why = "it holds no PEM certificate" if isinstance(error, ValueError | ssl.SSLError) else error.strerror
         raise ConfigurationError(f"Cannot use {path} as the ca_bundle: {why}.") from None
     return authority
-
-
-def _basic_login(url: str) -> str | None:
-    parts = urlsplit(url)
-    if not (parts.username or parts.password):
-        return None
-    return base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
 
 
 def _echoes(secret: str) -> Iterator[str]:

@@ -7,15 +7,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from teamtape.models.base import Model, OnText
+from teamtape.models.base import OnText
 from teamtape.models.calls import without_repeated_ids
 from teamtape.models.credentials import secrets_in
 from teamtape.models.environment import CA_VARIABLES, first_set, proxy_variable
 from teamtape.models.faults import Complaint, quoted
-from teamtape.models.http_options import HttpOptions
+from teamtape.models.http_options import CAPS, HttpOptions
 from teamtape.models.refusals import Features
 from teamtape.models.replies import ReplyReader
 from teamtape.models.route import Route, redact, tls_context, without_secrets
+from teamtape.models.settable import SettableModel
 from teamtape.models.structured import native_format, with_instruction
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
@@ -26,20 +27,28 @@ OPENAI_URL = "https://api.openai.com/v1"
 _urls_that_answered: set[str] = set()
 
 
-class HttpModel(Model):
+class HttpModel(SettableModel):
     _options_type: ClassVar[type[HttpOptions]] = HttpOptions
     _key_variable: ClassVar[str] = "OPENAI_API_KEY"
     _path: ClassVar[str]
     _reader: ClassVar[type[ReplyReader]]
+    _options: HttpOptions
+    _proxy_is_from_environment = False
 
     def __init__(self, id: str, **options: Any) -> None:
-        self._options = given = self._options_type.parse(type(self).__name__, {"id": id, **options})
-        given.apply_to(self)
-        caps = [cap for cap in (given.max_output_tokens, given.max_completion_tokens, given.max_tokens) if cap]
-        if len(caps) > 1:
+        super().__init__(id, **options)
+        if sum(getattr(self._options, name) is not None for name in CAPS) > 1:
             raise ConfigurationError("Give only one of max_output_tokens, max_completion_tokens and max_tokens.")
-        self.max_output_tokens = caps[0] if caps else None
         self._route: Route | None = None
+
+    def _set_option(self, name: str, value: Any) -> None:
+        super()._set_option(name, value)
+        self._route = None
+        if self._proxy_is_from_environment and name in ("proxy", "base_url", "azure_endpoint"):
+            # The environment chose it for the old address.
+            self._proxy_is_from_environment = False
+            if name != "proxy":
+                self._options = self._options.model_copy(update={"proxy": None})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(id={self.id!r}, endpoint={self.endpoint!r})"
@@ -74,12 +83,14 @@ class HttpModel(Model):
         model._fill_in_server()
         base_url = model._options.base_url or OPENAI_URL
         model._fill_in(proxy=proxy_variable(base_url))
+        if model._options.proxy != self._options.proxy:
+            model._proxy_is_from_environment = True
         if base_url.startswith("https:"):
             model._fill_in(ca_bundle=first_set(CA_VARIABLES))
         options = model._options
         headers = model._credentials() | options.headers
         model._route = Route.to(model._api_root(base_url), self._path, headers, options.proxy, options.ca_bundle)
-        model.fallbacks = tuple(fallback.resolved() for fallback in self.fallbacks)
+        vars(model)["fallbacks"] = tuple(fallback.resolved() for fallback in self.fallbacks)
         return model
 
     def warm_up(self) -> None:

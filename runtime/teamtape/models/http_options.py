@@ -3,15 +3,18 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
+from teamtape.models.credentials import basic_login, is_secret
 from teamtape.models.options import Count, ModelOptions
 from teamtape.schema.base import Json
 
 _ADAPTERS_FIELDS = {"input", "messages", "model", "stream", "tools"}
+CAPS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+"""Names for the cap on one reply."""
 
 
 def _url(value: str) -> str:
@@ -79,9 +82,61 @@ class HttpOptions(ModelOptions):
         given = (self.default_headers or {}) | (self.extra_headers or {})
         return {name.lower(): value for name, value in given.items()}
 
+    def read(self, name: str) -> Any:
+        if name == "max_output_tokens":
+            return self.max_output_tokens or self.max_completion_tokens or self.max_tokens
+        return super().read(name)
+
+    def _updates(self, name: str, value: Any) -> dict[str, Any]:
+        if name == "max_output_tokens" and self.max_tokens:
+            name = "max_tokens"  # The server may know no other name.
+        replaced = CAPS if name in CAPS and (value or name == "max_output_tokens") else ()
+        return {**dict.fromkeys(replaced), name: value}
+
+    def without_effect(self) -> list[str]:
+        reasons, url = super().without_effect(), self.base_url or ""
+        if self.api_key and is_secret(self.api_key) and (rival := self._sent_instead_of_key()):
+            reasons.append(f"api_key has no effect, since {rival} is sent in its place.")
+        if self.ca_bundle and url.startswith("http:") and not (self.proxy or "").startswith("https:"):
+            reasons.append("ca_bundle has no effect on an http:// address.")
+        for name in ("temperature", "top_p", "seed", "reasoning_effort", *CAPS):
+            if (value := getattr(self, name)) is not None and (self.extra_body or {}).get(name, value) != value:
+                reasons.append(f"{name} has no effect, since extra_body sets it too.")
+        return reasons
+
+    def _sent_instead_of_key(self) -> str | None:
+        if basic_login(self.base_url or ""):
+            return "the login in base_url"
+        return "the Authorization header" if "authorization" in self.headers else None
+
 
 class AzureOptions(HttpOptions):
     azure_endpoint: Url | None = Field(default=None, repr=False)
     azure_deployment: str | None = None
     azure_ad_token: Key | None = Field(default=None, repr=False)
     api_version: str | None = None
+
+    def _updates(self, name: str, value: Any) -> dict[str, Any]:
+        if name in ("base_url", "azure_endpoint"):
+            if value is None and name == "azure_endpoint" and self.azure_endpoint is None:
+                return {}
+            return {"azure_endpoint": None, "base_url": value, name: value}
+        if name == "api_key" and value:
+            return {"azure_ad_token": None, name: value}
+        return super()._updates(name, value)
+
+    def without_effect(self) -> list[str]:
+        reasons, url = super().without_effect(), urlsplit(self.azure_endpoint or self.base_url or "")
+        if self.api_version and "/openai/v1" in url.path:
+            reasons.append("api_version has no effect, since the address leads to the v1 API.")
+        elif self.api_version and parse_qs(url.query).get("api-version", [self.api_version]) != [self.api_version]:
+            reasons.append("api_version has no effect, since the address names another.")
+        deployment = re.search("/openai/deployments/([^/]+)", url.path)
+        if deployment and self.azure_deployment not in (None, unquote(deployment[1])):
+            reasons.append("azure_deployment has no effect, since the address names another.")
+        return reasons
+
+    def _sent_instead_of_key(self) -> str | None:
+        if self.azure_ad_token:
+            return "azure_ad_token"
+        return "the api-key header" if "api-key" in self.headers else None

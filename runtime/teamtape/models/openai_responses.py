@@ -27,6 +27,12 @@ class OpenAIResponses(HttpModel):
         if self._options.seed is not None:
             raise ConfigurationError("The Responses API has no seed. Leave it out, or use OpenAIChat.")
 
+    def _set_option(self, name: str, value: Any) -> None:
+        if name == "seed" and value is not None:
+            self._warn(["seed has no effect, since the Responses API has none. Use OpenAIChat."])
+        else:
+            super()._set_option(name, value)
+
     async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
         reply = await super().respond(request, on_text)
         # llama.cpp calls a response completed even when the cap cut it off.

@@ -39,6 +39,20 @@ class ModelOptions(Record):
             where, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
         raise ConfigurationError(f"{owner} got a bad {where}: {why[0].lower()}{why[1:]}.")
 
-    def apply_to(self, model: Model) -> None:
-        for name in ModelOptions.model_fields:
-            setattr(model, name, getattr(self, name))
+    def read(self, name: str) -> Any:
+        """The value of the model's attribute."""
+        return getattr(self, name)
+
+    def with_option(self, owner: str, name: str, value: Any) -> Self:
+        checked = self.parse(owner, {"id": self.id, name: value})
+        return self.model_copy(update=self._updates(name, getattr(checked, name)))
+
+    def _updates(self, name: str, value: Any) -> dict[str, Any]:
+        """The new value, and what it replaces in other options."""
+        return {name: value}
+
+    def without_effect(self) -> list[str]:
+        """A sentence for each option that was given and can have no effect."""
+        if not self.retries and self.retry_delay not in (0, Model.retry_delay):
+            return ["retry_delay has no effect with retries=0."]
+        return []

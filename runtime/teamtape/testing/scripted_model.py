@@ -4,16 +4,16 @@ import asyncio
 import copy
 from typing import Any, Self
 
-from teamtape.models.base import Model, OnText
+from teamtape.models.base import OnText
 from teamtape.models.calls import with_unique_ids
-from teamtape.models.options import ModelOptions
+from teamtape.models.settable import SettableModel
 from teamtape.schema.base import Json
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.testing.script import Script, checked, play, words
 from teamtape.tools.fingerprint import fingerprint
 
 
-class ScriptedModel(Model):
+class ScriptedModel(SettableModel):
     """Replies as its script says. Each actor gets a copy, so a reply may depend only on the request.
 
     The script is one of:
@@ -27,8 +27,11 @@ class ScriptedModel(Model):
     """
 
     def __init__(self, script: Script = None, id: str = "scripted", **options: Any) -> None:
-        self.script = checked(script)
-        ModelOptions.parse(type(self).__name__, {"id": id, **options}).apply_to(self)
+        self.script = script
+        super().__init__(id, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, checked(value) if name == "script" else value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(id={self.id!r})"

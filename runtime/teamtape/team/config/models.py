@@ -1,5 +1,6 @@
 """The models of a file: declared under `models`, written in place, or imported."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -78,6 +79,8 @@ class Models:
             keywords["script"] = self._script(fields["script"])
         if not scripted and "id" not in keywords:
             raise node.error(f"{node.key} needs the key 'id': the server's name for the model.")
+        if {"base_url", "azure_endpoint"} <= {*keywords, *(place[0] for place in variables)}:
+            raise node.error(f"give {node.key} an azure_endpoint or a base_url, not both.")
         waiting = _WaitingForVariables(kind, keywords, variables)
         return waiting if waiting.missing() else waiting.filled_in()
 
@@ -134,11 +137,26 @@ class _WaitingForVariables(Model):
     """
 
     def __init__(self, kind: type[Model], keywords: dict[str, Any], variables: Variables) -> None:
-        self._kind, self._keywords, self._nodes = kind, keywords, variables
+        self._nodes = variables
         self._names = {place: credentials.variable_name(node) for place, node in variables.items()}
-        self._keyless = kind(**keywords)
-        for name in ModelOptions.model_fields:
-            setattr(self, name, getattr(self._keyless, name))
+        self._adopt(kind(**keywords))
+
+    def _adopt(self, keyless: Model) -> None:
+        self._keyless = keyless
+        vars(self).update({name: getattr(keyless, name) for name in ModelOptions.model_fields})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._keyless, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+            return
+        setattr(keyless := copy.copy(self._keyless), name, value)
+        self._adopt(keyless)
+        self._names = {place: variable for place, variable in self._names.items() if place[0] != name}
 
     def missing(self) -> list[tuple[str, ...]]:
         return [place for place, name in self._names.items() if not os.environ.get(name, "").strip()]
@@ -147,11 +165,12 @@ class _WaitingForVariables(Model):
         for place in self.missing():
             problem = f"the model {self.id!r} needs the environment variable {self._names[place]}, which is not set."
             raise self._nodes[place].error(problem)
-        keywords = dict(self._keywords)
-        for (keyword, *header), name in self._names.items():
+        model = copy.copy(self._keyless)
+        # In order of name, since an api_key that is set after an azure_ad_token replaces it.
+        for (keyword, *header), name in sorted(self._names.items()):
             value = os.environ[name].strip()
-            keywords[keyword] = {**(keywords.get(keyword) or {}), header[0]: value} if header else value
-        return self._kind(**keywords)
+            setattr(model, keyword, {**(getattr(model, keyword) or {}), header[0]: value} if header else value)
+        return model
 
     def resolved(self) -> Any:
         return self.filled_in().resolved()

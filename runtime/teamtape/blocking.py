@@ -17,16 +17,18 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _CLEAN_UP_SECONDS = 5
-_lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def home_loop() -> asyncio.AbstractEventLoop:
     # Keyed by process, since a forked child has none of its parent's threads.
-    with _lock:
-        if (loop := _loops.get(os.getpid())) is None:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+    # It takes no lock, which a signal handler or a forked child could find held.
+    if (loop := _loops.get(os.getpid())) is None:
+        new = asyncio.new_event_loop()
+        if (loop := _loops.setdefault(os.getpid(), new)) is new:
             threading.Thread(target=_run_for_ever, args=(loop,), name="teamtape", daemon=True).start()
+        else:
+            new.close()
     return loop
 
 
@@ -42,6 +44,11 @@ def _at_home() -> bool:
         return asyncio.get_running_loop() is _loops.get(os.getpid())
     except RuntimeError:
         return False
+
+
+def refuse_at_home(action: str) -> None:
+    if _at_home():
+        raise RuntimeError(f"{action} inside an async tool or hook would wait for ever. Call it outside the run.")
 
 
 class _Errand(Generic[T]):
@@ -82,6 +89,15 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
             errand.cancel()
             concurrent.futures.wait([errand.future], _CLEAN_UP_SECONDS)
         raise
+
+
+def wait_at_most(seconds: float, work: Coroutine[Any, Any, object]) -> bool:
+    """Whether the work ended in time. If not, it is left to go on."""
+    future = _Errand(work).future
+    if not concurrent.futures.wait([future], seconds).done:
+        return False
+    future.result()
+    return True
 
 
 async def at_home(work: Coroutine[Any, Any, T]) -> T:

@@ -2,28 +2,57 @@
 
 import asyncio
 import atexit
+import logging
 import os
 import shutil
 import tempfile
 import threading
 from dataclasses import fields
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from teamtape.blocking import wait
+from teamtape.blocking import refuse_at_home, wait, wait_at_most
 from teamtape.engine.client import Client
 from teamtape.engine.keeper.keeper import Keeper
 from teamtape.engine.platform import Runtime, Settings
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ClusterError, ConfigurationError
+from teamtape.schema.location import Location
 from teamtape.schema.mail import KeeperRequest
 from teamtape.schema.names import refuse_unknown
 from teamtape.stores.db import SqliteDb
 from teamtape.tools import call_user
 
-_lock = threading.RLock()
+logger = logging.getLogger("teamtape")
+
+_BLOCKED_SECONDS = 5
+_CLOSE_SECONDS = 40
+
+_locks: dict[int, "threading.RLock"] = {}
+_temporary_dbs: dict[int, SqliteDb] = {}
 _clients: dict[int, Client] = {}
 _starting: dict[int, "asyncio.Future[Client]"] = {}
+
+
+class _Client(Client):
+    closed = False
+
+    async def _keepers(self, db: Location) -> tuple[str, ...]:
+        """Every call starts here. One that was queued at disconnect() would wait for actors that are gone."""
+        if not self.closed:
+            keepers = await super()._keepers(db)
+            if not self.closed:
+                return keepers
+        raise ClusterError("teamtape was disconnected before this call could start.")
+
+    async def close(self) -> None:
+        self.closed = True
+        await super().close()
+
+
+def _lock(action: str) -> "threading.RLock":
+    """Its holder waits for the home loop, so that loop must never wait for it. A forked child has its own."""
+    refuse_at_home(action)
+    return _locks.setdefault(os.getpid(), threading.RLock())
 
 
 def connect(address: str | None = None, **settings: Any) -> None:
@@ -44,7 +73,10 @@ def connect(address: str | None = None, **settings: Any) -> None:
     refuse_unknown("connect", settings, [each.name for each in fields(Settings)])
     wanted = Settings(address=address, **settings)
     _check(wanted)
-    with _lock:
+    if (client := _connected()) and client.settings == wanted:
+        return
+    _warn_of_unused(wanted)
+    with _lock("connect()"):
         if (client := _connected()) and client.settings != wanted and client.calls:
             raise ConfigurationError("Runs are under way with other settings. Call connect() before the first run.")
         if client is None or client.settings != wanted:
@@ -66,18 +98,33 @@ def _check(settings: Settings) -> None:
         raise ConfigurationError(f"namespace={settings.namespace!r} must be a name.")
 
 
+def _warn_of_unused(settings: Settings) -> None:
+    for name in ("replicas", "wait_for_nodes", "max_member_actors"):
+        if settings.inline and getattr(settings, name) != getattr(Settings(), name):
+            logger.warning("%s has no effect with inline=True, which starts no Ray actors.", name)
+
+
 def disconnect(*, end_detached: bool = False) -> None:
     """Close resources, end the actors, and stop Ray if teamtape started it. This also happens at exit.
 
     Runs under way are interrupted, and wait for `recover()`. Detached actors stay and carry on, unless
     `end_detached=True`, which ends all those of the namespace, whoever started them.
     """
-    with _lock:
+    with _lock("disconnect()"):
         if end_detached:
             _end_detached(_connected())
         if client := _clients.pop(os.getpid(), None):
-            wait(client.close())
-            client.runtime.shut_down()
+            try:
+                _close(client)
+            finally:
+                client.runtime.shut_down()
+
+
+def _close(client: Client) -> None:
+    # Inline, an async tool that blocks holds up the home loop, and it may be waiting for this very thread.
+    responds = wait_at_most(_BLOCKED_SECONDS, asyncio.sleep(0))
+    if not wait_at_most(_CLOSE_SECONDS if responds else 0, client.close()):
+        logger.warning("disconnect() did not wait for resources to close: async code is blocking its event loop.")
 
 
 def _end_detached(client: Client | None) -> None:
@@ -110,7 +157,7 @@ def _open(settings: Settings) -> Client:
         from teamtape_actors.runtime import RayRuntime
 
         runtime = RayRuntime(settings)
-    client = _clients[os.getpid()] = Client(runtime, settings)
+    client = _clients[os.getpid()] = _Client(runtime, settings)
     # Registered anew, so that it runs before Ray's own shutdown.
     atexit.unregister(disconnect)
     atexit.register(disconnect)
@@ -118,7 +165,7 @@ def _open(settings: Settings) -> Client:
 
 
 def _connect_by_default() -> Client:
-    with _lock:
+    with _lock("connect()"):
         if client := _connected():
             return client
         disconnect()
@@ -145,18 +192,15 @@ async def ask_keeper(request: KeeperRequest) -> Any:
 
 
 def temporary_db() -> SqliteDb:
-    with _lock:
-        return _temporary_db(os.getpid())
+    """It takes no lock, since the home loop calls it."""
+    if (db := _temporary_dbs.get(pid := os.getpid())) is None:
+        folder = tempfile.mkdtemp(prefix="teamtape-")
+        atexit.register(_remove, folder, pid)
+        db = _temporary_dbs.setdefault(pid, SqliteDb(Path(folder) / "tape.db"))
+    return db
 
 
-@cache
-def _temporary_db(pid: int) -> SqliteDb:
-    folder = tempfile.mkdtemp(prefix="teamtape-")
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == pid:
-            disconnect()
-            shutil.rmtree(folder, ignore_errors=True)
-
-    return SqliteDb(Path(folder) / "tape.db")
+def _remove(folder: str, pid: int) -> None:
+    if os.getpid() == pid:
+        disconnect()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -17,7 +17,7 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.location import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
-from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer
+from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer, used_files
 from teamtape.stores.connect import connect, patiently, require_asyncpg
 from teamtape.stores.lookup import no_session
 from teamtape.stores.rows import SessionRow
@@ -59,6 +59,7 @@ class Db:
 
     @asynccontextmanager
     async def _connection(self, write: bool) -> AsyncIterator[Connection | None]:
+        used_files.check(self._location)
         connection = await connect(self._location, write)
         try:
             yield connection

@@ -14,6 +14,7 @@ from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION
 from teamtape.schema.location import Location
 from teamtape.stores.sql import TABLES, Unavailable, Values
+from teamtape.stores.sqlite_files import WrittenFile, remove_foreign_log, replaced_error
 
 _APPLICATION_ID = int.from_bytes(b"Tape")
 _DIALECT = {"bytes": "BLOB", "key": "INTEGER", "clustered": "WITHOUT ROWID"}
@@ -25,7 +26,7 @@ class SqliteConnection:
     def __init__(self, location: Location) -> None:
         self._path, self._table = Path(location.target), location.table
         self._lock_wait = min(_LOCK_WAIT_SECONDS, location.retry_seconds)
-        self._inode: int | None = None
+        self._file: WrittenFile | None = None
         self._direct = False
 
     @classmethod
@@ -37,6 +38,7 @@ class SqliteConnection:
     async def _open(self, write: bool) -> bool:
         if self._path.is_dir():
             raise StorageError(f"{self._path} is a folder. Give the path of a file.")
+        remove_foreign_log(self._path)
         # Looked at through a read-only connection first, so that a file we refuse is left as it was.
         ready = self._path.exists() and await self._inspect()
         if not write:
@@ -54,7 +56,7 @@ class SqliteConnection:
         except BaseException:
             await self.close()
             raise
-        self._inode = self._path.stat().st_ino
+        self._file = WrittenFile(self._path, self._table)
         return True
 
     async def _connect(self, mode: str) -> None:
@@ -152,20 +154,46 @@ class SqliteConnection:
             raise self._explained(error) from None
 
     async def commit(self) -> None:
+        if self.is_replaced():
+            raise replaced_error(self._path)
         try:
             await self._db.commit()
         except sqlite3.Error as error:
             raise self._explained(error) from None
+        if self._file:
+            self._file.change()  # A commit may start the log again, or copy it into the file.
+
+    async def empty_log(self) -> None:
+        """Leave the file whole by itself, unless another connection is in the way."""
+        if self._file and self._file.has_log() and self.is_current():
+            await self._checkpoint()
+            self._file.change()
+
+    async def _checkpoint(self) -> None:
+        with suppress(sqlite3.Error):
+            await self._db.execute_fetchall("PRAGMA wal_checkpoint(TRUNCATE)")
 
     async def close(self) -> None:
+        file, self._file = self._file, None
+        change = file and file.change()
+        if change == "moved":
+            # SQLite would leave the log behind. Its commits belong in the old file, whatever that is called now.
+            with suppress(sqlite3.Error):
+                await self._db.rollback()
+            await self._checkpoint()
+        if file and change in ("moved", "overwritten"):
+            with suppress(StorageError):  # Whoever opens the file next is told.
+                file.release_log()
         with suppress(sqlite3.Error):
             await self._db.close()
+        if file:
+            file.closed()
 
     def is_current(self) -> bool:
-        try:
-            return self._path.stat().st_ino == self._inode
-        except OSError:
-            return False
+        return self._file is not None and self._file.change() is None
+
+    def is_replaced(self) -> bool:
+        return self._file is not None and self._file.change() in ("moved", "overwritten")
 
     def _explained(self, error: sqlite3.Error) -> StorageError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF

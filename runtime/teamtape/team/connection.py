@@ -7,18 +7,21 @@ import os
 import shutil
 import tempfile
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from teamtape.blocking import refuse_at_home, wait, wait_at_most
-from teamtape.engine.client import Client
+from teamtape.engine.client import Call, Client
 from teamtape.engine.keeper.keeper import Keeper
 from teamtape.engine.platform import Runtime, Settings
+from teamtape.schema.codec import Bundle
 from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.schema.location import Location
 from teamtape.schema.mail import KeeperRequest
 from teamtape.schema.names import refuse_unknown
+from teamtape.stores import used_files
 from teamtape.stores.db import SqliteDb
 from teamtape.tools import call_user
 
@@ -34,7 +37,17 @@ _starting: dict[int, "asyncio.Future[Client]"] = {}
 
 
 class _Client(Client):
+    """Refuses a call once it is closed, or once the call's SQLite file has been replaced."""
+
     closed = False
+
+    async def carry_out(self, call: Call) -> Bundle | None:
+        with _using(call.db):
+            return await super().carry_out(call)
+
+    async def ask(self, request: KeeperRequest) -> Any:
+        with _using(request.db):
+            return await super().ask(request)
 
     async def _keepers(self, db: Location) -> tuple[str, ...]:
         """Every call starts here. One that was queued at disconnect() would wait for actors that are gone."""
@@ -47,6 +60,12 @@ class _Client(Client):
     async def close(self) -> None:
         self.closed = True
         await super().close()
+
+
+def _using(db: Location) -> AbstractContextManager[None]:
+    # The system may clear out temporary files, and the user has no way to make that database anew.
+    temporary = _temporary_dbs.get(os.getpid())
+    return nullcontext() if temporary and db is temporary._location else used_files.using(db)
 
 
 def _lock(action: str) -> "threading.RLock":
@@ -118,6 +137,7 @@ def disconnect(*, end_detached: bool = False) -> None:
                 _close(client)
             finally:
                 client.runtime.shut_down()
+        used_files.forget_all()
 
 
 def _close(client: Client) -> None:

@@ -16,11 +16,15 @@ from teamtape.schema.mail import KeeperRequest
 from teamtape.stores.connect import Connect, connect, patiently
 from teamtape.stores.sql import Connection, Unavailable
 from teamtape.stores.sqlite import SqliteConnection
+from teamtape.stores.sqlite_files import replaced_error
 from teamtape.stores.tapes import Tapes
 from teamtape.stores.texts import TextCache
 
 _MAX_GROUP = 500
 _IDLE_SECONDS = 30
+_FILE_CHECK_SECONDS = 0.05
+# Only runs that are under way send these.
+_FROM_RUNS = (mail.Append, mail.Claim, mail.Recall, mail.Renew)
 
 
 @dataclass(slots=True)
@@ -49,6 +53,8 @@ class Keeper:
         self._wake = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
         self._closing = False
+        self._file_replaced = False
+        self._active_runs: set[str] = set()
 
     @property
     def idle(self) -> bool:
@@ -71,21 +77,31 @@ class Keeper:
         self._closing = False
 
     async def _work(self) -> None:
-        loop = asyncio.get_running_loop()
         try:
             while self._queue:
                 while self._queue:
                     group, self._queue = self._queue[:_MAX_GROUP], self._queue[_MAX_GROUP:]
                     await self._serve(group)
-                self._wake.clear()
-                if not self._closing:
-                    timer = loop.call_later(_IDLE_SECONDS, self._wake.set)
-                    await self._wake.wait()
-                    timer.cancel()
+                await self._rest()
                 if not self._queue:
                     await self._disconnect()
         finally:
             await self._disconnect()
+
+    async def _rest(self) -> None:
+        """Wait for requests. Meanwhile a SQLite file is kept whole, and let go as soon as it is replaced."""
+        loop, connection = asyncio.get_running_loop(), self._connection
+        file = connection if isinstance(connection, SqliteConnection) else None
+        for _ in range(round(_IDLE_SECONDS / _FILE_CHECK_SECONDS) if file else 1):
+            if self._queue or self._closing or (file and not file.is_current()):
+                return
+            self._wake.clear()
+            timer = loop.call_later(_FILE_CHECK_SECONDS if file else _IDLE_SECONDS, self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
+            if file and not self._queue:
+                self._active_runs.clear()
+                await file.empty_log()
 
     async def _serve(self, group: list[_Queued]) -> None:
         replies: list[Record | Exception]
@@ -97,6 +113,8 @@ class Keeper:
                     await self._serve([queued])
                 return
             replies = [StorageError(str(error)) if isinstance(error, Unavailable) else error] * len(group)
+        if isinstance(self._connection, SqliteConnection) and self._is_last(group, replies):
+            await self._connection.empty_log()  # Whoever gets this reply may copy or move the file at once.
         for queued, reply in zip(group, replies, strict=True):
             if queued.reply.done():
                 continue
@@ -105,14 +123,31 @@ class Keeper:
             else:
                 queued.reply.set_result(reply)
 
+    def _is_last(self, group: list[_Queued], replies: list[Record | Exception]) -> bool:
+        """Whether no more writes are expected soon. A wrong guess costs only time."""
+        for queued, reply in zip(group, replies, strict=True):
+            run_id = split_id(_run_id(queued.request) or "")[0]
+            started = isinstance(reply, mail.Opened) and reply.epoch is not None
+            if started or (isinstance(reply, mail.Appended) and not (reply.bundle or reply.fenced)):
+                self._active_runs.add(run_id)
+            elif isinstance(queued.request, mail.Append | mail.Cancel):
+                self._active_runs.discard(run_id)
+        return not self._active_runs and not self._queue
+
     async def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
+        if isinstance(connection, SqliteConnection) and connection.is_replaced():
+            self._file_replaced = True
         if connection:
             await connection.close()
 
     async def _transact(self, requests: list[KeeperRequest]) -> list[Record | Exception]:
         if self._connection and not self._connection.is_current():
             await self._disconnect()
+        if self._file_replaced:
+            if any(isinstance(request, _FROM_RUNS) for request in requests):
+                raise replaced_error(self._location.target)
+            self._file_replaced = False
         connection = self._connection = self._connection or await self._connect(self._location, True)
         assert connection is not None
         session_ids = {request.session_id for request in requests if request.session_id}

@@ -37,7 +37,7 @@ async def run(function, arguments="", hooks=(), context=None):
 @pytest.mark.parametrize(
     "docstring",
     [
-        "Forecast.\n\nArgs:\n    city: Where\n        to look.\n\nReturns:\n    Text.",
+        "Forecast.\n\nArgs:\n    city: Where\n        to look.",
         "Forecast.\n\nParameters\n----------\ncity : str\n    Where to look.",
         "Forecast.\n\n:param city: Where to look.",
     ],

@@ -18,6 +18,7 @@ __all__ = ["call_by_name", "call_user", "check_parameters", "declares", "is_asyn
 UserFunction = Callable[..., Any]
 Parameter = inspect.Parameter
 _T = TypeVar("_T")
+_SIGNATURE_HINTS = {"__wrapped__", "__signature__"}
 
 
 async def call_user(function: UserFunction, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,19 +104,84 @@ def cached_by_function(compute: Callable[[UserFunction], _T]) -> Callable[[UserF
     return cached
 
 
-@cached_by_function
-def parameters_of(function: UserFunction) -> dict[str, Parameter]:
-    """The parameters left to the caller: not `*args`, and not the keywords that a partial has fixed."""
+class VarArgs(tuple[Any, ...]):
+    """Offered to `call_by_name` under the name of a function's `*args`, these are passed as them."""
+
+
+def _read_signature(function: Any) -> inspect.Signature:
+    """As `inspect.signature`, which takes for granted that a decorator accepts whatever its function does."""
+    if isinstance(function, Wrapper):
+        return _read_signature(function.function)
+    if isinstance(function, functools.partial) and "__signature__" not in vars(function):
+        return inspect.signature(functools.partial(_stand_in(function.func), *function.args, **function.keywords))
+    if isinstance(function, types.MethodType):
+        return inspect.signature(types.MethodType(_stand_in(function.__func__), function.__self__))
+    if not isinstance(function, types.FunctionType) or vars(function).keys() & _SIGNATURE_HINTS != {"__wrapped__"}:
+        return inspect.signature(function)
+    inner, outer = _read_signature(vars(function)["__wrapped__"]), inspect.signature(function, follow_wrapped=False)
+    by_position = [
+        each.replace(kind=Parameter.POSITIONAL_ONLY) if each.kind is Parameter.POSITIONAL_OR_KEYWORD else each
+        for each in inner.parameters.values()
+    ]
+    if _accepts(outer, inner):
+        return inner
+    # A decorator that shares names with its function, but not all of them, supplies or consumes the others.
+    has_rest = any(each.kind is Parameter.VAR_POSITIONAL for each in outer.parameters.values())
+    if has_rest or outer.parameters.keys().isdisjoint(inner.parameters):
+        return positional if _accepts(outer, positional := inner.replace(parameters=by_position)) else outer
+    return outer
+
+
+def _stand_in(function: UserFunction) -> UserFunction:
+    def stand_in() -> None: ...
+
+    vars(stand_in)["__signature__"] = _read_signature(function)
+    return stand_in
+
+
+def _accepts(outer: inspect.Signature, inner: inspect.Signature) -> bool:
+    """Whether `outer` takes all of `inner`'s parameters, passed as `call_by_name` passes them."""
+    kinds = {name: parameter.kind for name, parameter in inner.parameters.items()}
+    named = [name for name in kinds if kinds[name] in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)]
     try:
-        parameters = inspect.signature(function).parameters
+        outer.bind(*(name for name in kinds if kinds[name] is Parameter.POSITIONAL_ONLY), **dict.fromkeys(named))
+    except TypeError:
+        return False
+    return True
+
+
+def bound_names(function: Any) -> set[str]:
+    """The parameters that a partial or a method has filled already, and no caller may fill again."""
+    if isinstance(function, Wrapper):
+        return bound_names(function.function)
+    if not isinstance(function, functools.partial | types.MethodType):
+        return bound_names(function.__wrapped__) if hasattr(function, "__wrapped__") else set()
+    inner = function.func if isinstance(function, functools.partial) else function.__func__
+    by_position = _read_signature(inner).parameters.keys() - _read_signature(function).parameters.keys()
+    return {*by_position, *getattr(function, "keywords", ()), *bound_names(inner)}
+
+
+@cached_by_function
+def all_parameters_of(function: UserFunction) -> dict[str, Parameter]:
+    """The parameters left to the caller, which the keywords that a partial has fixed are not."""
+    try:
+        parameters, fixed = _read_signature(function).parameters, bound_names(function)
     except ValueError:
         raise ConfigurationError(f"The parameters of {name_of(function)} cannot be read. Wrap it in a def.") from None
-    inner = function.function if isinstance(function, Wrapper) else function
-    fixed = inner.keywords if isinstance(inner, functools.partial) else {}
     return {
         name: parameter
         for name, parameter in parameters.items()
-        if name not in fixed and parameter.kind is not Parameter.VAR_POSITIONAL
+        if name not in fixed or parameter.kind is not Parameter.KEYWORD_ONLY
+    }
+
+
+@cached_by_function
+def parameters_of(function: UserFunction) -> dict[str, Parameter]:
+    """Those of `all_parameters_of` that are not `*args`."""
+    return {
+        name: parameter
+        for name, parameter in all_parameters_of(function).items()
+        if parameter.kind is not Parameter.VAR_POSITIONAL
     }
 
 
@@ -133,13 +199,18 @@ async def call_by_name(function: UserFunction, offered: Mapping[str, Any]) -> An
     """Call it with those of the offered values that it declares."""
     parameters = parameters_of(function)
     takes_all = _takes_any_keyword(parameters)
-    keywords = {name: value for name, value in offered.items() if takes_all or name in parameters}
+    rest = next((value for value in offered.values() if isinstance(value, VarArgs)), ())
+    keywords = {
+        name: value
+        for name, value in offered.items()
+        if (takes_all or name in parameters) and not isinstance(value, VarArgs)
+    }
     positional = [
         keywords.pop(name, parameter.default)
         for name, parameter in parameters.items()
-        if parameter.kind is Parameter.POSITIONAL_ONLY
+        if parameter.kind is Parameter.POSITIONAL_ONLY or (rest and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD)
     ]
-    return await call_user(function, *positional, **keywords)
+    return await call_user(function, *positional, *rest, **keywords)
 
 
 def check_parameters(function: UserFunction, offered_names: Iterable[str], what: str) -> None:

@@ -1,24 +1,44 @@
 """A function's parameters as a JSON Schema for the model, and the model's JSON as arguments for the function."""
 
+import collections.abc
+import contextlib
+import copy
 import enum
 import functools
 import inspect
 import json
+import logging
 import re
+import sys
 import types
 import typing
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from teamtape.schema.base import Json, valid_json, valid_text
+from teamtape.schema.base import Json, valid_json
 from teamtape.schema.errors import ConfigurationError
+from teamtape.tools import json_schema
 from teamtape.tools.arguments import Problem, refusal, unknown_argument
-from teamtape.tools.calling import Parameter, UserFunction, Wrapper, cached_by_function, name_of, parameters_of
+from teamtape.tools.calling import (
+    Parameter,
+    UserFunction,
+    VarArgs,
+    Wrapper,
+    all_parameters_of,
+    bound_names,
+    cached_by_function,
+    name_of,
+)
 from teamtape.tools.context import RunContext
+from teamtape.tools.docstrings import read_docstring
+
+# The values of `**kwargs` are validated as one dict, under a name that no parameter can have.
+_EXTRAS = "**"
 
 
 @dataclass(frozen=True)
@@ -28,7 +48,8 @@ class _Input:
     name: str
     annotation: Any
     default: Any
-    description: str | None
+    description: str | None = None
+    is_var_args: bool = False
 
     def as_field(self) -> Any:
         # The real name is only an alias, since pydantic keeps names such as `copy` and `_id` for itself.
@@ -44,63 +65,131 @@ class _Input:
             # The function supplies its own default, so one that the schema cannot show need not be copied.
             is_plain = isinstance(self.default, str | int | float | list | tuple | dict | enum.Enum | None)
             extras.append(Field(default=self.default) if is_plain else Field(default_factory=lambda: None))
-        return Annotated[annotation, described, *extras, named]
+        return Annotated[_fillable(annotation), described, *extras, named]
 
     @property
     def has_own_default(self) -> bool:
         return self.default is not Parameter.empty and not isinstance(self.default, FieldInfo)
+
+    @property
+    def own_description(self) -> str | None:
+        extras = typing.get_args(self.annotation)[1:] if typing.get_origin(self.annotation) is Annotated else ()
+        texts = [extra if isinstance(extra, str) else getattr(extra, "description", None) for extra in extras]
+        texts.append(self.default.description if isinstance(self.default, FieldInfo) else None)
+        return next((text for text in reversed(texts) if isinstance(text, str)), None)
 
 
 class Signature:
     """Annotations are resolved once, where the function was defined: a pickled function loses the names in them."""
 
     def __init__(self, function: UserFunction) -> None:
-        self.description, documented = _read_docstring(function)
         self.context_names: list[str] = []
         self._inputs: list[_Input] = []
-        self._takes_extras = False
-        for name, parameter in parameters_of(function).items():
+        self._extras: _Input | None = None
+        parameters = all_parameters_of(function)
+        for name, parameter in parameters.items():
             if parameter.kind is Parameter.VAR_KEYWORD:
-                self._takes_extras = True
+                self._read_keywords(_resolve_or_any(function, parameter))
+            elif parameter.kind is Parameter.VAR_POSITIONAL:
+                self._read_var_args(name, _resolve_or_any(function, parameter), parameters)
             elif name == "run_context" or _is_context(annotation := _resolve(function, parameter)):
                 self.context_names.append(name)
             else:
-                self._inputs.append(_Input(name, annotation, parameter.default, documented.get(name)))
+                self._inputs.append(_Input(name, annotation, parameter.default))
+        self._reserved = {*self.context_names, *bound_names(function)}
+        self.description = self._read_docstring(function)
         try:
             schema = self._model.model_json_schema(schema_generator=_CompactSchema)
         except Exception as error:
             raise self._unusable(function, error) from None
         self.schema: dict[str, Json] = valid_json(schema)
-        if self._takes_extras:
-            self.schema["additionalProperties"] = True
+        if self._extras:
+            self.schema["additionalProperties"] = self.schema["properties"].pop(_EXTRAS)["additionalProperties"]
+        self._check_fillable(function)
+
+    def _read_keywords(self, annotation: Any) -> None:
+        if typing.get_origin(annotation) is typing.Unpack:
+            [keys] = typing.get_args(annotation)
+            with contextlib.suppress(NameError):
+                hints = typing.get_type_hints(keys)
+                if all(map(_has_schema, hints.values())):
+                    for name, hint in hints.items():
+                        self._inputs.append(
+                            _Input(name, hint, Parameter.empty if name in keys.__required_keys__ else None)
+                        )
+                    return
+            annotation = Any
+        values = annotation if _has_schema(annotation) else Any
+        self._extras = _Input(_EXTRAS, types.GenericAlias(dict, (str, values)), None)
+
+    def _read_var_args(self, name: str, annotation: Any, parameters: Mapping[str, Parameter]) -> None:
+        item = annotation if _has_schema(annotation) else Any
+        has_keywords = any(each.kind is Parameter.VAR_KEYWORD for each in parameters.values())
+        # A bare `*args, **kwargs` only passes on or ignores what it gets.
+        if not name.startswith("_") and not (name == "args" and item is Any and has_keywords):
+            self._inputs.append(_Input(name, types.GenericAlias(list, (item,)), None, is_var_args=True))
+
+    def _read_docstring(self, function: UserFunction) -> str:
+        shown = {
+            item.name: Parameter(
+                "it",
+                Parameter.KEYWORD_ONLY,
+                default=item.default,
+                annotation=Parameter.empty if item.annotation is Any else item.annotation,
+            )
+            for item in self._inputs
+        }
+        description, documented = read_docstring(function, shown, self._reserved - shown.keys())
+        self._inputs = [replace(item, description=documented.get(item.name)) for item in self._inputs]
+        # A description in an annotation takes the docstring's place in the schema.
+        displaced = [
+            f"{item.name}: {item.description}"
+            for item in self._inputs
+            if item.description and item.description not in (item.own_description or item.description)
+        ]
+        return "\n\n".join([description, *displaced]).strip() if displaced else description
+
+    def _check_fillable(self, function: UserFunction) -> None:
+        for item in self._inputs:
+            if item.default is Parameter.empty and type in (item.annotation, typing.get_origin(item.annotation)):
+                raise _cannot_fill(function, item, "JSON cannot hold a class. Take its name, as a Literal or an enum.")
+        kinds = [parameter.kind for parameter in all_parameters_of(function).values()]
+        if not self._inputs and kinds == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]:
+            logging.getLogger("teamtape").warning(
+                "The tool %s takes only *args and **kwargs, so a model is told of no parameter. If it is a decorator's "
+                "wrapper, apply functools.wraps to it. Otherwise give tool(function, parameters=...) a JSON Schema.",
+                name_of(function),
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_model"}
 
     @functools.cached_property
     def _model(self) -> type[BaseModel]:
-        fields: dict[str, Any] = {f"input {index}": item.as_field() for index, item in enumerate(self._inputs)}
+        inputs = [*self._inputs, self._extras] if self._extras else self._inputs
+        fields: dict[str, Any] = {f"input {index}": item.as_field() for index, item in enumerate(inputs)}
         return create_model("Arguments", **fields)
 
     def convert(self, arguments: dict[str, Json]) -> dict[str, Any]:
         """The arguments as the annotated types, leaving out those for which the function has its own default."""
         known = [item.name for item in self._inputs]
         extras = {name: value for name, value in arguments.items() if name not in known}
-        unknown = [name for name in extras if not self._takes_extras or name in self.context_names]
+        unknown = [name for name in extras if not self._extras or name in self._reserved]
         problems: list[Problem] = [((name,), unknown_argument(known)) for name in unknown]
         try:
             # From text, so that a strict model accepts a date or an enum in its JSON form.
-            values = vars(self._model.model_validate_json(json.dumps(arguments))).values()
+            values = list(vars(self._model.model_validate_json(json.dumps({**arguments, _EXTRAS: extras}))).values())
         except ValidationError as error:
-            problems += [(problem["loc"], problem["msg"]) for problem in error.errors()]
+            problems += [([at for at in each["loc"] if at != _EXTRAS], each["msg"]) for each in error.errors()]
         except Exception as error:  # pydantic passes on a validator's other exceptions.
             problems.append(((), f"{type(error).__name__}: {error}"))
         if problems:
             raise refusal(problems)
-        pairs = zip(self._inputs, values, strict=True)
-        return extras | {
-            item.name: value for item, value in pairs if item.name in arguments or not item.has_own_default
-        }
+        converted: dict[str, Any] = values.pop() if self._extras else {}
+        for item, value in zip(self._inputs, values, strict=True):
+            if item.name in arguments or not item.has_own_default:
+                converted[item.name] = VarArgs(value) if item.is_var_args else value
+        return converted
 
     def check(self, arguments: dict[str, Json]) -> dict[str, Json]:
         """Valid arguments as they are to be recorded: as written, except that "3" for an int becomes 3.
@@ -119,19 +208,113 @@ class Signature:
     def _unusable(self, function: UserFunction, error: Exception) -> ConfigurationError:
         for item in self._inputs:
             try:
-                TypeAdapter(item.annotation).json_schema()
+                TypeAdapter(_fillable(item.annotation)).json_schema()
             except Exception as cause:
                 advice = "Use JSON types, an enum, a dataclass or a pydantic model, and dependencies for anything else."
                 if getattr(cause, "code", None) == "typed-dict-version":
                     advice = "Before Python 3.12, import TypedDict from typing_extensions."
-                return ConfigurationError(
-                    f"The tool {name_of(function)} has a parameter that a model cannot fill: "
-                    f"{item.name}: {inspect.formatannotation(item.annotation)}. {advice}"
-                )
+                return _cannot_fill(function, item, advice)
         return ConfigurationError(f"The parameters of the tool {name_of(function)} have no JSON Schema: {error}")
 
 
 signature_of = cached_by_function(Signature)
+
+
+class SchemaSignature:
+    """A JSON Schema in place of the annotations. The function gets the arguments as plain JSON values."""
+
+    def __init__(self, function: UserFunction, parameters: Mapping[str, Json]) -> None:
+        if flaw := json_schema.flaw_in(parameters):
+            raise ConfigurationError(
+                f"The parameters of the tool {name_of(function)} are no JSON Schema for it: {flaw}."
+            )
+        self.schema = json_schema.as_parameters(parameters)
+        declared = all_parameters_of(function)
+        self._takes_extras = any(each.kind is Parameter.VAR_KEYWORD for each in declared.values())
+        named = {
+            name: each
+            for name, each in declared.items()
+            if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        }
+        self.context_names = [
+            name for name in named if name == "run_context" or _is_context(_resolve_or_any(function, named[name]))
+        ]
+        self._reserved = {*self.context_names, *(bound_names(function) - named.keys())}
+        self._names = [name for name in named if name not in self._reserved]
+        self.description, _ = read_docstring(function, {}, self._reserved)
+        needed = [name for name in self._names if named[name].default is Parameter.empty]
+        self._defaults = {name: value for name, value in json_schema.defaults_in(self.schema).items() if name in needed}
+        if mismatch := next(self._mismatches(needed), None):
+            raise ConfigurationError(f"The tool {name_of(function)} does not fit its schema: {mismatch}.")
+
+    def _mismatches(self, needed: list[str]) -> Iterator[str]:
+        for name in json_schema.property_names(self.schema):
+            if name in self._reserved:
+                yield f"{name!r} is filled already, and is not for a model to give"
+            elif not self._takes(name):
+                yield f"the function has no parameter {name!r}. Add it, or **kwargs"
+        if json_schema.invites_other_names(self.schema) and not self._takes_extras:
+            yield "the schema allows names besides its properties, so the function needs **kwargs"
+        for name in needed:
+            if name not in json_schema.required_names(self.schema) and name not in self._defaults:
+                yield f'the function needs {name!r}. List it under "required", or give it a default'
+
+    def _takes(self, name: str) -> bool:
+        return name in self._names or (self._takes_extras and name not in self._reserved)
+
+    def check(self, arguments: dict[str, Json]) -> dict[str, Json]:
+        problems = json_schema.problems_with(arguments, self.schema) or [
+            ((name,), unknown_argument(self._names)) for name in arguments if not self._takes(name)
+        ]
+        if problems:
+            raise refusal(problems)
+        return arguments
+
+    def convert(self, arguments: dict[str, Json]) -> dict[str, Any]:
+        return copy.deepcopy(self._defaults | self.check(arguments))
+
+
+def _cannot_fill(function: UserFunction, item: _Input, advice: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"The tool {name_of(function)} has a parameter that a model cannot fill: "
+        f"{item.name}: {inspect.formatannotation(item.annotation)}. {advice}"
+    )
+
+
+def _has_schema(annotation: Any) -> bool:
+    try:
+        TypeAdapter(annotation).json_schema()
+    except Exception:
+        return False
+    return True
+
+
+def _fillable(annotation: Any) -> Any:
+    """The annotation, with stand-ins for the parts that pydantic puts in a schema but cannot take whole from JSON."""
+    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is typing.Literal:
+        members = [part for part in parts if isinstance(part, enum.Enum)]
+        return Annotated[annotation, BeforeValidator(functools.partial(_member, members))] if members else annotation
+    if origin is Annotated:
+        inner = _fillable(parts[0])
+        return annotation if inner is parts[0] else Annotated[inner, *parts[1:]]
+    changed = tuple(map(_fillable, parts))
+    # pydantic checks these only as the tool reads them, and they can be read only once.
+    if origin is collections.abc.Iterable:
+        return types.GenericAlias(list, changed or (Any,))
+    if origin is collections.abc.Generator or origin is collections.abc.Iterator:
+        return Annotated[types.GenericAlias(list, changed[:1] or (Any,)), AfterValidator(_generate)]
+    if all(new is old for new, old in zip(changed, parts, strict=True)):
+        return annotation
+    return (typing.Union if origin is types.UnionType else origin)[changed]
+
+
+def _member(members: list[enum.Enum], value: Json) -> Any:
+    return next((member for member in members if member.value == value), value)
+
+
+def _generate(items: list[Any]) -> Iterator[Any]:
+    yield from items
 
 
 class _CompactSchema(GenerateJsonSchema):
@@ -181,12 +364,14 @@ def _resolve(function: UserFunction, parameter: Parameter) -> Any:
     if isinstance(parameter.annotation, str) and re.fullmatch(r"(\w+\.)*RunContext( \| None)?", parameter.annotation):
         return RunContext
     written = inspect.unwrap(_innermost(function))
+    # A generated constructor, such as a named tuple's, has no globals of its own.
+    names = getattr(sys.modules.get(getattr(written, "__module__", "")), "__dict__", {})
     if not inspect.isroutine(written):
         kind: Any = written if isinstance(written, type) else type(written)
         written = inspect.unwrap(kind.__init__ if kind is written else kind.__call__)
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
-        return typing.get_type_hints(holder, getattr(written, "__globals__", {}), include_extras=True)["it"]
+        return typing.get_type_hints(holder, getattr(written, "__globals__", names), include_extras=True)["it"]
     except Exception as error:
         raise ConfigurationError(
             f"The tool {name_of(function)} has an annotation that cannot be resolved, on {parameter.name!r}: {error}. "
@@ -194,27 +379,15 @@ def _resolve(function: UserFunction, parameter: Parameter) -> Any:
         ) from None
 
 
+def _resolve_or_any(function: UserFunction, parameter: Parameter) -> Any:
+    """For a parameter that can be filled without knowing its type."""
+    try:
+        return _resolve(function, parameter)
+    except ConfigurationError:
+        return Any
+
+
 def _is_context(annotation: Any) -> bool:
     if typing.get_origin(annotation) in (Annotated, typing.Union, types.UnionType):
         return any(map(_is_context, typing.get_args(annotation)))
     return annotation is RunContext
-
-
-def _read_docstring(function: UserFunction) -> tuple[str, dict[str, str]]:
-    """The description, and each parameter's."""
-    documented = _innermost(function)
-    method = type(documented).__call__
-    if isinstance(method, types.FunctionType) and method.__doc__:
-        documented = method
-    text = valid_text(inspect.cleandoc(documented.__doc__ or ""))
-    if "\n" not in text and not text.startswith(":"):
-        return text, {}
-
-    import docstring_parser
-
-    try:
-        parsed = docstring_parser.parse(text)
-    except (docstring_parser.ParseError, IndexError):
-        return text, {}
-    described = {item.arg_name: " ".join(item.description.split()) for item in parsed.params if item.description}
-    return (parsed.description or "").strip(), described

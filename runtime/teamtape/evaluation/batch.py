@@ -161,7 +161,7 @@ def _outcome_of(run: RunOutput) -> dict[str, Any]:
         "status": RunStatus.completed if run.status is RunStatus.regenerated else run.status,
         "cause": _cause_of(run),
         "error": run.error or waits or None,
-        "content": to_json(run.content),
+        "content": to_json(run.content, lenient=True),
         "metrics": run.metrics,
         "reused_members": sorted({member.name for member in _members(run) if member.parent_run_id != run.run_id}),
         "failed_members": sorted(_failed_in(run)),

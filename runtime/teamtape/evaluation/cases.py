@@ -80,8 +80,10 @@ class Cases:
         data = _storable(row, columns)
         content = digest(sorted((column_key(name), digest(value)) for name, value in data.items()))
         id = self._id_by_content(content) if columns.id is None else _given_id(row, columns.id)
-        target = to_json(value_in(row, "target", columns.target))
-        state = _sized(row, "session_state", to_json(mapping_in(row, "session_state", columns.session_state)))
+        target = to_json(value_in(row, "target", columns.target), lenient=True)
+        state = _sized(
+            row, "session_state", to_json(mapping_in(row, "session_state", columns.session_state), lenient=True)
+        )
         if isinstance(columns.dependencies, str):
             mapping_in(row, "dependencies", columns.dependencies)
         case = Case(id, *map(stored_text, (_input(row, columns.input), target, state, data)))
@@ -134,12 +136,12 @@ def stored_text(value: Json) -> str:
 def _storable(row: Row, columns: Columns) -> dict[str, Json]:
     """Dependencies may be secrets, so their column is left out."""
     hidden = column_key(columns.dependencies) if isinstance(columns.dependencies, str) else None
-    data: dict[str, Json] = to_json({name: row[name] for name in row if column_key(name) != hidden})
+    data: dict[str, Json] = to_json({name: row[name] for name in row if column_key(name) != hidden}, lenient=True)
     return data
 
 
 def _given_id(row: Row, column: Column) -> str:
-    value = to_json(value_in(row, "id", column))
+    value = to_json(value_in(row, "id", column), lenient=True)
     id = "" if value is None else as_text(value).strip()
     try:
         check_id(id=id)
@@ -149,7 +151,7 @@ def _given_id(row: Row, column: Column) -> str:
 
 
 def _input(row: Row, column: Column) -> Json:
-    value = to_json(value_in(row, "input", column))
+    value = to_json(value_in(row, "input", column), lenient=True)
     if value is None or (isinstance(value, str) and not value.strip()):
         raise DatasetError(f"{row.where}: the input is empty.")
     return _sized(row, "input", value)

@@ -29,7 +29,7 @@ def write_jsonl(path: str | os.PathLike[str], records: Records) -> int:
     count = 0
     with _replacing(path, "utf-8") as file:
         for record in records:
-            line = json.dumps(to_json(record), ensure_ascii=False)
+            line = json.dumps(to_json(record, lenient=True), ensure_ascii=False)
             # Some readers take these for line ends.
             file.write(re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
             count += 1
@@ -54,7 +54,7 @@ def write_csv(path: str | os.PathLike[str], records: Records, columns: Sequence[
 
 
 def _cell(value: Any) -> str | float:
-    value = to_json(value)
+    value = to_json(value, lenient=True)
     if value is None or isinstance(value, int | float):
         return "" if value is None else value
     text = as_text(value)

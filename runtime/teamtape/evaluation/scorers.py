@@ -143,7 +143,7 @@ def _target_number(target: Any, after: str | None, decimal_comma: bool) -> Fract
 
 
 def text_of(content: Any) -> str:
-    return "" if content is None else as_text(to_json(content))
+    return "" if content is None else as_text(to_json(content, lenient=True))
 
 
 def _alternatives(target: Any) -> list[Any]:

@@ -10,14 +10,15 @@ import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.errors import ConfigurationError
-from teamtape.tools.arguments import Problem, parse_arguments, refusal, unknown_argument
+from teamtape.tools.arguments import parse_arguments, refusal
 from teamtape.tools.calling import call_user
 from teamtape.tools.context import RunContext
 from teamtape.tools.errors import MCPToolError
 from teamtape.tools.function import Tool, ToolOptions, ToolSet
+from teamtape.tools.json_schema import problems_with
 from teamtape.tools.mcp_server import MCPServer
 from teamtape.tools.resources import Resource
 
@@ -74,10 +75,15 @@ class MCPTools(ToolSet):
         specs = _list_tools(self._server)
         self._check_names([spec.name for spec in specs])
         connection = Resource(functools.partial(_connected, self._server))
-        return [
-            _RemoteTool(self._server, spec, connection, **self._options_for(spec))
+        chosen = {
+            spec.name: spec
             for spec in specs
             if spec.name not in self._exclude and (self._include is None or spec.name in self._include)
+        }
+        names = _valid_names([self._prefix + name for name in chosen])
+        return [
+            _RemoteTool(self._server, spec, connection, **self._options_for(spec, name))
+            for spec, name in zip(chosen.values(), names, strict=True)
         ]
 
     def _check_names(self, listed: list[str]) -> None:
@@ -91,9 +97,8 @@ class MCPTools(ToolSet):
                         f"It has: {', '.join(listed) or 'none'}."
                     )
 
-    def _options_for(self, spec: ToolSpec) -> Any:
-        # MCP allows dots and slashes in a name, and model servers do not.
-        options = {"name": re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + spec.name)[:64]}
+    def _options_for(self, spec: ToolSpec, name: str) -> Any:
+        options = {"name": name}
         for option, rule in self._rules.items():
             if not isinstance(rule, Mapping):
                 options[option] = rule
@@ -103,6 +108,15 @@ class MCPTools(ToolSet):
 
     def __repr__(self) -> str:
         return f"MCPTools({self._server.label})"
+
+
+def _valid_names(names: list[str]) -> list[str]:
+    """MCP allows dots, slashes and longer names, and model servers do not. Those that would collide get a suffix."""
+    plain = [re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] for name in names]
+    return [
+        valid if valid == name or plain.count(valid) == 1 else f"{valid[:55]}_{digest(name)[:8]}"
+        for name, valid in zip(names, plain, strict=True)
+    ]
 
 
 def _names(names: Collection[str]) -> tuple[str, ...]:
@@ -127,7 +141,7 @@ class _RemoteTool(Tool):
 
     def check(self, arguments: str) -> dict[str, Json]:
         parsed = parse_arguments(arguments)
-        if problems := _problems(parsed, self._listed.parameters):
+        if problems := problems_with(parsed, self._listed.parameters):
             raise refusal(problems)
         return parsed
 
@@ -136,21 +150,6 @@ class _RemoteTool(Tool):
         if connection is None:
             return await self.function(**arguments)
         return await connection.call(self._listed.name, arguments)
-
-
-def _problems(arguments: dict[str, Json], schema: dict[str, Json]) -> list[Problem]:
-    import jsonschema
-    import referencing
-
-    problems: list[Problem] = []
-    known = schema["properties"]
-    if schema.keys().isdisjoint(("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")):
-        problems += [((name,), unknown_argument(known)) for name in arguments if name not in known]
-    # With a flawed schema, the server is left to judge. The empty registry keeps a `$ref` from being fetched.
-    with contextlib.suppress(Exception):
-        validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
-        problems += [(tuple(error.absolute_path), error.message) for error in validator.iter_errors(arguments)]
-    return problems
 
 
 @contextlib.asynccontextmanager
@@ -164,7 +163,7 @@ async def _connected(server: MCPServer) -> AsyncIterator["Connection"]:
         yield connection
 
 
-async def _call_once(server: MCPServer, name: str, /, **arguments: Json) -> Json:
+async def _call_once(server: MCPServer, name: str, /, **arguments: Json) -> Any:
     """A call outside any run, on a connection of its own."""
     async with _connected(server) as connection:
         return await connection.call(name, arguments)

@@ -1,4 +1,4 @@
-"""One connection to an MCP server, reopened when it has died. This is the only module that imports `mcp`."""
+"""One connection to an MCP server, reopened when it has died. Only it and its helpers import `mcp`."""
 
 import asyncio
 import contextlib
@@ -6,24 +6,26 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 import mcp
 from mcp import types
 from mcp.client.streamable_http import streamable_http_client
 
-from teamtape.schema.base import Json, valid_json, valid_text
+from teamtape.schema.base import Json, as_text, valid_text
 from teamtape.schema.chat import ToolSpec
+from teamtape.schema.sizes import MAX_IMAGE_BYTES
 from teamtape.tools.errors import MCPToolError, OutcomeUnknown
+from teamtape.tools.json_schema import as_parameters
+from teamtape.tools.mcp_http import Refused, ResponseCheck, Unanswered, never_arrived
+from teamtape.tools.mcp_results import text_of, value_of
 from teamtape.tools.mcp_server import MCPServer, revealed
 from teamtape.tools.resources import Holder
 
-
-class _Refused(httpx2.RequestError):
-    """The server turned the request away before any tool ran."""
-
-
-_NEVER_ARRIVED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, _Refused)
+_MAX_EVENT_BYTES = 4 * MAX_IMAGE_BYTES
+# The client makes up errors that begin so, and raises them as it does a server's own.
+_UNREADABLE_ANSWERS = ("Failed to parse SSE message", "Failed to parse JSON response", "SSE stream failed")
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Connection:
     def __init__(self, server: MCPServer) -> None:
         self._server = server
         self._holder: Holder | None = None
+        self._responses = ResponseCheck()
 
     async def aclose(self) -> None:
         if self._holder is not None:
@@ -59,22 +62,21 @@ class Connection:
             ToolSpec(
                 name=tool.name,
                 description=valid_text(tool.description or ""),
-                parameters={"type": "object", "properties": {}, **valid_json(tool.input_schema)},
+                parameters=as_parameters(tool.input_schema),
             )
             for tool in tools
         ]
 
-    async def call(self, name: str, arguments: dict[str, Json]) -> Json:
+    async def call(self, name: str, arguments: dict[str, Json]) -> Any:
         try:
             result = await self._send(name, arguments)
         except MCPToolError:
             raise
         except Exception as error:
             raise self._explain(name, error) from None
-        text = "\n".join(map(_as_text, result.content))
         if result.is_error:
-            raise MCPToolError(self._server.redact(text) or f"{name} failed, and gave no reason.")
-        return text if result.content or result.structured_content is None else result.structured_content
+            raise MCPToolError(self._server.redact(text_of(result)) or f"{name} failed, and gave no reason.")
+        return value_of(result)
 
     async def _send(self, name: str, arguments: dict[str, Json]) -> types.CallToolResult:
         link = await self._link()
@@ -86,10 +88,13 @@ class Connection:
 
     def _explain(self, name: str, error: Exception) -> Exception:
         label = self._server.label
-        was_cut_off = isinstance(error, mcp.ConnectionClosedError | mcp.RequestTimeoutError)
-        if was_cut_off and not isinstance(error.__cause__, _NEVER_ARRIVED):
+        if never_arrived(error.__cause__) or _is_servers_answer(error):
+            return MCPToolError(f"The MCP server {label} failed on {name}: {_reason_for(error, self._server)}")
+        if isinstance(error.__cause__, Unanswered):
+            return OutcomeUnknown(f"The MCP server {label} may have run {name}, but the reply was {error.__cause__}")
+        if isinstance(error, mcp.ConnectionClosedError | mcp.RequestTimeoutError):
             return OutcomeUnknown(f"The connection to the MCP server {label} was lost while {name} was running.")
-        return MCPToolError(f"The MCP server {label} failed on {name}: {_reason_for(error, self._server)}")
+        return OutcomeUnknown(f"The MCP server {label} may have run {name}, but its answer could not be read.")
 
     async def _link(self) -> _Link:
         holder = self._holder
@@ -106,19 +111,36 @@ class Connection:
         try:
             link: _Link = await holder.value()
         except Exception as error:
-            reason = _reason_for(error, self._server)
+            reason = _reason_for(error, self._server) + self._advice()
             raise MCPToolError(f"Cannot connect to the MCP server {self._server.label}: {reason}") from None
         return link
 
+    def _advice(self) -> str:
+        """A server with the older transport takes no POST at the address of its event stream."""
+        status = self._responses.handshake_status
+        if self._server.url is None or status is None:
+            return ""
+        is_named_so = urlsplit(self._server.url.get_secret_value()).path.rstrip("/").endswith("/sse")
+        if not is_named_so and status not in (404, 405):
+            return f" (HTTP {status})" if status >= 400 else ""
+        return (
+            f" (HTTP {status}). The url is wrong, or the server uses the older HTTP+SSE transport, which is not "
+            "supported. Give its Streamable HTTP address, which often ends in /mcp."
+        )
+
     @contextlib.asynccontextmanager
     async def _connect(self) -> AsyncIterator[_Link]:
-        async with asyncio.timeout(self._server.connect_timeout) as deadline, _open(self._server) as link:
+        self._responses = ResponseCheck()
+        async with (
+            asyncio.timeout(self._server.connect_timeout) as deadline,
+            _open(self._server, self._responses) as link,
+        ):
             deadline.reschedule(None)
             yield link
 
 
 @contextlib.asynccontextmanager
-async def _open(server: MCPServer) -> AsyncIterator[_Link]:
+async def _open(server: MCPServer, responses: ResponseCheck) -> AsyncIterator[_Link]:
     # The tool has run by the time its result is checked, so a flaw in the result must not look like a failure.
     options: dict[str, Any] = {"validate_tool_results": False}
     if server.url is None:
@@ -128,10 +150,13 @@ async def _open(server: MCPServer) -> AsyncIterator[_Link]:
                 yield _Link(client, lambda: bool(incoming.statistics().open_send_streams))
     else:
         timeout = httpx2.Timeout(server.connect_timeout, read=None)  # A call's time is limited by its tool.
-        hooks = {"response": [_raise_for_status]}
+        hooks: dict[str, list[Any]] = {"response": [responses]}
         async with httpx2.AsyncClient(headers=revealed(server.headers), timeout=timeout, event_hooks=hooks) as http:
             url = server.url.get_secret_value()
-            transport = streamable_http_client(url, http_client=http, keep_open_on_network_error=True)
+            # The client's own limit of 1 MB on an event would lose a result that the engine can take.
+            transport = streamable_http_client(
+                url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+            )
             async with mcp.Client(transport, **options) as client:
                 yield _Link(client, lambda: True)
 
@@ -144,13 +169,10 @@ def _start_process(server: MCPServer) -> contextlib.AbstractAsyncContextManager[
     return mcp.stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
 
 
-async def _raise_for_status(response: httpx2.Response) -> None:
-    """The client reports all of these alike, though after a gateway's error the tool may well have run."""
-    if response.request.method == "POST":
-        if response.status_code in (401, 403):
-            raise _Refused(f"HTTP {response.status_code}. Check the credentials in `headers`.")
-        if response.status_code in (502, 503, 504):
-            raise httpx2.RequestError(f"HTTP {response.status_code}.")
+def _is_servers_answer(error: Exception) -> bool:
+    """Whether it is a JSON-RPC error that the server sent."""
+    was_cut_off = isinstance(error, mcp.ConnectionClosedError | mcp.RequestTimeoutError)
+    return isinstance(error, mcp.MCPError) and not was_cut_off and not error.message.startswith(_UNREADABLE_ANSWERS)
 
 
 def _reason_for(error: BaseException, server: MCPServer) -> str:
@@ -158,19 +180,9 @@ def _reason_for(error: BaseException, server: MCPServer) -> str:
         error = error.exceptions[0]
     if isinstance(error, TimeoutError):
         return f"no answer within {server.connect_timeout:g} s. Raise connect_timeout if it is slow to start."
-    if type(error.__cause__) in (_Refused, httpx2.RequestError):
+    if isinstance(error.__cause__, Refused | Unanswered):
         return str(error.__cause__)
     if isinstance(error, mcp.ConnectionClosedError) and server.url is None:
         return "it exited. Run its command in a terminal to see why."
-    return server.redact(str(error) or type(error).__name__)
-
-
-def _as_text(block: types.ContentBlock) -> str:
-    if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.EmbeddedResource):
-        resource = block.resource
-        return resource.text if isinstance(resource, types.TextResourceContents) else f"[file {resource.uri}]"
-    if isinstance(block, types.ResourceLink):
-        return f"[link to {block.name}: {block.uri}]"
-    return f"[{block.mime_type}, not shown]"
+    details = f" {as_text(error.data)}" if isinstance(error, mcp.MCPError) and error.data else ""
+    return server.redact((str(error) or type(error).__name__) + details)

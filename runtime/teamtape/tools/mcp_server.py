@@ -1,12 +1,13 @@
 """Where an MCP server is, and which parts of that must not be shown."""
 
+import itertools
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import unquote
 
 from pydantic import SecretStr
 
@@ -14,6 +15,13 @@ from teamtape.schema.errors import ConfigurationError
 
 # Hiding a value such as "1" or "true" would only garble the message.
 _MIN_SECRET_CHARS = 6
+_SECRET_NAME = re.compile(
+    r"(key|token|secret|pass(word|wd|phrase)?|_pwd|credentials?|authorization|bearer|cookie|signature"
+    r"|(\b|_)(auth|pat|sig))(?![a-z])(?!.*(file|path|dir|url|type|mode|name|method|provider|header)$)",
+    re.IGNORECASE,
+)
+# Such as "production", "PostgreSQL", "python3", "4o" or "2030". A generated token has parts that are none of these.
+_WORD = re.compile(r"(?:[A-Z]?[a-z]{2,20}+){1,4}[A-Z]{0,4}\d{0,2}|[A-Z]{1,15}\d{0,2}|\d{1,5}|\w{0,3}")
 
 _Pairs = tuple[tuple[str, SecretStr], ...]
 
@@ -52,17 +60,37 @@ class MCPServer:
 
     def redact(self, text: str) -> str:
         """Take out of a message whatever the server or its client may have repeated of what it was given."""
-        values = [value.get_secret_value() for _, value in (*self.env, *self.headers)]
-        values += [word.get_secret_value() for word in self.command[1:]]
-        if self.url is not None:
-            address = urlsplit(self.url.get_secret_value())
-            values += [address.password or "", address.path, *(value for _, value in parse_qsl(address.query))]
-        # The token alone, of "Bearer token" or "--key=token".
-        values += [re.split(r"[ =]", value, maxsplit=1)[-1] for value in values]
-        for secret in sorted(values, key=len, reverse=True):
+        words = [word.get_secret_value() for word in self.command]
+        given = [*revealed(self.env).items(), *revealed(self.headers).items()]
+        given += [(before if before.startswith("-") else "", word) for before, word in itertools.pairwise(words)]
+        given += [("", self.url.get_secret_value())] if self.url else []
+        secrets = {secret for name, value in given for secret in _secrets_in(name, value)}
+        for secret in sorted(secrets | set(map(unquote, secrets)), key=len, reverse=True):
             if len(secret) >= _MIN_SECRET_CHARS:
-                text = text.replace(secret, "***")
+                text = re.sub(rf"\b{secret}\b" if secret.isalpha() else re.escape(secret), "***", text)
         return text
+
+
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    """The parts of a value that are named as credentials, or are not made of words."""
+    if re.match(r"[/~.]", value) and os.path.exists(os.path.expanduser(value)):
+        return
+    if _SECRET_NAME.search(name):
+        # The token alone, of "Bearer token" or "session=token".
+        yield from (value, *re.findall(r"(?:^\w+ +|=)([^\s;]+)", value))
+    elif address := re.match(r"[\w+]+://(?:([^/?#@:]*)(?::([^/?#]*))?@)?[^/?#]*(.*)", value):
+        yield address[2] or ""
+        for part in (address[1] or "", *re.split("[/?&#]", address[3])):
+            yield from _secrets_in("", part)
+    elif pair := re.fullmatch(r"([\w.-]+)(?:=|: *)([^=].*)", value):
+        yield from _secrets_in("", pair[1])
+        yield from _secrets_in(pair[1], pair[2])
+    elif len(parts := re.split(r"[\s\"',{}]+", value)) > 1:  # A shell's command line, or JSON.
+        parts = [part for part in parts if part != ":"]
+        for before, part in itertools.pairwise(["", *parts]):
+            yield from _secrets_in(before.rstrip(":"), part)
+    elif not re.match(r"(~|\.*)/[\w./-]*$", value) and not all(map(_WORD.fullmatch, re.split(r"[\W_]", value))):
+        yield value
 
 
 def _hidden(values: Mapping[str, str], option: str) -> _Pairs:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from teamtape import Agent, OpenAIChat, Team, tool
+from teamtape.events import TextDelta, TextDiscarded
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -48,6 +49,15 @@ def speaker(request):
 
 def said(request):
     return "\n".join(message.content or "" for message in request.messages)
+
+
+def heard_text(events, member=None):
+    """What a listener shows, if it forgets the text that is withdrawn."""
+    text = ""
+    for event in events:
+        if isinstance(event, TextDelta | TextDiscarded) and member in (None, event.member):
+            text = text + event.content if isinstance(event, TextDelta) else ""
+    return text
 
 
 def wait_until(condition, seconds=60):

@@ -121,6 +121,7 @@ class Site:
                 if address == "session"
                 else Host(process)
             )
+            process.actor.mailroom.context.run(PROCESS.set, process)
         return address
 
     def crash(self, address):

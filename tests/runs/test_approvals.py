@@ -59,7 +59,7 @@ def test_a_nested_tool_pauses_the_top_run_while_siblings_finish(runtime, db, led
     requirement.tool_args["order"] = 8
     requirement.confirm(by="ops")
     done = team.continue_run(run_id=paused.run_id, requirements=[requirement])
-    assert "Refunded 7." in done.content and ledger.entries() == [[7, requirement.idempotency_key]]
+    assert "Refunded 8." in done.content and ledger.entries() == [[8, requirement.idempotency_key]]
     assert (done.metrics.model_calls, done.requirements) == (5, [])
     [execution] = done.member_responses[0].member_responses[0].tools
     assert (execution.resolution.decision, execution.resolution.by) == ("confirmed", "ops")

@@ -174,3 +174,13 @@ async def test_admission_queues_and_then_refuses(db, ledger):
     assert len(await db.aget_runs()) == 2
     ledger.open()
     assert [run.content for run in await asyncio.gather(*runs)] == ["Done."] * 3
+
+
+def test_the_clock_runs_while_one_member_works_and_its_siblings_queue(runtime):
+    async def hang(request):
+        await asyncio.sleep(120)
+
+    model = ScriptedModel(hang, id="one-at-a-time", max_concurrency=1)
+    inner = Team([Agent(name="a"), Agent(name="b")], name="inner", protocol="broadcast")
+    team = Team([inner, Agent(name="c")], protocol="broadcast", model=model, limits=Limits(timeout_seconds=0.3))
+    assert team.run("Go.").stop_reason == "timeout"

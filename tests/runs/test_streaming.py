@@ -1,9 +1,12 @@
 import asyncio
+import os
+import signal
 
 import pytest
 
-from support import POPULATION, QUESTION, WEATHER, await_until, http_model, speaker, travel_team, wait_until
+from support import POPULATION, QUESTION, WEATHER, await_until, heard_text, http_model, speaker, travel_team, wait_until
 from teamtape import Agent, Model, ModelError, OpenAIChat, OpenAIResponses, RunOutput, RunStatus, Sequential, Team, tool
+from teamtape.blocking import home_loop
 from teamtape.events import Paused, Reviewed, Routed, TextDelta, TextDiscarded, ToolCallCompleted, ToolCallStarted
 from teamtape.schema.chat import Message, ModelReply
 from teamtape.testing import ScriptedModel
@@ -67,6 +70,7 @@ class Writer(Model):
 
     async def respond(self, request, on_text=None):
         self.ledger.add("attempt")
+        self.ledger.add(os.getpid(), "processes")
         for number, word in enumerate(self.words):
             on_text(word)
             await asyncio.sleep(0)
@@ -96,6 +100,31 @@ def test_a_slow_listener_loses_only_text_and_never_stalls_the_run(runtime, db, l
     *rest, ended, run = events
     assert len(text_of(rest, "agent")) < len(run.content) == 3_000_000
     assert ended.status is RunStatus.completed
+    assert isinstance(rest[-1], TextDiscarded) and "fell behind" in rest[-1].reason
+
+
+def test_invariant_11_many_small_pieces_outlast_a_stalled_driver(runtime, db, ledger):
+    ledger.open()
+    words = [f"{number} " for number in range(12_000)]
+    agent = Agent(model=Writer(ledger, words), db=db, post_hooks=[lambda: ledger.open("written")])
+    events = agent.run("Go.", stream=True)
+    next(events)
+    if runtime == "ray":
+        home_loop().call_soon_threadsafe(ledger.wait_at, "written")
+    ledger.wait_at("written")
+    assert heard_text(events) == "".join(words)
+
+
+def test_text_that_a_crash_cut_off_is_withdrawn(on_ray, db, ledger):
+    member = Agent(name="writer", model=Writer(ledger, ["One ", "two."]))
+    events = []
+    for event in Team([member], protocol="sequential", db=db).run("Go.", stream=True):
+        events.append(event)
+        if isinstance(event, TextDelta) and len(ledger.entries()) == 1:
+            os.kill(ledger.entries("processes")[0], signal.SIGKILL)
+        elif isinstance(event, TextDelta):
+            ledger.open()
+    assert (heard_text(events, "writer"), len(ledger.entries())) == ("One two.", 2)
 
 
 async def test_leaving_a_stream_only_detaches(runtime, db, ledger):

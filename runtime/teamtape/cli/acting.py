@@ -215,6 +215,9 @@ def approve(
     run: RunArgument = None,
     only: _Only = None,
     result: Annotated[str | None, Option(metavar="TEXT", help="The call's result. The tool does not run.")] = None,
+    args: Annotated[
+        str | None, Option(metavar="JSON", help="Arguments to run it with, in place of the model's.")
+    ] = None,
     by: _By = None,
     note: _Note = None,
     team: TeamOption = None,
@@ -227,15 +230,21 @@ def approve(
     """Allow the tool calls that a paused run waits for, and go on."""
     with start_work(team, db, table, inline, quiet, as_json) as work:
         waiting = _waiting(work, paused := work.find(run), only)
-        if result is not None and len(waiting) > 1:
-            raise UsageError("--result is for one call, and several are waiting. Choose one with --only.")
+        if result is not None and args is not None:
+            raise UsageError("Pass --args to run the tool, or --result to stand in for it, and not both.")
+        if (result is not None or args is not None) and len(waiting) > 1:
+            flag = "--args" if result is None else "--result"
+            raise UsageError(f"{flag} is for one call, and several are waiting. Choose one with --only.")
+        edited = None if args is None else options.value_of(args)
+        if args is not None and not isinstance(edited, dict):
+            raise UsageError("""--args takes a JSON object, such as '{"cents": 500}'.""")
         for each in waiting:
             if result is not None:
                 each.provide_result(options.value_of(result), by=by)
             elif each.kind == "external_execution":
                 raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
             else:
-                each.confirm(by=by, note=note)
+                each.confirm(by=by, note=note, tool_args=edited)
         work.finish(work.target.team.continue_run(paused, stream=True))
 
 

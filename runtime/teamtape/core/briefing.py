@@ -27,7 +27,8 @@ def brief_for(run: RunState, step: StepState, outer: Brief | None) -> Brief:
         work=works[-1].output if works else outer.work,
         steps=tuple(shown),
         round=plan.round,
-        instructions=steering_for(run, step) or outer.instructions,
+        instructions="\n\n".join(filter(None, [run.instructions, steering_for(run, step) or outer.instructions]))
+        or None,
         offers=tuple(spec.name for spec in decode_specs(plan.offers)),
         images=outer.images,
         session_state=run.session_state(step.batch),

@@ -26,6 +26,8 @@ def begin(run_id: str, started: Started, at: float, base: RunState | None) -> Ru
 
 
 def apply(run: RunState, event: Event, at: float) -> None:
+    if isinstance(event, ev.ToolEnded | ev.Checked | ev.Ended | ev.Selected):
+        run.warnings += event.warnings
     match event:
         case ev.Decided():
             batch = len(run.steps)
@@ -79,11 +81,14 @@ def _apply_to_call(call: CallState, event: ev.ToolStarted | ev.ToolEnded | ev.To
             # A late outcome stays on the tape, but never overrules what the run's writer went on with.
             call.ended, call.open, call.held = event, False, None
         case ev.ToolHeld() if not call.ended:
-            call.holds += 1
-            call.held, call.resolved_kind, call.confirmed, call.shown = event, None, False, event.arguments
+            call.held, call.resolved_kind, call.confirmed = event, None, None
+            call.shown += (event.arguments,)
         case ev.Settled() if call.held:
             call.resolution, call.resolved_at, call.resolved_kind = event.resolution, at, call.held.kind
-            call.confirmed = call.confirmed or event.resolution.decision == "confirmed"
+            if event.resolution.decision == "confirmed":
+                call.confirmed = call.held.arguments
+                if event.resolution.tool_args is not None:
+                    call.confirmed = call.edited = event.resolution.tool_args
             call.held, call.resolved_hold = None, call.holds
 
 
@@ -153,8 +158,10 @@ def _taken_up(run: RunState, step: StepState, origin: Origin, exchanges: int | N
 
 
 def _own_call(run: RunState, call: CallState) -> CallState:
-    key = call.idempotency_key if call.open else None
-    return CallState(call.call, call.number, run.run_id, call.step, open=call.open, inherited_key=key)
+    own = CallState(call.call, call.number, run.run_id, call.step)
+    if call.open:
+        own.open, own.inherited_key, own.edited = True, call.idempotency_key, call.edited
+    return own
 
 
 def _pinned(origin: Origin, fork: Fork) -> Origin:

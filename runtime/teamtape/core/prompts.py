@@ -6,7 +6,7 @@ from teamtape.core import transcript
 from teamtape.core.state import RunState, StepState
 from teamtape.core.structured import Form
 from teamtape.protocols.delegation import DELEGATE, delegate_tool
-from teamtape.schema.chat import Message, ModelRequest, Text, ToolSpec
+from teamtape.schema.chat import Image, Message, ModelRequest, Text, ToolSpec
 from teamtape.schema.codec import decode_specs
 from teamtape.schema.steps import SELF, SUPERVISOR
 
@@ -24,8 +24,9 @@ def request_for(
     outer_offers: Sequence[ToolSpec] = (),
     form: Form | None = None,
 ) -> ModelRequest:
+    system = transcript.system_message(run)
     messages = [
-        *([transcript.system_message(run.definition.system)] if run.definition.system else []),
+        *([system] if system.content else []),
         *(message for turn in earlier for message in turn),
         transcript.question(run),
         *(entry.message for entry in transcript.entries(run, step)),
@@ -60,7 +61,8 @@ def _without_calls(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         calls |= {call.id: f"{call.name}({call.arguments})" for call in message.tool_calls}
         if message.role == "tool":
-            message = Message.of("user", f"Result of {calls.get(message.tool_call_id or '')}:\n{message.content}")
+            text = Text(text=f"Result of {calls.get(message.tool_call_id or '')}:\n{message.content}")
+            message = Message(role="user", parts=(text, *(part for part in message.parts if isinstance(part, Image))))
         elif message.tool_calls:
             continue
         if plain and plain[-1].role == message.role == "user":

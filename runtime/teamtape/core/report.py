@@ -64,13 +64,27 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
         "session_state": run.session_state(),
         "requirements": _requirements(library, run) if _may_go_on(run, ended) else [],
         "tools": _executions(run),
+        "warnings": _warnings(library, run, members, answered),
     }
-    if run.definition.outline.kind != "team":
-        return RunOutput.model_validate(fields)
-    by_supervisor = {number for number in members if run.steps[number].plan.member == SUPERVISOR}
-    fields["member_responses"] = [output for number, output in members.items() if number not in by_supervisor]
-    fields["supervisor_responses"] = [output for number, output in members.items() if number in by_supervisor]
-    return TeamRunOutput.model_validate(fields)
+    if is_team := run.definition.outline.kind == "team":
+        by_supervisor = {number for number in members if run.steps[number].plan.member == SUPERVISOR}
+        fields["member_responses"] = [output for number, output in members.items() if number not in by_supervisor]
+        fields["supervisor_responses"] = [output for number, output in members.items() if number in by_supervisor]
+    output = (TeamRunOutput if is_team else RunOutput).model_validate(fields)
+    if (post := run.checks.get("post")) and post.edits:
+        output._edits = post.edits
+    return output
+
+
+def _warnings(library: Library, run: RunState, members: dict[int, RunOutput], answered: bool) -> list[str]:
+    found = [warning for member in members.values() for warning in member.warnings]
+    if answered and any(member.error is not None for member in members.values()):
+        taken_up = {step.plan.resumes for step in run.steps}
+        for step, child in children(library, run):
+            failed = step.result and step.result.error is not None and step.id not in taken_up
+            if failed and (keys := [*child.changes().put, *child.changes().drop]):
+                found.append(f"{child.name} failed, so its changes to session_state are not kept: {keys}.")
+    return list(dict.fromkeys([*found, *run.warnings, *run.changes_by_steps()[1]]))
 
 
 def _may_go_on(run: RunState, ended: Ended | None) -> bool:

@@ -1,6 +1,6 @@
 """Which recorded results a run may take instead of paying again."""
 
-from teamtape.core.state import Origin, RunState, StepState, combined
+from teamtape.core.state import Origin, RunState, StepState
 from teamtape.core.structured import Form, Mismatch
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Image, ModelRequest
@@ -76,9 +76,9 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
     asked = (plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary)
     if not by_content:
         # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
-        written = combined([delta for other in run.steps[: step.batch] for delta in other.deltas()])
+        written = run.changes_by_steps(step.batch)[0]
         return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
-    context = ([image.url for image in run.started.images], run.input, run.session_state(step.batch))
+    context = ([image.url for image in run.started.images], run.input, run.instructions, run.session_state(step.batch))
     member = run.definition.outline.members.get(plan.member or "")
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
 

@@ -1,11 +1,12 @@
 """A run, as its events leave it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from teamtape.core.ids import child_id, split_id
+from teamtape.core.merge import applied, combined, merged
 from teamtape.schema.base import Json, digest, too_deep
 from teamtape.schema.chat import Message, ToolCall
 from teamtape.schema.events import (
@@ -55,16 +56,18 @@ class CallState:
     attempts: int = 0
     open: bool = False
     """An intent is on the tape, and no outcome."""
-    holds: int = 0
+    shown: tuple[dict[str, Json], ...] = ()
+    """The arguments that a person was shown, each time that it was held."""
     held: ToolHeld | None = None
     resolution: Resolution | None = None
     resolved_at: float | None = None
     resolved_hold: int = 0
     resolved_kind: str | None = None
     """Set from a person's decision until it is acted on."""
-    confirmed: bool = False
-    shown: dict[str, Json] | None = None
-    """The arguments that a person was last shown. A confirmation covers exactly these."""
+    confirmed: dict[str, Json] | None = None
+    """The arguments that a person confirmed. The confirmation covers exactly these."""
+    edited: dict[str, Json] | None = None
+    """The arguments that a person put in place of the model's."""
     ended: ToolEnded | None = None
     inherited_key: str | None = None
     """Set if the fork's source began this call. Completing it is the same call, not a new one."""
@@ -73,12 +76,18 @@ class CallState:
     def idempotency_key(self) -> str:
         return self.inherited_key or digest(self.run_id, self.step, self.number)
 
+    @property
+    def holds(self) -> int:
+        return len(self.shown)
+
     def requirement_id(self, hold: int) -> str:
         return digest(self.run_id, self.step, self.number, hold)
 
     @property
     def arguments(self) -> dict[str, Json] | None:
-        """None if the model did not write a JSON object."""
+        """Those that it runs with, or None if the model did not write a JSON object."""
+        if self.edited is not None:
+            return dict(self.edited)
         try:
             value = _read_arguments(self.call.arguments or "{}")
         except (ValueError, RecursionError):
@@ -133,8 +142,10 @@ class StepState:
         self.result, self._public = result, None
 
     def deltas(self) -> Iterator[Delta]:
-        for exchange in self.exchanges:
-            yield from (call.ended.state for call in exchange.calls if call.ended)
+        """In the order in which they were made."""
+        if self.exchanges:
+            ended = [call.ended for call in self.calls if call.ended and call.ended.state is not NO_CHANGE]
+            yield from (each.state for each in sorted(ended, key=lambda each: each.order))
         if self.result:
             yield self.result.state
 
@@ -181,6 +192,7 @@ class RunState:
     inherited: int = 0
     """How many steps were kept whole from `base`."""
     steering: str | None = None
+    warnings: list[str] = field(default_factory=list)
     checks: dict[str, Checked] = field(default_factory=dict)
     finishing: Finishing | None = None
     ended: Ended | None = None
@@ -202,6 +214,11 @@ class RunState:
     @property
     def fork(self) -> Fork | None:
         return self.started.fork
+
+    @property
+    def instructions(self) -> str | None:
+        """What its pre-hooks added for every model and member."""
+        return self.checks["pre"].instructions if "pre" in self.checks else None
 
     @property
     def status(self) -> RunStatus:
@@ -247,33 +264,38 @@ class RunState:
         return tuple(step.public(self.run_id) for step in self.steps)
 
     def changes(self, before: int | None = None) -> Delta:
-        """The run's changes to the state, up to a step. They count in the order asked, not in the order made."""
-        deltas = [delta for step in self.steps[:before] for delta in step.deltas()]
-        if pre := self.checks.get("pre"):
-            deltas.insert(0, pre.state)
+        """The run's changes to the state, up to a step."""
+        deltas = [pre.state] if (pre := self.checks.get("pre")) else []
+        deltas.append(self.changes_by_steps(before)[0])
         if before is None and (post := self.checks.get("post")):
             deltas.append(post.state)
         if before is None and self.ended and self.definition.outline.kind == "function":
             deltas.append(self.ended.state)
         return combined(deltas)
 
+    def changes_by_steps(self, before: int | None = None) -> tuple[Delta, list[str]]:
+        """Those that its hooks did not make, and a warning for each clash between parallel steps."""
+        batches: dict[int, list[tuple[str, Delta]]] = {}
+        for step in self.steps[:before]:
+            if (delta := combined(step.deltas())) is not NO_CHANGE:
+                who = step.plan.member if step.is_member else self.name
+                batches.setdefault(step.batch, []).append((f"{who} (step {step.id})", delta))
+        total, clashes = NO_CHANGE, []
+        for writes in batches.values():
+            delta = writes[0][1]
+            if len(writes) > 1:
+                so_far = combined([pre.state, total]) if (pre := self.checks.get("pre")) else total
+                delta, found = merged(applied(self.starting_state(), so_far), writes)
+                clashes += found
+            total = combined([total, delta])
+        return total, clashes
+
+    def starting_state(self) -> dict[str, Json]:
+        return {} if self.started.state == "{}" else json.loads(self.started.state)
+
     def session_state(self, before: int | None = None, *extra: Delta) -> dict[str, Json]:
-        start = {} if self.started.state == "{}" else json.loads(self.started.state)
-        return applied(start, combined([self.changes(before), *extra]) if extra else self.changes(before))
-
-
-def combined(deltas: list[Delta]) -> Delta:
-    put: dict[str, Json] = {}
-    drop: set[str] = set()
-    for delta in deltas:
-        if delta.put or delta.drop:
-            put = applied(put, delta)
-            drop = (drop - delta.put.keys()) | set(delta.drop)
-    return Delta(put=put, drop=tuple(sorted(drop))) if put or drop else NO_CHANGE
-
-
-def applied(state: Mapping[str, Json], delta: Delta) -> dict[str, Json]:
-    return {key: value for key, value in state.items() if key not in delta.drop} | delta.put
+        changes = self.changes(before)
+        return applied(self.starting_state(), combined([changes, *extra]) if extra else changes)
 
 
 def unfinished(reason: StopReason, error: str, holder: str | None = None, fatal: bool = False) -> Ended:

@@ -13,13 +13,28 @@ from teamtape.schema.base import Json, digest, too_deep
 from teamtape.schema.codec import json_text
 from teamtape.schema.steps import Verdict
 
-_OPENING = re.compile(r"[\[{]")
+_OPENING = re.compile(r"[\[{]|<(think|thinking)>")
+_MEANT_AS_JSON = re.compile(
+    r"""\{\s*(["'“]|/[/*]|#|\.\.\.|\w+"?\s*:)|\[\s*(["'“{\[]|/[/*]|(-?[\d.]+|true|false|null|None)\s*,)"""
+)
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|[\[\]{}]|\n```""", re.DOTALL)
+_KEY_BEFORE = re.compile(r'"[^"\n]*" *: *\Z')
+_KEY_AFTER = re.compile(r'\s*,\s*"[^"\n]*"\s*:')
+_MAX_KEY_CHARS = 200
 _MAX_FALSE_STARTS = 1000
 _DECODER = json.JSONDecoder(parse_constant=str)
 
 
 class Mismatch(ValueError):
     """The value does not fit the schema. The message says how, in words meant for a model."""
+
+
+@dataclass(frozen=True)
+class _Broken:
+    """Something that was meant as JSON, and is not. No value inside it is the answer."""
+
+    bracket: str
+    problem: str
 
 
 @dataclass(frozen=True)
@@ -47,15 +62,22 @@ class Form:
                 raise
         if not isinstance(output, str):
             return output
-        return next((value for value in _values_in(output) if not too_deep(value)), output)
+        return next((each for each in _values_in(output) if not (isinstance(each, _Broken) or too_deep(each))), output)
 
     def instance(self, value: Json) -> Any:
         """A value that was read, as its model if that is known."""
         return self.model.model_validate_json(json.dumps(value)) if self.model else json.loads(json.dumps(value))
 
     def _find(self, text: str) -> Json:
-        fitting, fault = {}, None
+        fitting: dict[str, Json] = {}
+        fault = None
         for value in _values_in(text):
+            if isinstance(value, _Broken):
+                fault = Mismatch(f"its JSON is broken ({value.problem})")
+                # A whole value before it may be a draft that this was meant to replace.
+                if any(isinstance(each, dict) == (value.bracket == "{") for each in fitting.values()):
+                    raise fault
+                continue
             try:
                 fitting[digest(value)] = self._check(value)
             except Mismatch as mismatch:
@@ -102,15 +124,37 @@ def _validator(schema: str) -> Any:
 
 
 def _values_in(text: str) -> Iterator[Json]:
-    """The whole text as JSON, or else each outermost object and array in it."""
+    """The whole text as JSON, or else each outermost object and array in it, and a `_Broken` for each broken one."""
     try:
         yield _DECODER.decode(text.strip())
         return
     except (ValueError, RecursionError):
         start = false_starts = 0
     while false_starts < _MAX_FALSE_STARTS and (opening := _OPENING.search(text, start)):
+        begin, start = opening.start(), opening.end()
+        if opening[1]:
+            end = text.find(f"</{opening[1]}>", start)
+            start, false_starts = max(start, end), false_starts + (end < 0)
+            continue
         try:
-            value, start = _DECODER.raw_decode(text, opening.start())
+            value, start = _DECODER.raw_decode(text, begin)
+        except (ValueError, RecursionError) as error:
+            false_starts += 1
+            if _MEANT_AS_JSON.match(text, begin):
+                start = _end_of_broken(text, begin)
+                yield _Broken(opening[0], getattr(error, "msg", "nested too deep"))
+            continue
+        if _KEY_BEFORE.search(text, max(0, begin - _MAX_KEY_CHARS), begin) or _KEY_AFTER.match(text, start):
+            yield _Broken("{", "its braces do not match")
+        else:
             yield value
-        except (ValueError, RecursionError):
-            start, false_starts = opening.end(), false_starts + 1
+
+
+def _end_of_broken(text: str, begin: int) -> int:
+    """Where its brackets close, or else where its code fence or the text ends."""
+    depth = 0
+    for token in _TOKEN.finditer(text, begin):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if depth == 0 or token[0] == "\n```":
+            return token.end()
+    return len(text)

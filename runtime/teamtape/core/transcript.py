@@ -27,8 +27,13 @@ def question(run: RunState) -> Message:
     return Message(role="user", parts=(Text(text=as_text(run.input)), *run.started.images))
 
 
+def system_message(run: RunState) -> Message:
+    system = run.definition.system
+    return Message.of("system", f"{system}\n\n{run.instructions}") if run.instructions else _system_message(system)
+
+
 @lru_cache(maxsize=256)
-def system_message(text: str) -> Message:
+def _system_message(text: str) -> Message:
     return Message.of("system", text)
 
 
@@ -37,7 +42,7 @@ def preamble(run: RunState) -> list[Message]:
     if run.definition.outline.kind == "function":
         return [question(run)]
     earlier = [message for turn in run.prelude for message in turn]
-    return [system_message(run.definition.system), *earlier, question(run)]
+    return [system_message(run), *earlier, question(run)]
 
 
 def entries(run: RunState, speaker: StepState | None = None) -> list[Entry]:
@@ -77,6 +82,17 @@ def step_result(step: StepState) -> str:
     calls = [f"Called {move.name}({as_text(move.arguments)})." for move in step.result.moves]
     said = [] if calls and not step.result.output else [as_text(step.result.output)]
     return "\n".join(said + calls)
+
+
+def _steering_cut(run: RunState) -> Cut:
+    """Steering follows what the fork kept. Of a step that the model had not finished, that is its replies so far."""
+    assert run.fork is not None and run.base is not None
+    cut = run.fork.cut
+    if cut.exchanges is None:
+        for step in run.base.steps[run.inherited : cut.steps]:
+            if step.plan.member == SELF and (step.result is None or step.result.error is not None):
+                return Cut(steps=step.id + 1, exchanges=len(step.exchanges))
+    return cut
 
 
 class _Projection:
@@ -119,8 +135,8 @@ class _Projection:
         return cut
 
     def _steer_before(self, step: int, exchange: int) -> None:
-        if self.steer is not None and self.run.fork is not None:
-            cut = self.run.fork.cut
+        if self.steer is not None:
+            cut = _steering_cut(self.run)
             place = (cut.steps, 0) if cut.exchanges is None else (cut.steps - 1, cut.exchanges)
             if (step, exchange) >= place:
                 self._add(Message.of("user", self.steer), cut, steering=True)
@@ -166,7 +182,10 @@ class _Projection:
     def _results(self, step: StepState, exchange: Exchange) -> None:
         for call in exchange.calls:
             if (text := self._result(step, call)) is not None:
-                self._add(Message.of("tool", text, call.call.id))
+                if call.edited is not None:
+                    text = f"A person changed the arguments of this call to {as_text(call.edited)}.\n{text}"
+                images = call.ended.images if call.ended else ()
+                self._add(Message(role="tool", parts=(Text(text=text), *images), tool_call_id=call.call.id))
 
     def _result(self, step: StepState, call: CallState) -> str | None:
         if call.ended:

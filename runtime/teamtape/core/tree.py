@@ -21,6 +21,17 @@ def family(library: Library, run: RunState) -> Iterator[RunState]:
         yield from family(library, child)
 
 
+def requirements_of(library: Library) -> dict[str, tuple[RunState, CallState, int]]:
+    """Every requirement that the run has had, settled or not, by id: its call, and which hold of that call it is."""
+    return {
+        call.requirement_id(hold): (run, call, hold)
+        for run in family(library, library.top)
+        for step in run.steps
+        for call in step.calls
+        for hold in range(1, call.holds + 1)
+    }
+
+
 def held_calls(library: Library, run: RunState) -> Iterator[tuple[RunState, CallState]]:
     """The calls that wait for a person."""
     for step in run.outstanding():

@@ -7,18 +7,19 @@ from contextlib import asynccontextmanager
 
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.prompts import earlier_turns, request_for
+from teamtape.core.reasoning import AnswerStream, without_reasoning
 from teamtape.core.reuse import recorded_reply, request_digest
 from teamtape.core.state import StepState
 from teamtape.core.structured import Form
 from teamtape.engine.asking import planned_model
 from teamtape.engine.blueprint import with_fallbacks
 from teamtape.engine.run import Run, describe
+from teamtape.engine.streaming import TextSender
 from teamtape.models.base import Model
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
 from teamtape.schema.errors import ConfigurationError, ModelError
 from teamtape.schema.events import AttemptFailed, Granted, Replied
-from teamtape.schema.live import TextDelta
-from teamtape.schema.mail import Accepted, Acquire, Heard, Note, Report
+from teamtape.schema.mail import Accepted, Acquire, Note, Report
 
 _MAX_RESERVED_INPUT = 32_000
 _RESERVED_OUTPUT = 256
@@ -45,7 +46,7 @@ async def _with_retries(run: Run, step: StepState, form: Form | None, model: Mod
         request = request_for(run.state, step, kept, run.offers, form)
         fingerprint = request_digest(model.describe(), request)
         if recorded := recorded_reply(run.state, step, fingerprint):
-            run.journal.record(recorded)
+            run.journal.record(recorded.model_copy(update={"message": without_reasoning(recorded.message)}))
             return "stop"
         try:
             reply, usage = await _attempt(run, step, model, request, len(kept))
@@ -64,7 +65,7 @@ async def _with_retries(run: Run, step: StepState, form: Form | None, model: Mod
             continue
         replied = Replied(
             step=step.id,
-            message=reply.message,
+            message=without_reasoning(reply.message),
             usage=usage,
             model=model.id,
             request=fingerprint,
@@ -110,27 +111,19 @@ async def _attempt(
 
 
 async def _respond(run: Run, model: Model, request: ModelRequest) -> ModelReply:
-    written: list[str] = []
-
-    def tell() -> None:
-        if written:
-            run.note(Heard(event=TextDelta(run_id=run.state.run_id, member=run.state.name, content="".join(written))))
-            written.clear()
-
-    def on_text(text: str) -> None:
-        # The tokens of one read from the socket travel as one note.
-        if not written:
-            asyncio.get_running_loop().call_soon(tell)
-        written.append(text)
-
+    sender = TextSender(run)
+    stream = AnswerStream(sender.send, lambda: sender.withdraw("It was the model's reasoning."))
     try:
-        return await model.respond(request, on_text if run.scope.stream else None)
+        reply = await model.respond(request, stream.write if run.scope.stream else None)
+        if run.scope.stream:
+            stream.close(without_reasoning(reply.message).content or "")
+        return reply
     except ModelError:
         raise
     except Exception as error:
         raise ModelError(f"The model {model.id} raised {describe(error)}") from None
     finally:
-        tell()
+        sender.flush()
 
 
 @asynccontextmanager
@@ -149,7 +142,7 @@ async def _place_at(run: Run, model: Model) -> AsyncIterator[None]:
     acquire = Acquire(endpoint=model.endpoint, limit=model.max_concurrency)
     holding = asyncio.create_task(run.services.post.request(run.scope.gate, acquire, on_note))
     try:
-        with run.watch.stopped():
+        with run.watch.waiting():
             await asyncio.wait([admitted, holding], return_when=asyncio.FIRST_COMPLETED)
         if holding.done():
             holding.result()

@@ -127,6 +127,8 @@ class Host:
         turn = state.started.turn
         assert turn is not None
         shared = {"user_id": turn.user_id, "metadata": turn.metadata, "permissions": state.terms.permissions}
+        assert isinstance(job.work, Drive)
+        shared["forgotten"] = tuple(set(state.terms.dependencies).difference(job.work.order.dependencies))
         scope = job.work.scope.model_copy(update=shared | {"epoch": opened.epoch, "batch": turn.batch})
         run = job.run(scope, state, writer)
         run.history = opened.history

@@ -14,10 +14,12 @@ from teamtape.core.narrate import narrate
 from teamtape.core.state import RunState
 from teamtape.engine.post import OnNote, Post
 from teamtape.engine.stopwatch import Stopwatch
+from teamtape.schema.base import Json
 from teamtape.schema.codec import Bundle, encode, json_list
 from teamtape.schema.events import Event, Started, ToolEnded
 from teamtape.schema.limits import Denial
-from teamtape.schema.mail import Append, Appended, Heard, KeeperRequest, Scope
+from teamtape.schema.mail import Append, Appended, Heard, KeeperRequest, Note, Scope, Stalled
+from teamtape.schema.masking import unmasked, with_masked_error
 
 K = TypeVar("K", bound=KeeperRequest)
 
@@ -62,10 +64,13 @@ class Journal:
         self._sending: asyncio.Future[Appended | Exception] | None = None
         self._appends = 0
         self._failure: Exception | None = None
+        self._waiters: set[OnNote] = set()
+        self._stall: Stalled | None = None
+        self.dependency_secrets: Sequence[str] = ()
 
     def record(self, event: Event) -> None:
         """Something has happened."""
-        event, text = encode(event, self._secrets)
+        event, text = self._encode(event)
         if not isinstance(event, Started):
             apply(self.state, event, time.time())
         self._queued.append((event, text, False))
@@ -78,34 +83,62 @@ class Journal:
     async def commit(self, check: bool = False) -> None:
         """Wait until all that is recorded is durable. With `check`, ask even if there is nothing to send."""
         if sending := self._batch() if self._queued or check else self._next or self._sending:
-            self._raise_for(await asyncio.shield(sending))
+            self._raise_for(await self._wait_for(sending))
         elif self._failure:
             raise self._failure
 
     async def finish(self) -> None:
         """Commit the run's end. That starts nothing, so being fenced by now does not matter."""
-        reply = await asyncio.shield(self._batch())
+        reply = await self._wait_for(self._batch())
         if isinstance(reply, Exception) or reply.superseded:
             self._raise_for(reply)
 
     async def request(self, event: Event) -> None:
         """Something is about to be done. It takes effect only if the session actor agrees, or else raises."""
         index = len(self._queued)
-        self._queued.append((*encode(event, self._secrets), True))
-        reply = self._raise_for(await asyncio.shield(self._batch()))
+        self._queued.append((*self._encode(event), True))
+        reply = self._raise_for(await self._wait_for(self._batch()))
         if denial := reply.denials.get(index):
             raise Denied(denial)
 
     async def record_late(self, event: ToolEnded) -> None:
         """The outcome of a call that nobody waits for any more."""
-        await self._send(json_list([encode(event, self._secrets)[1]]), writer="")
+        await self._send(json_list([self._encode(event)[1]]), writer="")
 
     async def ask(self, kind: type[K], **fields: Any) -> Any:
         """Any other request to the session actor about this run."""
-        scope = self._scope
         with self._watch.listening() as on_note:
-            request = kind(db=scope.db, session_id=scope.session_id, run_id=self.state.run_id, **fields)  # type: ignore[call-arg]
-            return await self._post.request(scope.keeper, request, on_note)
+            return await self._request(kind, on_note, **fields)
+
+    async def _request(self, kind: type[K], on_note: OnNote | None, **fields: Any) -> Any:
+        scope = self._scope
+        request = kind(db=scope.db, session_id=scope.session_id, run_id=self.state.run_id, **fields)  # type: ignore[call-arg]
+        return await self._post.request(scope.keeper, request, on_note)
+
+    async def _wait_for(self, sending: "asyncio.Future[Appended | Exception]") -> Appended | Exception:
+        """A stalled append holds up only the jobs that wait for it. The others are still at work."""
+        with self._watch.listening() as on_note:
+            self._waiters.add(on_note)
+            try:
+                if self._stall:
+                    on_note(self._stall)
+                return await asyncio.shield(sending)
+            finally:
+                self._waiters.discard(on_note)
+
+    def _tell_waiters(self, note: Note) -> None:
+        self._stall = note if isinstance(note, Stalled) and note.waiting else None
+        for on_note in self._waiters:
+            on_note(note)
+
+    def _encode(self, event: Event) -> tuple[Event, str]:
+        if self.dependency_secrets:
+            event = with_masked_error(event, self.dependency_secrets)
+        return encode(event, self._secrets)
+
+    def unmasked(self, value: Json) -> Json:
+        """Arguments or state, for the user's code."""
+        return unmasked(value, self._secrets)
 
     def _raise_for(self, reply: Appended | Exception) -> Appended:
         if isinstance(reply, Exception):
@@ -137,7 +170,7 @@ class Journal:
         self._sending = None
 
     async def _append(self, batch: list[tuple[Event, str, bool]]) -> Appended:
-        reply = await self._send(json_list(text for _, text, _ in batch), self.writer)
+        reply = await self._send(json_list(text for _, text, _ in batch), self.writer, self._tell_waiters)
         self._appends += 1
         self.bundle = reply.bundle
         for index, (event, _, requested) in enumerate(batch):
@@ -150,9 +183,9 @@ class Journal:
                     self._note(Heard(event=heard))
         return reply
 
-    async def _send(self, events: str, writer: str) -> Appended:
+    async def _send(self, events: str, writer: str, on_note: OnNote | None = None) -> Appended:
         scope = self._scope
-        reply: Appended = await self.ask(
-            Append, epoch=scope.epoch, writer=writer, number=self._appends, events=events, batch=scope.batch
+        reply: Appended = await self._request(
+            Append, on_note, epoch=scope.epoch, writer=writer, number=self._appends, events=events, batch=scope.batch
         )
         return reply

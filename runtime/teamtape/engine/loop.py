@@ -5,27 +5,33 @@ import logging
 
 from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import needs_grant
+from teamtape.core.merge import same
 from teamtape.core.reuse import recorded_result
 from teamtape.core.state import StepState, unfinished
-from teamtape.engine import user_code
 from teamtape.engine.asking import ask_member
 from teamtape.engine.blueprint import model_label
+from teamtape.engine.functions import call_function
+from teamtape.engine.hooks import check_input, check_output
 from teamtape.engine.journal import Fenced
 from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.speaking import speak
 from teamtape.engine.stopwatch import OutOfTime
 from teamtape.models.base import Model
 from teamtape.schema.errors import TeamtapeError
-from teamtape.schema.events import Ended, RunStatus
+from teamtape.schema.events import Delta, Ended, RunStatus
 from teamtape.schema.steps import Brief
+from teamtape.tools.gates import Caller, inside_run
 
 
 async def drive(run: Run) -> Ended:
     """Take the run from wherever its tape stands to an end, and commit that."""
     seconds = run.state.terms.limits.get("timeout_seconds")
+    blueprint = run.blueprint
+    code = (blueprint.function, blueprint.pre_hooks, blueprint.post_hooks, blueprint.tool_hooks)
     try:
-        async with run.watch.limit(seconds):
-            ended = await halting(_work(run))
+        with inside_run(Caller(code, frozenset(run.scope.permissions))):
+            async with run.watch.limit(seconds):
+                ended = await halting(_work(run))
     except OutOfTime:
         ended = unfinished("timeout", f"Stopped at timeout_seconds={seconds:g}.", holder=run.state.path)
         if run.blueprint.post_hooks and run.state.answer_step is not None:
@@ -38,19 +44,29 @@ async def drive(run: Run) -> Ended:
         logging.getLogger("teamtape").exception("Unexpected error in run %s", run.state.run_id)
         ended = unfinished("error", f"Internal error: {describe(error)}")
     assert ended is not None
-    closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4)}
+    closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}
     if ended.status is RunStatus.completed and run.blueprint.function is None:
-        closing["state"] = run.state.changes()
+        closing["state"] = _changes(run)
     run.journal.record(ended.model_copy(update=closing))
     await run.journal.finish()
     assert run.state.ended is not None
     return run.state.ended
 
 
+def _changes(run: Run) -> Delta:
+    """A member's team does not know the member's own defaults, and needs them to tell what was added."""
+    changes, defaults = run.state.changes(), run.blueprint.session_state
+    if not (run.state.path and changes.put.keys() & defaults.keys()):
+        return changes
+    start = run.state.starting_state()
+    own = {key: value for key, value in defaults.items() if key in changes.put and same(value, start.get(key))}
+    return changes.model_copy(update={"defaults": changes.defaults | own})
+
+
 async def _work(run: Run) -> Ended:
     if run.blueprint.function:
-        return await user_code.call_function(run)
-    if refused := await user_code.check_input(run):
+        return await call_function(run)
+    if refused := await check_input(run):
         return refused
     state, journal, rules = run.state, run.journal, _rules(run)
     if run.brief and (checked := state.checks.get("pre")) and checked.replacement:
@@ -63,7 +79,7 @@ async def _work(run: Run) -> Ended:
             continue
         move = advance(state, rules, run.brief.input if run.brief else state.input)
         if isinstance(move, Ended):
-            return await user_code.check_output(run, move)
+            return await check_output(run, move)
         if needs_grant(move):
             await journal.request(move)
         else:

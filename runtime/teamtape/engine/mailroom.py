@@ -1,6 +1,7 @@
 """The receiving side of the mail. Each request is handled in a task of its own, and fails alone."""
 
 import asyncio
+import contextvars
 import json
 import logging
 import secrets
@@ -10,11 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from teamtape.engine.backlog import Backlog
 from teamtape.engine.post import OnNote
 from teamtape.schema.base import Record
 from teamtape.schema.codec import encode, json_list
-from teamtape.schema.live import TextDelta
-from teamtape.schema.mail import Failure, Heard, Note, letters
+from teamtape.schema.mail import Failure, Heard, letters
 
 Handler = Callable[[Any, OnNote], Awaitable[Record]]
 
@@ -22,8 +23,10 @@ logger = logging.getLogger("teamtape")
 
 _HOLD_SECONDS = 5
 _GONE_SECONDS = 10
+_STALLED_SECONDS = 300
+"""Where work goes on without its sender, waiting longer costs only the room of its notes."""
 _CANCEL_SECONDS = 2
-_MAX_QUEUED_TOKENS = 10_000
+_MAX_QUEUED_CHARS = 32_000_000
 
 
 @dataclass(slots=True)
@@ -32,7 +35,7 @@ class _Mailbox:
     seen: float
     latest_call: int = -1
     held: "asyncio.Future[None] | None" = None
-    outgoing: list[str] = field(default_factory=list)
+    outgoing: Backlog[str] = field(default_factory=lambda: Backlog(_MAX_QUEUED_CHARS))
     handlers: dict[int, "asyncio.Task[None]"] = field(default_factory=dict)
     gone: bool = False
 
@@ -41,9 +44,19 @@ class _Mailbox:
             self.held.set_result(None)
 
     def put(self, number: int, message: Record) -> None:
-        if not self.gone:
-            self.outgoing.append(f"[{number},{encode(message)[1]}]")
-            self.release()
+        if self.gone:
+            return
+        if isinstance(message, Heard):
+            self.outgoing.put_event(number, message.event)
+        else:
+            self.outgoing.put(number, encode(message)[1])
+        self.release()
+
+    def take(self) -> str:
+        return json_list(
+            f"[{number},{item if isinstance(item, str) else encode(Heard(event=item))[1]}]"
+            for number, item in self.outgoing.take()
+        )
 
 
 class Mailroom:
@@ -54,6 +67,8 @@ class Mailroom:
         self._boxes: dict[str, _Mailbox] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._next_sweep = 0.0
+        self.context = contextvars.Context()
+        """Each handler starts from this. A batch arrives in its first sender's context, which others must not see."""
 
     async def exchange(self, sender: str, token: str, number: int, batch: str) -> tuple[str, str]:
         """Take a batch, and return with the replies that are ready. Mail for another incarnation is not read."""
@@ -76,8 +91,7 @@ class Mailroom:
                 box.seen = loop.time()
         if box.latest_call != number or not box.outgoing:
             return token, ""
-        outgoing, box.outgoing = box.outgoing, []
-        return token, json_list(outgoing)
+        return token, box.take()
 
     def _mailbox(self, sender: str, now: float) -> _Mailbox:
         if (box := self._boxes.get(sender)) is None:
@@ -85,10 +99,11 @@ class Mailroom:
         box.seen = now
         if now >= self._next_sweep:
             self._next_sweep = now + 1
+            patience = _HOLD_SECONDS + (_STALLED_SECONDS if self._outlive_senders else _GONE_SECONDS)
             for name, other in list(self._boxes.items()):
                 idle = now - other.seen
                 # An empty mailbox costs little, and dropping it costs its sender a greeting.
-                if idle > (_HOLD_SECONDS + _GONE_SECONDS if other.handlers or other.outgoing else 3600):
+                if idle > (patience if other.handlers or other.outgoing else 3600):
                     self._drop(self._boxes.pop(name))
         return box
 
@@ -104,7 +119,8 @@ class Mailroom:
                 if task := box.handlers.pop(number, None):
                     task.cancel()
             elif number not in box.handlers:
-                task = box.handlers[number] = asyncio.create_task(self._handle(box, number, message))
+                task = asyncio.create_task(self._handle(box, number, message), context=self.context.copy())
+                box.handlers[number] = task
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
 
@@ -122,13 +138,8 @@ class Mailroom:
         return read
 
     async def _handle(self, box: _Mailbox, number: int, message: Record) -> None:
-        def note(note: Note) -> None:
-            is_token = isinstance(note, Heard) and isinstance(note.event, TextDelta)
-            if not is_token or len(box.outgoing) < _MAX_QUEUED_TOKENS:
-                box.put(number, note)
-
         try:
-            box.put(number, await self._handler(message, note))
+            box.put(number, await self._handler(message, lambda note: box.put(number, note)))
         except Exception as error:
             failure = Failure.of(error)
             if not failure.kind:

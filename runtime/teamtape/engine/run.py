@@ -10,6 +10,7 @@ from teamtape.core.state import RunState, unfinished
 from teamtape.core.structured import Form
 from teamtape.engine.blueprint import Blueprint, Shelf
 from teamtape.engine.dispatch import Dispatcher
+from teamtape.engine.draft import Draft
 from teamtape.engine.journal import Denied, Journal
 from teamtape.engine.platform import Platform
 from teamtape.engine.post import OnNote, Post
@@ -20,8 +21,12 @@ from teamtape.schema.chat import History, ToolSpec
 from teamtape.schema.errors import StopRun
 from teamtape.schema.events import Ended, RunStatus
 from teamtape.schema.mail import Scope, Seat
+from teamtape.schema.masking import secrets_among
 from teamtape.schema.steps import Brief
 from teamtape.tools import Resource, ResourcePool, RunContext
+from teamtape.tools.context import Dependencies
+from teamtape.tools.errors import ForgottenDependency
+from teamtape.tools.references import dependencies_named
 
 T = TypeVar("T")
 
@@ -88,6 +93,8 @@ class Run:
     """What a member's run was told."""
     offers: tuple[ToolSpec, ...] = ()
     dropped_turns: int = 0
+    warnings: list[str] = field(default_factory=list)
+    """They are stored with the run's end."""
     _dependencies: dict[str, Any] | None = field(default=None, init=False)
 
     @property
@@ -99,16 +106,32 @@ class Run:
             packed = self.scope.dependencies
             given = (await self.services.shelf.unpack(packed)).value if packed else {}
             self._dependencies = self.blueprint.dependencies | given
+            self.journal.dependency_secrets = list(secrets_among(self._dependencies))
+            self.warnings += [
+                f"The dependency {name!r} was not given again, so {self.blueprint.name} used its own of that name."
+                for name in self.scope.forgotten
+                if name in self._dependencies
+            ]
+        resolved = await self.services.resources.resolve(self._dependencies | (extra or {}))
         return RunContext(
             run_id=self.state.run_id,
             session_id=self.scope.session_id,
             user_id=self.scope.user_id,
             idempotency_key=key,
             session_state=state,
-            dependencies=await self.services.resources.resolve(self._dependencies | (extra or {})),
+            dependencies=Dependencies(resolved, self.scope.forgotten) if self.scope.forgotten else resolved,
             metadata=self.scope.metadata,
             permissions=frozenset(self.scope.permissions),
         )
+
+    def draft(self, state: dict[str, Json]) -> Draft:
+        return Draft(self.journal.unmasked(state) if state else state)
+
+    def check_dependencies(self, code: object) -> None:
+        """Before the code starts, since once it has, it may not be safe to run again."""
+        forgotten = set(self.scope.forgotten).difference(self.blueprint.dependencies)
+        if forgotten and (needed := forgotten & dependencies_named(code)):
+            raise ForgottenDependency(min(needed))
 
     async def together(self, jobs: Sequence[Coroutine[Any, Any, Ended | None]]) -> Ended | None:
         """Do the jobs at once. One that halts the run lets the others finish, so nothing paid for is lost."""
@@ -118,11 +141,14 @@ class Run:
 
         async def one(job: Awaitable[Ended | None]) -> Ended | None:
             nonlocal left
-            halt = await halting(job)
-            if left := left - 1:
-                self.journal.push()  # The last one's result goes out with whatever comes next.
-            return halt
+            try:
+                return await halting(job)
+            finally:
+                if left := left - 1:
+                    self.watch.add_work(-1)
+                    self.journal.push()  # The last one's result goes out with whatever comes next.
 
+        self.watch.add_work(len(jobs) - 1)
         tasks = [asyncio.create_task(one(job)) for job in jobs]
         try:
             halts = await asyncio.gather(*tasks)
@@ -141,6 +167,9 @@ async def halting(job: Awaitable[Ended | None]) -> Ended | None:
         return await job
     except Denied as denied:
         return unfinished(denied.denial.reason, denied.denial.message, denied.denial.holder)
+    except ForgottenDependency as forgotten:
+        # Only the top run's caller can mend this, so a member is held up, and has not failed.
+        return unfinished("error", str(forgotten), holder="")
     except StopRun as stop:
         return unfinished("aborted", str(stop) or f"Stopped by {type(stop).__name__}.")
 

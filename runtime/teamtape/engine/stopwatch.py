@@ -1,4 +1,4 @@
-"""A run's own time, which leaves out what it spends waiting for a queue or an actor."""
+"""A run's own time, which leaves out the time in which all of it waits for a queue or an actor."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -16,30 +16,31 @@ class Stopwatch:
     def __init__(self, elapsed: float, note: OnNote) -> None:
         self._loop = asyncio.get_running_loop()
         self._banked, self._since = elapsed, self._loop.time()
-        self._waits = 0
+        self._working = 1
         self._note = note
 
     @property
     def elapsed(self) -> float:
-        return self._banked + (0 if self._waits else self._loop.time() - self._since)
+        return self._banked + (self._loop.time() - self._since if self._working > 0 else 0)
 
-    def _wait(self, change: int) -> None:
+    def add_work(self, count: int) -> None:
+        """Count parallel jobs in and out. The watch runs while any of them is at work."""
         self._banked, self._since = self.elapsed, self._loop.time()
-        before, self._waits = self._waits, self._waits + change
-        if bool(before) != bool(self._waits):
-            self._note(Stalled(waiting=bool(self._waits)))
+        before, self._working = self._working, self._working + count
+        if (before > 0) != (self._working > 0):
+            self._note(Stalled(waiting=before > 0))
 
     @contextmanager
-    def stopped(self) -> Iterator[None]:
-        self._wait(1)
+    def waiting(self) -> Iterator[None]:
+        self.add_work(-1)
         try:
             yield
         finally:
-            self._wait(-1)
+            self.add_work(1)
 
     @contextmanager
     def listening(self) -> Iterator[OnNote]:
-        """A listener for one request's notes. It stops the watch while that request is stalled, and relays the rest."""
+        """A listener for one request's notes. Its job waits while that request is stalled. Others are relayed."""
         waiting = False
 
         def on_note(note: Note) -> None:
@@ -48,13 +49,13 @@ class Stopwatch:
                 self._note(note)
             elif note.waiting != waiting:
                 waiting = note.waiting
-                self._wait(1 if waiting else -1)
+                self.add_work(-1 if waiting else 1)
 
         try:
             yield on_note
         finally:
             if waiting:
-                self._wait(-1)
+                self.add_work(1)
 
     @asynccontextmanager
     async def limit(self, seconds: float | None) -> AsyncIterator[None]:

@@ -3,15 +3,20 @@
 import asyncio
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 from teamtape.core.state import CallState, StepState
 from teamtape.engine.draft import Draft
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
 from teamtape.schema.base import Json, as_text
+from teamtape.schema.chat import Image
 from teamtape.schema.errors import StopRun
-from teamtape.schema.events import NO_CHANGE, Delta, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
-from teamtape.schema.sizes import MAX_RESULT_CHARS
+from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
+from teamtape.schema.masking import is_masked
+from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_RESULT_CHARS
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
+from teamtape.tools.errors import ForgottenDependency
+from teamtape.tools.references import may_touch_state
 
 _GRACE_SECONDS = 30
 """How long an async write may go on once its run has stopped. Cutting it off would lose its outcome."""
@@ -22,17 +27,18 @@ Execution = asyncio.Task[tuple[ToolEnded, Exception | None]]
 
 async def settle_calls(run: Run, step: StepState, calls: Sequence[CallState], offered: set[str]) -> Ended | None:
     """Calls that can see the session's state go one after the other, so that each sees the last one's changes."""
-    tools = run.blueprint.tools
-    stateful = [call for call in calls if call.call.name in tools and tools[call.call.name].takes_context]
+    tools, hooked = run.blueprint.tools, any(map(may_touch_state, run.blueprint.tool_hooks))
+    stateful = [call for call in calls if (tool := tools.get(call.call.name)) and (hooked or tool.takes_context)]
     jobs = [_settle(run, step, call, offered) for call in calls if not any(call is other for other in stateful)]
     return await run.together([*jobs, _in_order(run, step, stateful, offered)] if stateful else jobs)
 
 
 async def _in_order(run: Run, step: StepState, calls: Sequence[CallState], offered: set[str]) -> Ended | None:
+    """One that waits for a confirmation lets the others by. One that may still be running does not."""
     halts: list[Ended | None] = []
-    for call in calls:
+    for call in sorted(calls, key=lambda call: not call.open):
         halts.append(await halting(_settle(run, step, call, offered)))
-        if halts[-1] not in (None, PAUSED):
+        if halts[-1] not in (None, PAUSED) or call.open:
             break
     return gravest(halts)
 
@@ -46,7 +52,7 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
         known = ", ".join([*run.blueprint.tools, *sorted(offered)]) or "none"
         return close(error=f"there is no tool named {call.call.name!r}. The tools are: {known}.")
     try:
-        arguments = tool.check(call.call.arguments)
+        arguments = tool.check(call.call.arguments if call.edited is None else as_text(call.edited))
     except ArgumentError as error:
         return close(error=str(error))
     decided = call.resolution if call.resolved_kind else None
@@ -66,10 +72,12 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     if tool.permission and tool.permission not in run.scope.permissions:
         unsure = " An earlier attempt may have taken effect." if call.open else ""
         return close(error=f"this run does not have the permission {tool.permission!r}.{unsure}")
-    if tool.requires_confirmation and not (call.confirmed and call.shown == arguments):
+    if tool.requires_confirmation and call.confirmed != arguments:
         return _hold(run, call, "confirmation", arguments)
     if tool.external_execution:
         return _hold(run, call, "external_execution", arguments)
+    if is_masked(as_text(run.journal.unmasked(arguments))):
+        return close(error="its arguments held a model's key, which is not stored, and which this run no longer has.")
     return await _execute(run, step, call, tool, arguments)
 
 
@@ -79,43 +87,52 @@ def _hold(run: Run, call: CallState, kind: RequirementKind, arguments: dict[str,
 
 
 async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, arguments: dict[str, Json]) -> Ended | None:
-    context = RunContext()
-    if tool.takes_context or tool.resources or run.blueprint.tool_hooks:
-        state = Draft(run.state.session_state(step.batch, *step.deltas()))
+    hooks, context = run.blueprint.tool_hooks, RunContext(permissions=frozenset(run.scope.permissions))
+    if tool.takes_context or tool.resources or hooks:
+        run.check_dependencies((tool.function, hooks))
+        state = run.draft(run.state.session_state(step.batch, *step.deltas()))
         try:
             context = await run.context(call.idempotency_key, state, dict(tool.resources))
         except Exception as error:
             run.journal.record(ToolEnded(step=step.id, call=call.number, attempt=0, error=describe(error)))
             return None
     await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
-    execution = asyncio.create_task(_call(run, call, tool, arguments, context))
+    execution = asyncio.create_task(_call(run, step, call, tool, arguments, context))
     return await _await_outcome(run, call, tool, arguments, execution)
 
 
 async def _call(
-    run: Run, call: CallState, tool: Tool, arguments: dict[str, Json], context: RunContext
+    run: Run, step: StepState, call: CallState, tool: Tool, arguments: dict[str, Json], context: RunContext
 ) -> tuple[ToolEnded, Exception | None]:
-    where = {"step": call.step, "call": call.number, "attempt": call.attempts}
+    fields: dict[str, Any] = {"step": call.step, "call": call.number, "attempt": call.attempts}
     draft = context.session_state
+    images: list[Image] = []
     try:
-        output = await tool.call(copy.deepcopy(arguments), context, run.blueprint.tool_hooks)
-        change = _changes(context, draft)
+        given = run.journal.unmasked(copy.deepcopy(arguments))
+        output = await tool.call(given, context, run.blueprint.tool_hooks, images)
     except Exception as error:
-        return ToolEnded(**where, error=describe(error)), error  # type: ignore[arg-type]
+        return ToolEnded(**fields, error=describe(error)), error
+    if isinstance(draft, Draft):
+        try:
+            draft.adopt(context)
+            change = draft.changes()
+        except Exception as error:
+            return ToolEnded(**fields, error=f"the tool ran, but none of its changes is kept. {describe(error)}"), None
+        if change is not NO_CHANGE:
+            order = 1 + max((other.ended.order for other in step.calls if other.ended), default=0)
+            fields |= {"state": change, "order": order}
+        fields["warnings"] = tuple(f"{tool.name}: {warning}" for warning in draft.warnings)
+    if problem := _too_large(output, images):
+        return ToolEnded(**fields, error=f"the tool ran, but {problem}"), None
+    return ToolEnded(**fields, output=output, images=tuple(images)), None
+
+
+def _too_large(output: Json, images: Sequence[Image]) -> str | None:
     if (size := len(as_text(output))) > MAX_RESULT_CHARS:
-        problem = f"the tool ran, but its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}."
-        return ToolEnded(**where, error=problem, state=change), None  # type: ignore[arg-type]
-    return ToolEnded(**where, output=output, state=change), None  # type: ignore[arg-type]
-
-
-def _changes(context: RunContext, draft: dict[str, Json]) -> Delta:
-    if not isinstance(draft, Draft):
-        return NO_CHANGE
-    if context.session_state is not draft:  # The tool put a new dict in its place.
-        replacement = dict(context.session_state)
-        draft.clear()
-        dict.update(draft, replacement)
-    return draft.changes()
+        return f"its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}."
+    if (size := sum(len(image.url) for image in images) * 3 // 4) > MAX_IMAGE_BYTES:
+        return f"its images have {size:,} bytes, and the limit is {MAX_IMAGE_BYTES:,}."
+    return None
 
 
 async def _await_outcome(
@@ -141,6 +158,10 @@ async def _await_outcome(
     if execution.cancelled():
         return None  # An earlier attempt that was cut off. Whether to call again is decided afresh.
     ended, error = execution.result()
+    if isinstance(error, ForgottenDependency):
+        if repeatable:
+            raise error
+        return _hold(run, call, "unknown_outcome", arguments, f"It stopped part of the way. {error}")
     if isinstance(error, OutcomeUnknown) and not repeatable:
         return _hold(run, call, "unknown_outcome", arguments, str(error))
     run.journal.record(ended.model_copy(update={"attempt": call.attempts}))
@@ -166,7 +187,7 @@ def _leave(run: Run, call: CallState, tool: Tool, execution: Execution, grace: f
     async def record_when_done() -> None:
         async with asyncio.timeout(None if tool.blocking else grace):
             ended, error = await execution
-        if not isinstance(error, OutcomeUnknown):
+        if not isinstance(error, OutcomeUnknown | ForgottenDependency):
             await run.journal.record_late(ended)
 
     run.services.keep(asyncio.create_task(record_when_done()))

@@ -7,6 +7,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from teamtape.core.reasoning import without_reasoning
 from teamtape.evaluation.scorers import Answered, targets_of, text_of
 from teamtape.models.base import Model
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
@@ -41,7 +42,7 @@ def judge(model: Model, *, criteria: str | None = None) -> Callable[[Answered, A
             case["references"] = targets_of(target)
         request = ModelRequest(messages=(instructions, Message.of("user", json.dumps(case, ensure_ascii=False))))
         reply = await _ask_in_turn(models, request)
-        text = reply.message.content or ""
+        text = without_reasoning(reply.message).content or ""
         grade = _GRADE.search(text[-200:])
         if reply.finish != "stop" or grade is None:
             raise ValueError(f"The judge gave no grade (finish: {reply.finish}). It ended with: {text[-200:]!r}")

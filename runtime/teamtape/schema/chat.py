@@ -38,6 +38,8 @@ class Message(Record):
     tool_call_id: str | None = None
     provider_data: dict[str, Json] | None = None
     """Whatever the server wants back with this turn, such as reasoning. Only its model's adapter reads it."""
+    reasoning: str | None = None
+    """What the model wrote between think tags. It is no part of `content`, and is not sent back."""
 
     @classmethod
     def of(cls, role: Role, text: str, tool_call_id: str | None = None) -> "Message":

@@ -12,6 +12,7 @@ from teamtape.schema.base import Json, Record, valid_json
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import Event
+from teamtape.schema.masking import masked
 
 R = TypeVar("R", bound=Record)
 
@@ -50,24 +51,13 @@ def encode(record: R, secrets: Sequence[str] = ()) -> tuple[R, str]:
         clean = False
     if clean:
         return record, text
-    record = type(record).model_validate(_redacted(valid_json(record.model_dump()), secrets))
+    record = type(record).model_validate(masked(valid_json(record.model_dump()), secrets))
     return record, _dump(record)
 
 
 def _dump(record: Record) -> str:
     fields = record.__pydantic_serializer__.to_json(record, exclude_defaults=True).decode()[1:]
     return f'{{"t":"{record.t}"{"" if fields == "}" else ","}{fields}'  # type: ignore[attr-defined]
-
-
-def _redacted(value: Json, secrets: Sequence[str]) -> Json:
-    if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, "[secret]")
-    elif isinstance(value, dict):
-        return {_redacted(key, secrets): _redacted(item, secrets) for key, item in value.items()}
-    elif isinstance(value, list):
-        return [_redacted(item, secrets) for item in value]
-    return value
 
 
 def json_list(texts: Iterable[str]) -> str:

@@ -37,6 +37,10 @@ class Delta(Record):
 
     put: dict[str, Json] = Field(default_factory=dict)
     drop: tuple[str, ...] = ()
+    merge: bool = False
+    """Whether it is merged with parallel changes. On tapes without this, the member asked last won in silence."""
+    defaults: dict[str, Json] = Field(default_factory=dict)
+    """What a member started from, for the keys that came from its own defaults."""
 
 
 NO_CHANGE = Delta()
@@ -134,6 +138,8 @@ class Terms(Record):
     batch_limits: Caps = Field(default_factory=dict)
     command: str = ""
     attempt: int = 0
+    dependencies: tuple[str, ...] = ()
+    """The names, and never the values, of all that its calls were given. It tells a forgotten one from a typo."""
 
 
 class Started(Record):
@@ -250,8 +256,12 @@ class ToolEnded(Record):
     attempt: int = 1
     """Which intent this settles; 0 if the tool did not run."""
     output: Json = None
+    images: tuple[Image, ...] = ()
     error: str | None = None
     state: Delta = Field(default_factory=_no_change)
+    order: int = 0
+    """Its place among the step's changes to the state. Calls without one count first, in the order asked."""
+    warnings: tuple[str, ...] = ()
 
 
 class ToolHeld(Record):
@@ -268,6 +278,8 @@ class Resolution(Record):
     by: str | None = None
     note: str | None = None
     result: Json = None
+    tool_args: dict[str, Json] | None = None
+    """The arguments that a person confirmed in place of the model's."""
 
 
 class Settled(Record):
@@ -296,6 +308,10 @@ class Reused(Record):
     source: int
 
 
+Edit = tuple[tuple[str | int, ...], Json]
+"""A path of attributes and items, and the value at its end."""
+
+
 class Checked(Record):
     """The hooks of one stage let the run go on. `replacement` holds the input or answer if they changed it."""
 
@@ -303,6 +319,11 @@ class Checked(Record):
     stage: Literal["pre", "post"]
     replacement: tuple[Json] | None = None
     state: Delta = Field(default_factory=_no_change)
+    instructions: str | None = None
+    """What the pre-hooks added for the run's model and its members."""
+    edits: tuple[Edit, ...] = ()
+    """What the post-hooks set in a structured answer that its validators would change again."""
+    warnings: tuple[str, ...] = ()
 
 
 class Ended(Record):
@@ -323,6 +344,7 @@ class Ended(Record):
     withheld: bool = False
     """The answer did not pass the post-hooks, so it is not offered as partial work either."""
     duration: float | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Selected(Record):
@@ -335,6 +357,9 @@ class Selected(Record):
     only: bool = False
     by: str | None = None
     state: Delta = Field(default_factory=_no_change)
+    merged: dict[str, Json] = Field(default_factory=dict)
+    """The keys to which another turn added meanwhile, each with the additions of both."""
+    warnings: tuple[str, ...] = ()
 
 
 class Ancestor(Record):

@@ -41,6 +41,8 @@ class Scope(Record):
     user_id: str | None = None
     metadata: dict[str, Json] = Field(default_factory=dict)
     permissions: tuple[str, ...] = ()
+    forgotten: tuple[str, ...] = ()
+    """The dependencies that an earlier call of this run gave, and this one did not."""
     batch: str | None = None
 
 
@@ -275,6 +277,7 @@ class Outcome(Record):
 class Done(Record):
     t: Literal["done"] = "done"
     changed: bool = True
+    warnings: tuple[str, ...] = ()
     bundle: Bundle | None = None
 
 

@@ -17,6 +17,8 @@ class BaseOrder(Record):
     limits: dict[str, float | None] = Field(default_factory=dict)
     """These only tighten."""
     permissions: tuple[str, ...] | None = None
+    dependencies: tuple[str, ...] = ()
+    """The names of those that the call gives."""
     batch: str | None = None
     batch_limits: Caps = Field(default_factory=dict)
 

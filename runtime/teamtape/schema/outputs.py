@@ -1,14 +1,15 @@
 """What callers get back. Each is built afresh from the tape, so changing one changes nothing else."""
 
+from collections.abc import Mapping
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny
 from pydantic_core import to_jsonable_python
 
 from teamtape.schema.base import Json
 from teamtape.schema.chat import Message
 from teamtape.schema.errors import RunFailedError
-from teamtape.schema.events import RequirementKind, Resolution, RunKind, RunStatus
+from teamtape.schema.events import Edit, RequirementKind, Resolution, RunKind, RunStatus
 from teamtape.schema.steps import Step, StopReason, Verdict
 
 
@@ -64,10 +65,14 @@ class Requirement(Output):
     """Calls to this tool that the runs this one was forked from already made."""
     resolution: Resolution | None = None
 
-    def confirm(self, by: str | None = None, note: str | None = None) -> Self:
-        """Let the tool run, or after an unknown outcome, run again."""
+    def confirm(
+        self, by: str | None = None, note: str | None = None, *, tool_args: Mapping[str, object] | None = None
+    ) -> Self:
+        """Let the tool run, or after an unknown outcome, run again. `tool_args` replaces the model's arguments."""
         if self.kind == "external_execution":
             raise ValueError(f"{self.tool_name} is for the caller to execute: use provide_result() or reject().")
+        if tool_args is not None:
+            self.tool_args = dict(tool_args)
         self.resolution = Resolution(decision="confirmed", by=by, note=note)
         return self
 
@@ -120,6 +125,9 @@ class RunOutput(Output):
     session_state: dict[str, Json] = Field(default_factory=dict)
     requirements: list[Requirement] = Field(default_factory=list)
     tools: list[ToolExecution] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    """What was changed or lost on the way, in this run or a member's, though the run went on."""
+    _edits: tuple[Edit, ...] = PrivateAttr(default=())
 
     @property
     def agent_name(self) -> str | None:

@@ -76,6 +76,10 @@ class SessionRow:
     def current_state(self) -> dict[str, Json]:
         return {name: entry[1] for name, entry in json.loads(self.state).items() if len(entry) > 1}
 
+    def writers(self) -> dict[str, int]:
+        """The latest turn that set or dropped each key."""
+        return {name: entry[0] for name, entry in json.loads(self.state).items()}
+
     def change_state(self, delta: Delta, turn: int) -> None:
         """A turn never overwrites what a later one wrote, so going back does not rewind the session."""
         if delta.put or delta.drop:

@@ -240,6 +240,8 @@ class Tapes:
         after = {event.slot: event.run_id} if event.only else before | {event.slot: event.run_id}
         self._turns.append(TurnRow(session.key, event.turn, position, json_text(sorted(after.items())), event.by))
         session.change_state(event.state, event.turn)
+        for key, value in event.merged.items():
+            session.change_state(ev.Delta(put={key: value}), max(event.turn, session.writers().get(key, 0)))
         for run_id in {*before.values(), event.run_id}:
             if (run := await self.run(run_id)) and run.session == session.key:
                 run.status = (RunStatus.completed if run_id in after.values() else RunStatus.regenerated).value

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from teamtape.core.edits import with_edits
 from teamtape.core.library import Library
 from teamtape.core.report import output_of
 from teamtape.core.structured import Form
@@ -21,12 +23,14 @@ from teamtape.stores import reading
 from teamtape.stores.lookup import no_run
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.team import orders
+from teamtape.team.approvals import with_checked_edits
 from teamtape.team.connection import current_client
 from teamtape.team.lineup import Lineups, check_prices
 from teamtape.team.listening import detach
 from teamtape.team.observers import notify
 from teamtape.team.options import Configured
 from teamtape.team.roster import Member, Organised, member_name
+from teamtape.terminal import safe
 
 logger = logging.getLogger("teamtape")
 
@@ -62,6 +66,8 @@ class Caller(Configured):
             or (model and self.limits.max_cost is not None)
         ):
             check_prices(lineup, model)
+        if dependencies:
+            order = order.model_copy(update={"dependencies": tuple(n for n in dependencies if isinstance(n, str))})
         call = Call(lineup=lineup, db=self.db._location, order=order, dependencies=dependencies or {})
         call.model = model.resolved() if model else None
         if isinstance(order, Branch) and order.at == "regenerate":
@@ -77,11 +83,14 @@ class Caller(Configured):
     async def _continuing(self, run: RunOutput | None, options: orders.ContinueOptions) -> Call:
         run_id, session_id = orders.source_of(run, options)
         order = orders.continue_order(run, run_id, session_id or "", options)
-        protocol = None
-        if session_id is None or getattr(self, "allowed_protocols", None):
+        protocol, resolutions = None, order.resolutions if isinstance(order, GoOn) else {}
+        if session_id is None or resolutions or getattr(self, "allowed_protocols", None):
             library = await self._library(run_id, session_id, order.user_id)
             order = order.model_copy(update={"session_id": library.bundle.session_id})
             protocol = self._protocol_of(library)
+            if resolutions:
+                checked = with_checked_edits(resolutions, library, self._lineup(protocol))
+                order = order.model_copy(update={"resolutions": checked})
         return self._call(order, self._lineup(protocol), options.get("dependencies"), options.get("model"))
 
     def _protocol_of(self, library: Library) -> str | None:
@@ -109,6 +118,7 @@ class Caller(Configured):
             return None
         notify(library := Library(bundle), call.command)
         output = self._typed(output_of(library))
+        log_warnings(output, output.warnings)
         if warn:
             _warn_of_failures(output)
         return output
@@ -163,11 +173,16 @@ def _instantiate(member: Member | None, output: RunOutput) -> None:
     """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
     if isinstance(member, Configured) and member.output_schema and output.content is not None:
         with suppress(Exception):
-            output.content = Form.of(member.output_schema).instance(output.content)
+            output.content = with_edits(Form.of(member.output_schema).instance(output.content), output._edits)
     if isinstance(member, Organised) and isinstance(output, TeamRunOutput):
         members = {member_name(each): each for each in member.members}
         for response in output.member_responses:
             _instantiate(members.get(response.name), response)
+
+
+def log_warnings(output: RunOutput, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        logger.warning("Run %s of %s: %s", output.run_id, output.name, safe(warning))
 
 
 def _warn_of_failures(output: RunOutput) -> None:

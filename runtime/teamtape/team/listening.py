@@ -9,14 +9,14 @@ from teamtape.core.fold import apply
 from teamtape.core.library import Library
 from teamtape.core.narrate import narrate
 from teamtape.core.state import RunState
+from teamtape.engine.backlog import Backlog
 from teamtape.engine.post import OnNote
 from teamtape.schema import events as ev
-from teamtape.schema.live import LiveEvent, TextDelta
+from teamtape.schema.live import LiveEvent, RunEnded, RunStarted, TextDelta, TextDiscarded
 from teamtape.schema.mail import Heard, Note
 from teamtape.schema.outputs import RunOutput
 
 _MAX_BACKLOG_CHARS = 1_000_000
-_MAX_BACKLOG_EVENTS = 10_000
 POLL_SECONDS = 0.1
 
 _detached: set["asyncio.Task[Any]"] = set()
@@ -31,13 +31,14 @@ def detach(work: Coroutine[Any, Any, RunOutput]) -> "asyncio.Task[RunOutput]":
     return task
 
 
-class _Backlog:
-    """What the listener has not taken yet. The run never waits for it: past a bound, text is dropped."""
+class _Listener:
+    """Hears a run's notes, and withdraws the text of any call whose end it did not hear."""
 
     def __init__(self, run: Callable[[OnNote], Coroutine[Any, Any, RunOutput]]) -> None:
         self._run = run
-        self._events: list[LiveEvent] = []
-        self._chars = 0
+        self._backlog: Backlog[LiveEvent] = Backlog(_MAX_BACKLOG_CHARS)
+        self._latest: dict[str, LiveEvent] = {}
+        """Of each run that has not ended."""
         self._ready = asyncio.Event()
         self.task: asyncio.Task[RunOutput] | None = None
         self.abandoned = False
@@ -45,42 +46,53 @@ class _Backlog:
     def _hear(self, note: Note) -> None:
         if not isinstance(note, Heard) or self.abandoned:
             return
-        if isinstance(note.event, TextDelta):
-            if self._chars > _MAX_BACKLOG_CHARS or len(self._events) > _MAX_BACKLOG_EVENTS:
-                return
-            self._chars += len(note.event.content)
-        self._events.append(note.event)
+        event = note.event
+        latest = self._latest.pop(event.run_id, None)
+        if isinstance(event, RunStarted) and isinstance(latest, TextDelta):
+            self._withdraw(latest, "The run was interrupted, and goes on.")
+        if not isinstance(event, RunEnded):
+            self._latest[event.run_id] = event
+        self._backlog.put_event(0, event)
         self._ready.set()
+
+    def _withdraw(self, latest: LiveEvent, reason: str) -> None:
+        self._backlog.put_event(0, TextDiscarded(run_id=latest.run_id, member=latest.member, reason=reason))
+
+    async def _listen(self) -> RunOutput:
+        output = await self._run(self._hear)
+        for latest in self._latest.values():
+            if isinstance(latest, TextDelta) or output.status is ev.RunStatus.completed:
+                self._withdraw(latest, "The stream did not hear the end of this run. The run's output has it.")
+        return output
 
     async def take(self) -> list[LiveEvent | RunOutput]:
         if self.task is None:
-            self.task = detach(self._run(self._hear))
+            self.task = detach(self._listen())
             self.task.add_done_callback(lambda _: self._ready.set())
         try:
-            while not (self._events or self.task.done()):
+            while not (self._backlog or self.task.done()):
                 self._ready.clear()
                 await self._ready.wait()
         except asyncio.CancelledError:
             self.task.cancel()
             await asyncio.wait([self.task])
             raise
-        events, self._events, self._chars = self._events, [], 0
-        return [*events] or [self.task.result()]
+        return [event for _, event in self._backlog.take()] or [self.task.result()]
 
 
 async def stream(
     run: Callable[[OnNote], Coroutine[Any, Any, RunOutput]],
 ) -> AsyncGenerator[LiveEvent | RunOutput, None]:
     """Leaving the loop only detaches. Being cancelled while waiting for an event cancels the run."""
-    backlog = _Backlog(run)
+    listener = _Listener(run)
     try:
         while True:
-            for item in await at_home(backlog.take()):
+            for item in await at_home(listener.take()):
                 yield item
                 if isinstance(item, RunOutput):
                     return
     finally:
-        backlog.abandoned = True
+        listener.abandoned = True
 
 
 async def follow(read: Callable[[], Awaitable[Library]]) -> AsyncGenerator[LiveEvent | Library, None]:

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from pydantic import BaseModel
 
-from teamtape.engine.user_code import HOOK_PARAMETERS
+from teamtape.engine.hooks import HOOK_PARAMETERS
 from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.limits import Limits
@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     instructions: str | Sequence[str] | None
     model: Model | None
     db: Db | None
-    tools: Iterable[Function | ToolSet] | None
+    tools: Iterable[Function | ToolSet | object] | None
     output_schema: type[BaseModel] | None
     session_state: Mapping[str, Any] | None
     dependencies: Mapping[str, Any] | None

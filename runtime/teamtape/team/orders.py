@@ -20,6 +20,7 @@ from teamtape.schema.outputs import Requirement, RunOutput
 from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_INPUT_CHARS
 from teamtape.team.options import as_limits, check_type
 from teamtape.tools import to_json
+from teamtape.tools.state import stored_state
 
 
 class CallOptions(TypedDict, total=False):
@@ -68,8 +69,8 @@ def start_order(input: object, options: RunOptions) -> Start:
         session_id=str(uuid.UUID(digest(run_id) + digest(run_id, 1)[:12])) if session_id is None else session_id,
         input=_input(input),
         images=tuple(map(_image, _listed("images", options.get("images")))),
-        state=_mapping("session_state", options.get("session_state")),
-        metadata=_mapping("metadata", options.get("metadata")),
+        state=_state(options.get("session_state")),
+        metadata=_mapping("metadata", options.get("metadata"), lenient=True),
         protocol=options.get("protocol"),
         **_shared(options),
     )
@@ -163,9 +164,16 @@ def _resolutions(run: RunOutput | None, options: ContinueOptions) -> dict[str, R
     requirements = [*(run.requirements if run else ()), *_listed("requirements", options.get("requirements"))]
     for requirement in requirements:
         check_type("Each of requirements", requirement, Requirement, "one of a paused run's requirements")
-    resolutions = {each.id: each.resolution for each in requirements if each.resolution}
-    for resolution in resolutions.values():
+    resolutions = {}
+    for each in requirements:
+        if (resolution := each.resolution) is None:
+            continue
         _sized("The result", resolution.result)
+        if resolution.decision == "confirmed":
+            # Read only now, so that an edit counts whether it came before confirm() or after.
+            check_type("tool_args", each.tool_args, Mapping, "a dict")
+            resolution = resolution.model_copy(update={"tool_args": _sized("tool_args", to_json(each.tool_args))})
+        resolutions[each.id] = resolution
     return resolutions
 
 
@@ -209,9 +217,14 @@ def _sized(what: str, value: Json) -> Json:
     return value
 
 
-def _mapping(name: str, value: Mapping[str, Any] | None) -> dict[str, Json]:
+def _mapping(name: str, value: Mapping[str, Any] | None, lenient: bool = False) -> dict[str, Json]:
     check_type(name, value, Mapping, "a dict")
-    return _sized(name, to_json(dict(value))) if value else {}
+    return _sized(name, to_json(dict(value), lenient=lenient)) if value else {}
+
+
+def _state(value: Mapping[str, Any] | None) -> dict[str, Json]:
+    check_type("session_state", value, Mapping, "a dict")
+    return _sized("session_state", stored_state(value, "The state of a call")) if value else {}
 
 
 def _image(given: object) -> Image:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from teamtape.engine.user_code import brief_parameter
+from teamtape.engine.functions import brief_parameter
 from teamtape.protocols.interface import Roster
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import RunKind

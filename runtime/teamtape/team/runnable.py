@@ -16,7 +16,7 @@ from teamtape.schema.live import LiveEvent
 from teamtape.schema.names import check_id
 from teamtape.schema.outputs import Checkpoint, RunOutput, Session
 from teamtape.team import listening
-from teamtape.team.calls import Caller
+from teamtape.team.calls import Caller, log_warnings
 from teamtape.team.connection import ask_keeper
 from teamtape.team.orders import ContinueOptions, RunOptions, check_top_run, start_order
 
@@ -133,9 +133,11 @@ class Runnable(Caller, Generic[Out]):
 
     async def aselect_run(self, run_id: str, *, session_id: str | None = None, user_id: str | None = None) -> Out:
         """Make this the one answer to its turn that history keeps."""
-        bundle = (await self._ask_about(mail.Select, run_id, session_id, user_id)).bundle
-        assert bundle is not None
-        output: Out = self._typed(output_of(Library(bundle)))
+        done = await self._ask_about(mail.Select, run_id, session_id, user_id)
+        assert done.bundle is not None
+        output: Out = self._typed(output_of(Library(done.bundle)))
+        output.warnings += done.warnings
+        log_warnings(output, done.warnings)
         return output
 
     async def _ask_about(

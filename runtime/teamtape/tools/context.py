@@ -1,8 +1,24 @@
 """What a tool or hook may know about the run that calls it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from teamtape.tools.errors import ForgottenDependency
+
+
+class Dependencies(dict[str, Any]):
+    """Asking for one that the caller forgot to give again raises, even through `get`: None would be a wrong answer."""
+
+    def __init__(self, given: Mapping[str, Any], forgotten: Collection[str]) -> None:
+        super().__init__(given)
+        self._forgotten = forgotten
+
+    def __missing__(self, name: str) -> Any:
+        raise ForgottenDependency(name) if name in self._forgotten else KeyError(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self or name in self._forgotten else default
 
 
 @dataclass

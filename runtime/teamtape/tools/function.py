@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack, overload
 
 from teamtape.schema.base import Json, digest, valid_text
-from teamtape.schema.chat import ToolSpec
+from teamtape.schema.chat import Image, ToolSpec
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import nearest
 from teamtape.tools.arguments import parse_arguments
@@ -21,11 +21,14 @@ from teamtape.tools.calling import UserFunction, Wrapper, call_by_name, call_use
 from teamtape.tools.context import RunContext
 from teamtape.tools.conversion import check_length, take_all, to_json
 from teamtape.tools.fingerprint import fingerprint
+from teamtape.tools.gates import Caller, Gate, check_direct_call, inside_run
 from teamtape.tools.hooks import HookedCall
+from teamtape.tools.references import layers
 from teamtape.tools.resources import Resource
 from teamtape.tools.signature import Signature, signature_of
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_RULES = ("idempotent", "requires_confirmation", "external_execution", "permission", "timeout")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -43,13 +46,14 @@ class ToolOptions(TypedDict, total=False):
 
 
 class Tool(Wrapper):
-    """A function with its schema and its rules. Calling a `Tool` calls the function, with no checks."""
+    """A function with its schema and its rules. Outside a run, calling a `Tool` just calls the function."""
 
     def __init__(self, function: UserFunction, **options: Unpack[ToolOptions]) -> None:
         if not callable(function):
             raise ConfigurationError(f"A tool must be a function, but this is a {type(function).__name__}.")
         _check_options(options)
         self._wrap(function)
+        options = _wrapped_options(function) | options
         self.name = options.get("name") or name_of(function)
         self.idempotent = options.get("idempotent", False)
         self.requires_confirmation = options.get("requires_confirmation", False)
@@ -63,6 +67,15 @@ class Tool(Wrapper):
         self._description = options.get("description")
         self.__name__ = name_of(function)
         self.__doc__ = function.__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.requires_confirmation or self.external_execution or self.permission:
+            check_direct_call(self.name, self._gate(), [*args, *kwargs.values()])
+        return self.function(*args, **kwargs)
+
+    def _gate(self) -> Gate:
+        function = getattr(self.function, "__func__", self.function)
+        return Gate(function, self.requires_confirmation, self.external_execution, self.permission)
 
     # Not read at once, since an annotation may name a class that is defined further down.
     @functools.cached_property
@@ -90,20 +103,38 @@ class Tool(Wrapper):
         return digest(self._rules(), fingerprint(self.function))
 
     def _rules(self) -> dict[str, Json]:
-        names = ("idempotent", "requires_confirmation", "external_execution", "permission", "timeout")
-        return {"spec": self.spec.model_dump(), **{name: getattr(self, name) for name in names}}
+        return {"spec": self.spec.model_dump(), **{name: getattr(self, name) for name in _RULES}}
 
     def check(self, arguments: str) -> dict[str, Json]:
         """The model's text as valid arguments, in JSON form. Raises `ArgumentError`."""
         return self._signature.check(parse_arguments(arguments))
 
-    async def call(self, arguments: dict[str, Json], context: RunContext, hooks: Sequence[UserFunction] = ()) -> Json:
-        """Run the tool inside the hooks, of which the first is outermost. `timeout` is for the caller to apply."""
-        if not hooks:
-            return to_json(await self._run(arguments, context))
-        run = functools.partial(self._run, context=context)
-        confirmed = arguments if self.requires_confirmation else None
-        return to_json(await HookedCall(self.name, run, hooks, context, self.idempotent, confirmed).run(arguments))
+    async def call(
+        self,
+        arguments: dict[str, Json],
+        context: RunContext,
+        hooks: Sequence[UserFunction] = (),
+        images: list[Image] | None = None,
+    ) -> Json:
+        """Run the tool inside the hooks, of which the first is outermost. Its rules are for the caller to apply.
+
+        The images in its result move to `images`.
+        """
+        confirmed = copy.deepcopy(arguments) if self.requires_confirmation else None
+        passed = [each._gate() for each in layers(self) if isinstance(each, Tool)]
+
+        async def run(arguments: dict[str, Json]) -> Any:
+            with inside_run(Caller(self.function, context.permissions, passed, confirmed)):
+                return await self._run(arguments, context)
+
+        if hooks:
+            result = await HookedCall(self.name, run, hooks, context, self.idempotent, confirmed).run(arguments)
+        else:
+            result = await run(arguments)
+        try:
+            return to_json(result, images=images)
+        except ValueError as error:
+            raise ValueError(f"The tool ran, but its result cannot be used. {error}") from None
 
     async def _run(self, arguments: dict[str, Json], context: RunContext) -> Any:
         offered = self._signature.convert(arguments) | dict.fromkeys(self._signature.context_names, context)
@@ -130,6 +161,19 @@ class Tool(Wrapper):
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"
+
+
+def _wrapped_options(function: UserFunction) -> ToolOptions:
+    """The rules of the tool under a partial or a decorator. A name or docstring of the wrapper's own wins."""
+    inner = next((each for each in layers(function) if isinstance(each, Tool)), None)
+    if inner is None:
+        return {}
+    options: Any = {name: getattr(inner, name) for name in _RULES}
+    if name_of(function) == inner.__name__:
+        options["name"] = inner.name
+    if isinstance(function, functools.partial) or function.__doc__ == inner.__doc__:
+        options["description"] = inner._description
+    return options  # type: ignore[no-any-return]
 
 
 async def _collect(generator: types.AsyncGeneratorType[Any, Any]) -> list[Any]:
@@ -200,7 +244,21 @@ class ToolSet(ABC):
         """Called whenever a team is built, so whatever is slow should be remembered."""
 
 
-def as_tools(items: Iterable[UserFunction | ToolSet] | None) -> tuple[Tool, ...]:
+def _tools_of(item: Any) -> Sequence[Tool]:
+    if isinstance(item, ToolSet):
+        return item.tools()
+    if callable(item):
+        return [item if isinstance(item, Tool) else Tool(item)]
+    members = {name: member for kind in reversed(type(item).__mro__) for name, member in vars(kind).items()}
+    marked = [name for name, member in members.items() if any(isinstance(each, Tool) for each in layers(member))]
+    if not marked:
+        raise ConfigurationError(
+            f"A tool must be a function, or an object with methods marked @tool, but this is a {type(item).__name__}."
+        )
+    return [each for name in marked for each in _tools_of(getattr(item, name))]
+
+
+def as_tools(items: Iterable[UserFunction | ToolSet | object] | None) -> tuple[Tool, ...]:
     """What a user gave as `tools=`, checked. Raises `ConfigurationError`."""
     if items is None:
         return ()
@@ -208,7 +266,7 @@ def as_tools(items: Iterable[UserFunction | ToolSet] | None) -> tuple[Tool, ...]
         raise ConfigurationError("`tools` must be a list, such as tools=[get_weather].")
     by_name: dict[str, Tool] = {}
     for item in items:
-        for each in item.tools() if isinstance(item, ToolSet) else [item if isinstance(item, Tool) else Tool(item)]:
+        for each in _tools_of(item):
             if not _VALID_NAME.fullmatch(each.name):
                 raise ConfigurationError(
                     f"{each.name!r} cannot be a tool's name, which is up to 64 ASCII letters, digits, '_' and '-'. "

@@ -34,7 +34,9 @@ def of_model_call(library: Library, call: Activity) -> Attributes:
 
 
 def of_tool_call(call: CallState, activity: Activity) -> Attributes:
-    said: Attributes = {"gen_ai.tool.call.arguments": call.call.arguments}
+    said: Attributes = {
+        "gen_ai.tool.call.arguments": call.call.arguments if call.edited is None else as_text(call.edited)
+    }
     if isinstance(ended := activity.closing, ToolEnded) and ended.error is None:
         said["gen_ai.tool.call.result"] = as_text(ended.output)
     return said

@@ -112,4 +112,4 @@ def _briefing(library: Library, run: RunState) -> dict[str, Json]:
 
 
 def _change(delta: ev.Delta) -> str | None:
-    return shown(delta.model_dump(exclude_defaults=True) or None)
+    return shown(delta.model_dump(include={"put", "drop"}, exclude_defaults=True) or None)

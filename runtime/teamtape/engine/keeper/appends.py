@@ -2,6 +2,7 @@
 
 from teamtape.core.budget import BATCH, Account, needs_grant
 from teamtape.core.ids import path_and_ancestors, split_id
+from teamtape.engine.keeper.answers import selection
 from teamtape.schema import events as ev
 from teamtape.schema.codec import decode_events, encode, json_list
 from teamtape.schema.errors import RunNotFoundError
@@ -65,7 +66,7 @@ async def _admit(
     last = kept[-1] if kept else None
     if not path and isinstance(last, ev.Ended) and last.status is RunStatus.completed:
         # In the commit that completes it, so that nothing is ever replaced by a run that failed.
-        selected = ev.Selected(turn=run.turn, run_id=run.run_id, slot=run.slot, by=last.by, state=last.state)
+        selected = await selection(tapes, session, run, last)
         await tapes.index(session, run, path, selected, session.position + 1, now)
         text = f"{text[:-1]},{encode(selected)[1]}]"
     if kept:

@@ -8,7 +8,7 @@ from teamtape.core.checkpoint import fork_for
 from teamtape.core.fold import begin
 from teamtape.core.library import Library
 from teamtape.core.state import RunState, unfinished
-from teamtape.core.tree import family
+from teamtape.core.tree import family, requirements_of
 from teamtape.engine.keeper.appends import session_deleted
 from teamtape.schema import events as ev
 from teamtape.schema.base import digest
@@ -64,17 +64,19 @@ class Opening:
             ),
         )
 
-    def _terms(self, limits: Caps, permissions: tuple[str, ...] | None = None) -> ev.Terms:
-        """`permissions` are those held so far, which an order can only narrow."""
-        wanted = self.order.permissions
-        if permissions is not None:
-            wanted = tuple(name for name in permissions if wanted is None or name in wanted)
+    def _terms(self, limits: Caps, before: ev.Terms | None = None) -> ev.Terms:
+        """An order can only narrow the permissions that the run had `before`."""
+        wanted, dependencies = self.order.permissions, set(self.order.dependencies)
+        if before is not None:
+            wanted = tuple(name for name in before.permissions if wanted is None or name in wanted)
+            dependencies.update(before.dependencies)
         return ev.Terms(
             limits=tightened(limits, self.order.limits),
             permissions=wanted or (),
             batch_limits=self.order.batch_limits,
             command=self.request.command,
             attempt=self.request.deaths,
+            dependencies=tuple(sorted(dependencies)),
         )
 
     async def _start(self, order: Start) -> Opened:
@@ -147,7 +149,7 @@ class Opening:
         assert source.started.turn is not None
         turn: dict[str, object] = {"run_id": order.run_id, "request": self._digest(), "batch": order.batch, "given": ()}
         changes = {"definition": self.request.definition, "fork": fork}
-        changes["terms"] = self._terms(self.request.limits, source.terms.permissions)
+        changes["terms"] = self._terms(self.request.limits, source.terms)
         if order.follow_up:
             turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
             changes |= {"input": order.follow_up[0], "images": (), "state": json_text(source.session_state())}
@@ -196,14 +198,7 @@ class Opening:
         return await self._attach(session, row, library, restart and row.command != self.request.command)
 
     async def _settle(self, session: SessionRow, row: RunRow, library: Library, order: GoOn) -> Library:
-        known = {
-            call.requirement_id(hold): (run, call, hold)
-            for run in family(library, library.top)
-            for step in run.steps
-            for call in step.calls
-            for hold in range(1, call.holds + 1)
-        }
-        settled = []
+        known, settled = requirements_of(library), []
         for name, resolution in order.resolutions.items():
             if name not in known:
                 raise ValueError(f"Run {row.run_id} has no requirement {name!r}.")
@@ -213,10 +208,11 @@ class Opening:
             elif (
                 hold == call.resolved_hold
                 and (first := call.resolution)
-                and (first.decision, first.result) != (resolution.decision, resolution.result)
+                and first.model_dump(exclude={"by", "note"}) != resolution.model_dump(exclude={"by", "note"})
             ):
                 by = f" by {first.by}" if first.by else ""
-                raise RunNotContinuableError(f"The call to {call.call.name} was already {first.decision}{by}.")
+                how = " with other arguments" if first.decision == resolution.decision == "confirmed" else ""
+                raise RunNotContinuableError(f"The call to {call.call.name} was already {first.decision}{by}{how}.")
         for path, event in settled:
             await self.tapes.append(session, row, path, [event], self.now)
         return Library(await self.tapes.bundle(session, row)) if settled else library
@@ -236,7 +232,7 @@ class Opening:
         self._check_definition(library, run, run)
         self._check_model(run)
         raised = self.order.extend_limits if isinstance(self.order, GoOn) else {}
-        terms = self._terms(extended(run.terms.limits, raised), run.terms.permissions)
+        terms = self._terms(extended(run.terms.limits, raised), run.terms)
         await self.tapes.append(session, row, "", [ev.Resumed(definition=request.definition, terms=terms)], self.now)
         self._own(row)
         return await self._hand_over(session, row, run.started)

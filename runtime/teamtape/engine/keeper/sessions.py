@@ -4,6 +4,7 @@ import json
 
 from teamtape.core.library import Library
 from teamtape.core.state import unfinished
+from teamtape.engine.keeper.answers import selection
 from teamtape.engine.keeper.appends import owned_rows
 from teamtape.engine.keeper.opening import end_run, new_session_key
 from teamtape.schema import events as ev
@@ -31,9 +32,9 @@ async def select(tapes: Tapes, request: Select, now: float) -> Done:
     ended = library.top.ended
     if ended is None or ended.status is not RunStatus.completed:
         raise RunNotContinuableError(f"Run {row.run_id} is {library.top.status.name}, so it has no answer to keep.")
-    selected = ev.Selected(turn=row.turn, run_id=row.run_id, slot=row.slot, only=True, by=ended.by, state=ended.state)
+    selected = await selection(tapes, session, row, ended, only=True)
     await tapes.append(session, None, "", [selected], now)
-    return Done(bundle=await tapes.bundle(session, row))
+    return Done(bundle=await tapes.bundle(session, row), warnings=selected.warnings)
 
 
 async def fork_session(tapes: Tapes, request: ForkSession, now: float) -> Done:

@@ -1,0 +1,128 @@
+"""Function members."""
+
+import contextlib
+import inspect
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+from teamtape.core.state import unfinished
+from teamtape.core.structured import Mismatch
+from teamtape.engine.blueprint import Hook
+from teamtape.engine.run import Run, describe
+from teamtape.engine.streaming import TextSender
+from teamtape.schema.base import as_text, digest, valid_text
+from teamtape.schema.errors import StopRun
+from teamtape.schema.events import Ended
+from teamtape.schema.sizes import MAX_RESULT_CHARS
+from teamtape.schema.steps import Move
+from teamtape.tools import call_by_name, call_user, declares, to_json
+from teamtape.tools.calling import parameters_of
+from teamtape.tools.conversion import check_length
+from teamtape.tools.errors import ForgottenDependency
+
+
+def brief_parameter(function: Hook) -> str:
+    """A member takes its brief in its first parameter, whatever that is called."""
+    return next((name for name in parameters_of(function) if name != "run_context"), "brief")
+
+
+async def call_function(run: Run) -> Ended:
+    function, brief = run.blueprint.function, run.brief
+    assert function is not None and brief is not None
+    await run.journal.commit()
+    state, context = run.draft(brief.session_state), None
+    brief = brief.model_copy(update={"session_state": state}, deep=True)
+    offered: dict[str, Any] = {brief_parameter(function): brief}
+    try:
+        if declares(function, "run_context"):
+            run.check_dependencies(function)
+            context = offered["run_context"] = await run.context(digest(run.state.run_id), state)
+        returned = await call_by_name(function, offered)
+        if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+            returned = await _generated(run, returned)
+        if context:
+            state.adopt(context)
+        moves = _moves(run, returned)
+        output, change = None if moves else to_json(returned), state.changes()
+        run.warnings += [f"{run.state.name}: {warning}" for warning in state.warnings]
+        if moves:
+            return Ended(moves=moves, state=change)
+        if (size := len(as_text(output))) > MAX_RESULT_CHARS:
+            return unfinished("error", f"Its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}.")
+        return Ended(output=run.form.read(output) if run.form else output, state=change)
+    except (StopRun, ForgottenDependency):
+        raise
+    except Mismatch as mismatch:
+        wanted = run.form.schema.get("title", "schema") if run.form else ""
+        return unfinished("error", f"Its result is not the {wanted} that it was asked for: {mismatch}.")
+    except Exception as error:
+        return unfinished("error", describe(error))
+
+
+async def _generated(run: Run, generator: Any) -> Any:
+    """Its text, which is streamed and joined. If it yields anything else, its moves or the list of its items."""
+    sender, items, chars = TextSender(run), [], 0
+    returned: list[Any] = []
+    try:
+        async with contextlib.aclosing(
+            generator if inspect.isasyncgen(generator) else _each(generator, returned)
+        ) as each:
+            while taken := await call_user(_next, each):
+                items += taken
+                check_length(items)
+                if isinstance(text := taken[0], str) and text:
+                    if (chars := chars + len(text)) > MAX_RESULT_CHARS:
+                        raise ValueError(f"It yielded more than {MAX_RESULT_CHARS:,} characters, which is the limit.")
+                    if run.scope.stream:
+                        sender.send(valid_text(text))
+    except Exception:
+        if chars and run.scope.stream:
+            sender.withdraw("The member failed.")
+        raise
+    finally:
+        sender.flush()
+    if returned and returned[0] is not None:
+        return returned[0]
+    others = [item for item in items if not isinstance(item, str)]
+    if others and all(isinstance(item, Move) for item in others):
+        return others
+    wanted = run.form.schema.get("type") if run.form else None
+    if len(others) == 1 and run.form and wanted != "array":
+        return others[0]  # It wrote as it worked, and then gave the value that it was asked for.
+    text = "" if others else "".join(items)
+    return items if others or (wanted == "array" and not text.lstrip().startswith("[")) else text
+
+
+async def _next(generator: AsyncGenerator[Any, None]) -> list[Any]:
+    """In a list, since an item may be None or awaitable."""
+    async for item in generator:
+        return [item]
+    return []
+
+
+async def _each(generator: Generator[Any, None, Any], returned: list[Any]) -> AsyncGenerator[Any, None]:
+    """A blocking generator's items. It runs on a thread, since its body is the member's work."""
+
+    def step() -> list[Any]:
+        try:
+            return [next(generator)]
+        except StopIteration as stop:
+            returned.append(stop.value)
+            return []
+
+    while taken := await call_user(step):
+        yield taken[0]
+
+
+def _moves(run: Run, returned: Any) -> tuple[Move, ...]:
+    moves = returned if isinstance(returned, list | tuple) else [returned]
+    if not moves or not all(isinstance(move, Move) for move in moves):
+        return ()
+    offered = [spec.name for spec in run.offers]
+    for move in moves:
+        if move.name not in offered:
+            raise ValueError(f"the move {move.name!r} is not on offer. On offer: {', '.join(offered) or 'none'}.")
+    return tuple(
+        Move(id=digest(run.state.run_id, number), name=move.name, arguments=to_json(move.arguments))
+        for number, move in enumerate(moves)
+    )

@@ -1,0 +1,117 @@
+"""The hooks before and after a run."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from teamtape.core.edits import Answer
+from teamtape.core.library import Library
+from teamtape.core.report import output_of
+from teamtape.core.state import RunState, unfinished
+from teamtape.core.structured import Mismatch
+from teamtape.engine.blueprint import Hook
+from teamtape.engine.run import Run, describe, halting
+from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.errors import StopRun
+from teamtape.schema.events import Checked, Ended, RunStatus
+from teamtape.schema.mail import Read
+from teamtape.schema.outputs import RunInput
+from teamtape.tools import call_by_name, declares, name_of, to_json
+from teamtape.tools.errors import ForgottenDependency
+
+HOOK_PARAMETERS = ("run_context", "session_state", "user_id", "metadata")
+
+
+class _HookFailed(Exception):
+    pass
+
+
+async def check_input(run: Run) -> Ended | None:
+    state = run.state
+    if not run.blueprint.pre_hooks or "pre" in state.checks:
+        return None
+    await run.journal.commit()
+    run_input = RunInput(input_content=copy.deepcopy(state.input), additional_instructions=state.steering)
+    try:
+        fields = await _call_hooks(run, run.blueprint.pre_hooks, state.session_state(0), run_input=run_input)
+        question, wanted = to_json(run_input.input_content), to_json(run_input.additional_instructions)
+    except (_HookFailed, ValueError) as failure:
+        return unfinished("error", str(failure))
+    steering, instructions = _steering_and_instructions(state, as_text(wanted) if wanted else None)
+    replacement = None if (question, steering) == (state.input, state.steering) else ((question, steering),)
+    run.journal.record(Checked(stage="pre", replacement=replacement, instructions=instructions, **fields))
+    return None
+
+
+def _steering_and_instructions(state: RunState, wanted: str | None) -> tuple[str | None, str | None]:
+    """Hooks may rewrite the user's steering. What they add where steering would not reach the answer is for all."""
+    if state.steering is None:
+        return None, wanted
+    if wanted and state.fork and state.fork.mode == "rerun" and state.steering in wanted:
+        return state.steering, wanted.replace(state.steering, "", 1).strip() or None
+    return wanted, None
+
+
+async def check_output(run: Run, ended: Ended) -> Ended:
+    if not run.blueprint.post_hooks or ended.status is not RunStatus.completed or ended.moves:
+        return ended
+    checked = await halting(_post_hooks(run, ended))
+    assert checked is not None
+    return checked if checked.status is RunStatus.completed else checked.model_copy(update={"withheld": True})
+
+
+async def _post_hooks(run: Run, ended: Ended) -> Ended:
+    await run.journal.commit()
+    library, form = Library((await run.journal.ask(Read)).bundle), run.form
+    output = output_of(library, library.run(run.state.run_id))
+    output.status, output.stop_reason, output.partial = ended.status, ended.stop_reason, None
+    output.content = form.instance(ended.output) if form else copy.deepcopy(ended.output)
+    answer = Answer(ended.output, output.content, to_json)
+    try:
+        fields = await _call_hooks(run, run.blueprint.post_hooks, run.state.session_state(), run_output=output)
+        if answer.is_changed(output.content):
+            written = form.read(answer.patched(output.content)) if form else to_json(output.content)
+            fields["replacement"] = (written,)
+            fields["edits"] = tuple(answer.edits(form.instance(written), output.content)) if form else ()
+            ended = ended.model_copy(update={"output": written})
+    except _HookFailed as failure:
+        return unfinished("error", str(failure))
+    except Mismatch as mismatch:
+        return unfinished("error", f"A post-hook changed the answer so that it misses the output_schema: {mismatch}.")
+    except ValueError as error:
+        return unfinished("error", f"A post-hook changed the answer to something that cannot be stored. {error}")
+    run.journal.record(Checked(stage="post", **fields))
+    return ended
+
+
+async def _call_hooks(run: Run, hooks: Sequence[Hook], before: dict[str, Json], **offered: Any) -> dict[str, Any]:
+    """The fields of a `Checked`. A hook that breaks stops the run too: a guardrail must not fail open."""
+    [(shown_as, shown)] = offered.items()
+    state, hook, context, warnings = run.draft(before), hooks[0], None, []
+    try:
+        if any(declares(hook, "run_context") for hook in hooks):
+            run.check_dependencies(hooks)
+            context = offered["run_context"] = await run.context(digest(run.state.run_id, shown_as), state)
+        offered |= {"session_state": state, "user_id": run.scope.user_id, "metadata": run.scope.metadata}
+        for hook in hooks:
+            if _looks_meant(await call_by_name(hook, offered), shown, state):
+                warnings.append(
+                    f"What the hook {name_of(hook)} returned is ignored. A hook changes {shown_as}, or raises StopRun."
+                )
+            if context:
+                state.adopt(context)
+        change = state.changes()
+    except (StopRun, ForgottenDependency):
+        raise
+    except Exception as error:
+        raise _HookFailed(f"The hook {name_of(hook)} raised {describe(error)}") from None
+    return {"state": change, "warnings": (*warnings, *(f"A hook: {warning}" for warning in state.warnings))}
+
+
+def _looks_meant(returned: Any, shown: BaseModel, state: dict[str, Json]) -> bool:
+    """Whether a hook's result looks like a new input, a new answer or a refusal."""
+    if any(returned is each for each in (shown, state, *vars(shown).values(), *state.values())):
+        return False
+    return returned is False or isinstance(returned, str | dict | BaseModel)

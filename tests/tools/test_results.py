@@ -19,7 +19,8 @@ import polars as pl
 import pytest
 from pydantic import BaseModel, Field, field_serializer
 
-from teamtape import Image
+from teamtape import Agent, Image, tool
+from teamtape.testing import ScriptedModel, call
 from teamtape.tools import to_json
 
 Stop = collections.namedtuple("Stop", "town units")
@@ -209,3 +210,22 @@ def test_images_are_collected_from_any_depth():
     assert result == {"Body": {"item": {"scan": "[image 1]"}}, "cover": "[image 2]", "pages": "1 page"}
     assert PIL.Image.open(io.BytesIO(base64.b64decode(images[0].url.partition(",")[2]))).size == (3, 2)
     assert images[1:] == [cover]
+
+
+def test_a_provided_result_is_converted_as_a_tools_own(runtime, db):
+    class Item:
+        def __init__(self, number):
+            self.sku = f"item-{number}"
+
+    def stock():
+        return [Item(number) for number in range(2)]
+
+    tools = [stock, tool(stock, name="ask", external_execution=True)]
+    agent = Agent(model=ScriptedModel([[call("stock"), call("ask")], "Done."]), tools=tools, db=db)
+    paused = agent.run("Count.")
+    with pytest.raises(ValueError, match="type function"):
+        paused.requirements[0].provide_result(stock)
+    paused.requirements[0].provide_result(stock())
+
+    shown = [message.content for message in agent.continue_run(paused).messages if message.role == "tool"]
+    assert shown == ['[{"sku": "item-0"}, {"sku": "item-1"}]'] * 2

@@ -1,10 +1,10 @@
 """What callers get back. Each is built afresh from the tape, so changing one changes nothing else."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny
-from pydantic_core import to_jsonable_python
 
 from teamtape.schema.base import Json
 from teamtape.schema.chat import Message
@@ -82,7 +82,9 @@ class Requirement(Output):
 
     def provide_result(self, result: object, by: str | None = None) -> Self:
         """Give the tool's result yourself. The tool does not run."""
-        self.resolution = Resolution(decision="provided", by=by, result=to_jsonable_python(result, fallback=str))
+        # It must convert as a tool's own result does. That layer is above this one, so it is loaded only when needed.
+        converted = importlib.import_module("teamtape.tools.conversion").to_json(result)
+        self.resolution = Resolution(decision="provided", by=by, result=converted)
         return self
 
 

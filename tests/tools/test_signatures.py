@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple, NotRequired, Unpack
 
 import jsonschema
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field, validate_call
 from typing_extensions import TypedDict
 
 from teamtape import Agent, RunContext, tool
@@ -79,7 +79,22 @@ def odd_names(self, function, /, schema, from_: int = Field(alias="from"), **fun
     return [self, function, schema, from_, func]
 
 
+class Trip(BaseModel):
+    from_: str = Field("home", alias="from")
+
+
+@validate_call
+def depart(from_: str = Field(alias="from")):
+    return from_
+
+
+def grid(cells: dict[tuple[int, int], str], floors: dict[Literal[1, 2], str]):
+    return cells[0, 1] + floors[2]
+
+
 CALLS = [
+    (Trip, {"from": "Ghent"}, {"from": "Ghent"}),
+    (grid, {"cells": {"[0, 1]": "a"}, "floors": {"2": "b"}}, "ab"),
     (total, {"numbers": [1, 2], "times": 2}, 206),
     (total, {}, 100),
     (years, {"born": "1990-05-01"}, {"born": 1990}),
@@ -112,6 +127,10 @@ def test_invariant_11_every_signature_that_is_accepted_can_be_called(runtime):
     assert [each.error or each.result for each in run.tools] == [result for _, _, result in CALLS]
 
 
+async def test_a_function_under_validate_call_gets_its_aliases():
+    assert await tool(depart).call(tool(depart).check('{"from": "Ghent"}'), RunContext()) == "Ghent"
+
+
 def test_a_class_is_read_in_its_own_module():
     assert tool(Crate).spec.parameters["$defs"]["Size"]["enum"] == ["S", "L"]
 
@@ -130,8 +149,9 @@ def test_wrong_arguments_are_refused_before_the_call(function, arguments, messag
         tool(function).check(arguments)
 
 
-def test_a_parameter_that_takes_a_class_is_refused_when_the_agent_is_built():
-    def make(kind: type[int]): ...
+@pytest.mark.parametrize("annotation", [type[int], set[Trip]])
+def test_a_parameter_that_no_json_could_fill_is_refused_when_the_agent_is_built(annotation):
+    def make(kind: annotation): ...
 
     with pytest.raises(ConfigurationError, match="cannot fill: kind"):
         Agent(model=ScriptedModel(), tools=[make])

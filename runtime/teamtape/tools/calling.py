@@ -9,6 +9,9 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools.conversion import to_json
 from teamtape.tools.threads import run_on_thread
@@ -168,10 +171,29 @@ def all_parameters_of(function: UserFunction) -> dict[str, Parameter]:
         parameters, fixed = _read_signature(function).parameters, bound_names(function)
     except ValueError:
         raise ConfigurationError(f"The parameters of {name_of(function)} cannot be read. Wrap it in a def.") from None
+    aliases = _aliases(function, parameters)
     return {
-        name: parameter
+        aliases.get(name, name): parameter
         for name, parameter in parameters.items()
         if name not in fixed or parameter.kind is not Parameter.KEYWORD_ONLY
+    }
+
+
+def _aliases(function: Any, parameters: Mapping[str, Parameter]) -> dict[str, str]:
+    """The keywords by which pydantic takes the fields of a model, or the parameters under `validate_call`."""
+    while isinstance(function, functools.partial | Wrapper):
+        function = function.func if isinstance(function, functools.partial) else function.function
+    fields: list[tuple[str, Any]] = []
+    if isinstance(function, type) and issubclass(function, BaseModel):
+        if not any(map(function.model_config.get, ("validate_by_name", "populate_by_name"))):
+            fields += function.model_fields.items()
+    elif hasattr(function, "raw_function"):
+        for name, parameter in parameters.items():
+            fields += [(name, each) for each in (*getattr(parameter.annotation, "__metadata__", ()), parameter.default)]
+    return {
+        name: field.validation_alias
+        for name, field in fields
+        if isinstance(field, FieldInfo) and isinstance(field.validation_alias, str)
     }
 
 

@@ -151,8 +151,13 @@ class Signature:
 
     def _check_fillable(self, function: UserFunction) -> None:
         for item in self._inputs:
-            if item.default is Parameter.empty and type in (item.annotation, typing.get_origin(item.annotation)):
+            origin, parts = typing.get_origin(item.annotation) or item.annotation, typing.get_args(item.annotation)
+            if item.default is not Parameter.empty:  # The tool works without it.
+                continue
+            if origin is type:
                 raise _cannot_fill(function, item, "JSON cannot hold a class. Take its name, as a Literal or an enum.")
+            if origin in (set, frozenset) and parts and parts[0].__hash__ is None:
+                raise _cannot_fill(function, item, "A set's items must be hashable. Take a list.")
         kinds = [parameter.kind for parameter in all_parameters_of(function).values()]
         if not self._inputs and kinds == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]:
             logging.getLogger("teamtape").warning(
@@ -299,6 +304,8 @@ def _fillable(annotation: Any) -> Any:
         inner = _fillable(parts[0])
         return annotation if inner is parts[0] else Annotated[inner, *parts[1:]]
     changed = tuple(map(_fillable, parts))
+    if origin in (dict, collections.abc.Mapping) and parts and _is_written_as_json(parts[0]):
+        changed = (Annotated[changed[0], BeforeValidator(json.loads)], *changed[1:])
     # pydantic checks these only as the tool reads them, and they can be read only once.
     if origin is collections.abc.Iterable:
         return types.GenericAlias(list, changed or (Any,))
@@ -307,6 +314,12 @@ def _fillable(annotation: Any) -> Any:
     if all(new is old for new, old in zip(changed, parts, strict=True)):
         return annotation
     return (typing.Union if origin is types.UnionType else origin)[changed]
+
+
+def _is_written_as_json(key: Any) -> bool:
+    """Whether pydantic cannot read a dict's key of this type from the text that a key is in JSON."""
+    origin = typing.get_origin(key)
+    return origin is tuple or (origin is typing.Literal and all(type(part) is int for part in typing.get_args(key)))
 
 
 def _member(members: list[enum.Enum], value: Json) -> Any:

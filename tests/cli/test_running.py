@@ -137,6 +137,14 @@ def test_approving_twice_does_not_reach_an_older_run(teamtape, shop):
     assert [run["run_id"] for run in teamtape("runs", "--status", "PAUSED", "--json").json] == [older]
 
 
+def test_approving_with_other_arguments(teamtape, shop):
+    refund, _ = teamtape("run", "An order from Rome", "--json", code=3).json["requirements"]
+    assert "several are waiting" in teamtape("approve", "--args", "{}", code=2).err
+    assert "JSON object" in teamtape("approve", "--only", refund["id"], "--args", "Oslo", code=2).err
+    teamtape("approve", "--only", refund["id"], "--args", '{"city": "Oslo"}', code=3)
+    assert shop() == ["refunded Oslo"]
+
+
 def test_giving_a_result_runs_no_tool(teamtape, shop):
     refund, _ = teamtape("run", "An order from Rome", "--json", code=3).json["requirements"]
     assert "several are waiting" in teamtape("approve", "--result", "By hand.", code=2).err

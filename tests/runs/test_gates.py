@@ -151,6 +151,19 @@ def test_a_direct_call_passes_on_the_runs_permission_and_on_confirmed_values_onl
     assert ledger.entries() == [[500, "EUR"]]
 
 
+def test_a_json_schema_stands_in_for_the_signature_under_a_partial_too(runtime):
+    properties = {"cents": {"type": "integer", "maximum": 100}, "account": {"type": "string"}}
+    schema = {"type": "object", "properties": properties, "required": ["cents", "account"]}
+
+    @tool(parameters=schema)
+    def pay(**arguments):
+        return arguments
+
+    model = ScriptedModel([call("pay", cents=500), call("pay", cents=5), "Done."])
+    refused, paid = Agent(model=model, tools=[functools.partial(pay, account="eu")]).run("Pay.").tools
+    assert "greater than the maximum" in refused.error and paid.result == {"account": "eu", "cents": 5}
+
+
 def by_keyword(requirement):
     return requirement.confirm(tool_args={"cents": "50"})
 

@@ -123,6 +123,6 @@ def _moves(run: Run, returned: Any) -> tuple[Move, ...]:
         if move.name not in offered:
             raise ValueError(f"the move {move.name!r} is not on offer. On offer: {', '.join(offered) or 'none'}.")
     return tuple(
-        Move(id=digest(run.state.run_id, number), name=move.name, arguments=to_json(move.arguments))
+        Move(id=digest(run.state.run_id, number), name=move.name, arguments=to_json(move.arguments, lenient=True))
         for number, move in enumerate(moves)
     )

@@ -1,6 +1,7 @@
 """The hooks before and after a run."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,7 +69,7 @@ async def _post_hooks(run: Run, ended: Ended) -> Ended:
     output = output_of(library, library.run(run.state.run_id))
     output.status, output.stop_reason, output.partial = ended.status, ended.stop_reason, None
     output.content = form.instance(ended.output) if form else copy.deepcopy(ended.output)
-    answer = Answer(ended.output, output.content, to_json)
+    answer = Answer(ended.output, output.content, functools.partial(to_json, lenient=True))
     try:
         fields = await _call_hooks(run, run.blueprint.post_hooks, run.state.session_state(), run_output=output)
         if answer.is_changed(output.content):

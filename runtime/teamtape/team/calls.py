@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -30,11 +31,13 @@ from teamtape.team.listening import detach
 from teamtape.team.observers import notify
 from teamtape.team.options import Configured
 from teamtape.team.roster import Member, Organised, member_name
+from teamtape.team.unused import unused_arguments, unused_options
 from teamtape.terminal import safe
 
 logger = logging.getLogger("teamtape")
 
 _RECOVERED_AT_ONCE = 10_000
+_reviewed: weakref.WeakSet[Lineup] = weakref.WeakSet()
 
 
 class Caller(Configured):
@@ -46,7 +49,12 @@ class Caller(Configured):
         return vars(self) | {"_lineups": Lineups()}
 
     def _lineup(self, protocol: str | None = None, retry_unknown: bool = False) -> Lineup:
-        return self._lineups.current(self, protocol, self._allowed(protocol), retry_unknown)
+        lineup = self._lineups.current(self, protocol, self._allowed(protocol), retry_unknown)
+        if lineup not in _reviewed:
+            _reviewed.add(lineup)
+            for warning in unused_options(self, lineup):
+                logger.warning("%s", warning)
+        return lineup
 
     def _allowed(self, protocol: str | None) -> Any:
         if protocol is None:
@@ -120,6 +128,8 @@ class Caller(Configured):
         output = self._typed(output_of(library))
         log_warnings(output, output.warnings)
         if warn:
+            limits, granted = call.lineup.blueprint.limits.caps(), library.top.terms.permissions
+            log_warnings(output, unused_arguments(call.order, limits, output, granted))
             _warn_of_failures(output)
         return output
 

@@ -14,6 +14,7 @@ from teamtape.team.check_report import MemberReport, ProtocolReport, Report, Too
 from teamtape.team.lineup import Inherited, everyone, lineup_of
 from teamtape.team.options import Configured
 from teamtape.team.roster import Organised
+from teamtape.team.unused import unused_options
 
 _WORST = ("worst_case_model_calls", "worst_case_tool_calls")
 _LIFTED = {"max_model_calls": "model calls", "max_steps": "steps", "timeout_seconds": "time"}
@@ -37,7 +38,9 @@ def review(top: Configured) -> Report:
         durable=top._db is not None,
         db=None if top._db is None else repr(top._db),
         tools=list(tools.values()),
-        warnings=list(dict.fromkeys([*_run_warnings(top, caps), *_model_warnings(lineup)])),
+        warnings=list(
+            dict.fromkeys([*_run_warnings(top, caps), *_model_warnings(lineup), *unused_options(top, lineup)])
+        ),
     )
 
 

@@ -99,6 +99,7 @@ class Configured:
         self.on_unknown_outcome = options.get("on_unknown_outcome")
         self.ray_options = dict(options.get("ray_options") or {})
         self.replicas = options.get("replicas")
+        self._has_window = options.get("num_history_runs") is not None
 
     @property
     def db(self) -> Db:

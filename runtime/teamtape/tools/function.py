@@ -25,7 +25,7 @@ from teamtape.tools.gates import Caller, Gate, check_direct_call, inside_run
 from teamtape.tools.hooks import HookedCall
 from teamtape.tools.references import layers
 from teamtape.tools.resources import Resource
-from teamtape.tools.signature import Signature, signature_of
+from teamtape.tools.signature import SchemaSignature, Signature, signature_of
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _RULES = ("idempotent", "requires_confirmation", "external_execution", "permission", "timeout")
@@ -34,6 +34,8 @@ _RULES = ("idempotent", "requires_confirmation", "external_execution", "permissi
 class ToolOptions(TypedDict, total=False):
     name: str | None
     description: str | None
+    parameters: dict[str, Json] | None
+    """A JSON Schema for the arguments, in place of the signature."""
     idempotent: bool
     """It is safe to run again with the same `idempotency_key`, so a crash need not wait for a person."""
     requires_confirmation: bool
@@ -65,6 +67,7 @@ class Tool(Wrapper):
         self.resources: Mapping[str, Resource] = {}
         """What must be opened, and added to the context's dependencies, before `call`."""
         self._description = options.get("description")
+        self._parameters = copy.deepcopy(options.get("parameters"))
         self.__name__ = name_of(function)
         self.__doc__ = function.__doc__
 
@@ -79,7 +82,9 @@ class Tool(Wrapper):
 
     # Not read at once, since an annotation may name a class that is defined further down.
     @functools.cached_property
-    def _signature(self) -> Signature:
+    def _signature(self) -> Signature | SchemaSignature:
+        if self._parameters is not None:
+            return SchemaSignature(self.function, self._parameters)
         return signature_of(self.function)
 
     @functools.cached_property
@@ -173,7 +178,19 @@ def _wrapped_options(function: UserFunction) -> ToolOptions:
         options["name"] = inner.name
     if isinstance(function, functools.partial) or function.__doc__ == inner.__doc__:
         options["description"] = inner._description
+    if inner._parameters is not None:
+        fixed = {name for each in layers(function) if isinstance(each, functools.partial) for name in each.keywords}
+        options["parameters"] = _without(inner._parameters, fixed)
     return options  # type: ignore[no-any-return]
+
+
+def _without(schema: Mapping[str, Json], names: set[str]) -> dict[str, Json]:
+    changed = dict(schema)
+    if isinstance(schema.get("properties"), dict):
+        changed["properties"] = {name: each for name, each in schema["properties"].items() if name not in names}
+    if isinstance(schema.get("required"), list):
+        changed["required"] = [name for name in schema["required"] if name not in names]
+    return changed
 
 
 async def _collect(generator: types.AsyncGeneratorType[Any, Any]) -> list[Any]:
@@ -206,6 +223,8 @@ def _check_options(options: Mapping[str, Any]) -> None:
         if option == "timeout":
             wanted = "a positive number of seconds"
             fits = value is None or (type(value) in (int, float) and 0 < value < math.inf)
+        elif option == "parameters":
+            wanted, fits = "a JSON Schema, as a dict", value is None or isinstance(value, Mapping)
         elif option in ("name", "description", "permission"):
             wanted = "text"
             fits = value is None or (isinstance(value, str) and (value != "" or option == "description"))
@@ -230,7 +249,10 @@ def tool(function: UserFunction | None = None, /, **options: Unpack[ToolOptions]
     if not isinstance(function, Tool):
         return Tool(function, **options)
     changed = copy.copy(function)
-    vars(changed).update({"_description" if key == "description" else key: value for key, value in options.items()})
+    for key, value in copy.deepcopy(options).items():
+        setattr(changed, f"_{key}" if key in ("description", "parameters") else key, value)
+    if "parameters" in options:
+        vars(changed).pop("_signature", None)
     changed.name = changed.name or function.name
     vars(changed).pop("spec", None)
     return changed
@@ -244,14 +266,17 @@ class ToolSet(ABC):
         """Called whenever a team is built, so whatever is slow should be remembered."""
 
 
+def marked_methods(toolkit: object) -> list[str]:
+    members = {name: member for kind in reversed(type(toolkit).__mro__) for name, member in vars(kind).items()}
+    return [name for name, member in members.items() if any(isinstance(each, Tool) for each in layers(member))]
+
+
 def _tools_of(item: Any) -> Sequence[Tool]:
     if isinstance(item, ToolSet):
         return item.tools()
     if callable(item):
         return [item if isinstance(item, Tool) else Tool(item)]
-    members = {name: member for kind in reversed(type(item).__mro__) for name, member in vars(kind).items()}
-    marked = [name for name, member in members.items() if any(isinstance(each, Tool) for each in layers(member))]
-    if not marked:
+    if not (marked := marked_methods(item)):
         raise ConfigurationError(
             f"A tool must be a function, or an object with methods marked @tool, but this is a {type(item).__name__}."
         )

@@ -50,7 +50,7 @@ class HookedCall:
         if self._is_over:
             raise ToolHookError(f"A hook called {self.name} after the call had ended.")
         if depth == len(self.hooks):
-            return await self._run_guarded(to_json(arguments))
+            return await self._run_guarded(to_json(arguments, lenient=True))
         hook = self.hooks[depth]
         proceed: UserFunction = functools.partial(self._enter, depth + 1)
         if not is_async(hook):

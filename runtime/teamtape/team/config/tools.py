@@ -7,7 +7,7 @@ from teamtape.team.config import credentials
 from teamtape.team.config.nodes import Node
 from teamtape.team.config.values import Reader, parameters
 from teamtape.tools import MCPTools, ToolSet, tool
-from teamtape.tools.function import ToolOptions
+from teamtape.tools.function import ToolOptions, marked_methods
 
 
 def tool_of(node: Node, reader: Reader) -> Any:
@@ -35,7 +35,7 @@ def import_path_advice(node: Node) -> dict[str, str]:
 
 def _function(node: Node, reader: Reader) -> Any:
     found = reader.imported(node)
-    if not (callable(found) or isinstance(found, ToolSet)):
+    if not (callable(found) or isinstance(found, ToolSet) or marked_methods(found)):
         raise node.error(f"{node.word()} is not a function, but a {type(found).__name__}.")
     return found
 

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from models.wire import QUESTION
-from teamtape import AzureOpenAI, ConfigurationError, OpenAIChat, OpenAIResponses, Prices, Team
+from teamtape import Agent, AzureOpenAI, ConfigurationError, ModelError, OpenAIChat, OpenAIResponses, Prices, Team
 from teamtape.models.http_options import AzureOptions
 from teamtape.testing import ScriptedModel
 
@@ -137,3 +137,12 @@ def test_a_files_model_can_be_given_what_its_variable_lacks(inline, server, tmp_
     team.run("Hi.")
     assert (team.model.temperature, server.bodies[0]["temperature"]) == (0.5, 0.5)
     assert "Bearer sk-given" in server.headers[0].values()
+
+
+@pytest.mark.parametrize(("retry_delay", "seconds", "stop_reason"), [(0, 30, "error"), (50, 0.1, "timeout")])
+def test_retry_delay_is_waited_for(inline, retry_delay, seconds, stop_reason):
+    def fail(request):
+        raise ModelError("Busy.", "transient")
+
+    model = ScriptedModel(fail, retries=9, retry_delay=retry_delay)
+    assert Agent(model=model, limits={"timeout_seconds": seconds}).run("Hi.").stop_reason == stop_reason

@@ -100,7 +100,8 @@ def evaluate(
         else:
             source = evaluation.load_evaluation(regenerate, work.target.team.db)
             shared |= {"additional_instructions": instructions, "model": work.target.model(model)}
-            done = source.regenerate(scorers=_scorers(work, scorer or _stored_scorers(source)), **shared)
+            scorers = _scorers(work, scorer) if scorer else _stored_scorers(work, source)
+            done = source.regenerate(scorers=scorers, **shared)
         _finish(work, done, file)
 
 
@@ -144,10 +145,18 @@ def _scorers(work: "Work", names: list[str] | None) -> list[Any]:
     ]
 
 
-def _stored_scorers(source: "Evaluation") -> list[str]:
+def _stored_scorers(work: "Work", source: "Evaluation") -> list[Any]:
+    from teamtape.evaluation.lasting import lasting_fingerprints
+
     if own := [name for name in source.scores if name not in _SCORERS]:
         raise UsageError(f"{source.name} was scored by {own[0]}, whose code is not stored. Name it with --scorer.")
-    return list(source.scores)
+    scorers = _scorers(work, list(source.scores))
+    for name, digest in lasting_fingerprints({each.__name__: each for each in scorers}).items():
+        if source.info.scorers.get(name, digest) != digest:
+            work.out.note(
+                f"{source.name} may have used other settings for {name}. This uses the defaults: see --scorer."
+            )
+    return scorers
 
 
 def _progress(work: "Work") -> "bool | Watcher":

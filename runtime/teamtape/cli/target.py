@@ -1,16 +1,18 @@
 """Which team and which database a command is about."""
 
 import io
+import logging
 import os
 import shlex
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from teamtape.cli.exits import UsageError
+from teamtape.schema.errors import ConfigurationError
 from teamtape.stores.db import Db, PostgresDb, SqliteDb
 from teamtape.team.config.database import database, is_url
 from teamtape.team.config.imports import import_object, is_import_path
@@ -59,13 +61,13 @@ class Target:
     def team(self) -> "Team | Agent":
         """It always has a db, since the next command is another process."""
         team = self.team_as_declared()
-        team.db = self._chosen_db() or team._db or self._default_db()
+        team.db = self._chosen_db or team._db or self._default_db()
         return team
 
     def team_as_declared(self) -> "Team | Agent":
         from teamtape.team.team import Team
 
-        db = self._chosen_db()
+        db = self._chosen_db
         if self._file:
             return Team.from_config(self._file, **{"db": db} if db else {})
         if self.team_option is None:
@@ -77,7 +79,7 @@ class Target:
     @cached_property
     def db(self) -> Db:
         """Of a team's file only `db` is read, so none of the user's code is imported."""
-        if chosen := self._chosen_db():
+        if chosen := self._chosen_db:
             return chosen
         if self._file is None:
             return self.team.db if self.team_option else self._default_db()
@@ -87,11 +89,22 @@ class Target:
             return self._default_db()
         return database(declared, self._file.resolve().parent)
 
+    @cached_property
     def _chosen_db(self) -> Db | None:
         if self.db_option is None and self.table is None:
             return None
+        if self.db_option is None and self._may_have_own_db():
+            message = "--table without --db uses %s in this folder, and not the team's db."
+            logging.getLogger("teamtape").warning(message, _DEFAULT_DB)
         place, table = self.db_option or _DEFAULT_DB, self.table or "teamtape"
         return PostgresDb(place, session_table=table) if is_url(place) else SqliteDb(place, session_table=table)
+
+    def _may_have_own_db(self) -> bool:
+        with suppress(ConfigurationError, UsageError):
+            if self._file is None:
+                return self.team_option is not None
+            return getattr(Target(self.team_option, None, None).db, "db_file", None) != Path(_DEFAULT_DB).resolve()
+        return True
 
     def _default_db(self) -> Db:
         return SqliteDb(self.folder / _DEFAULT_DB)

@@ -23,6 +23,7 @@ from teamtape.team.connection import connect, disconnect
 from teamtape.team.options import as_limits
 from teamtape.team.printing.progress import Progress
 from teamtape.team.printing.summary import outcome_lines
+from teamtape.terminal import safe
 
 _EXITS = {
     RunStatus.completed: Exit.finished,
@@ -31,6 +32,8 @@ _EXITS = {
     RunStatus.stopped: Exit.stopped,
     RunStatus.cancelled: Exit.cancelled,
 }
+# The library's functions whose warnings the command gives in words of its own.
+_SAID_BY_THE_COMMAND = ("_warn_of_failures", "warn_about", "_warn_of_loose_limits")
 
 
 def exit_code(run: RunOutput) -> Exit:
@@ -97,9 +100,13 @@ def _next_commands(run: RunOutput, model: str | None) -> list[list[str]]:
 
 @contextmanager
 def working(target: Target, out: Output, inline: bool) -> Iterator[Work]:
-    # What the library warns of, the command prints itself.
+    def is_left_to_logging(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING and record.funcName not in _SAID_BY_THE_COMMAND:
+            out.note(safe(record.getMessage()))
+        return record.levelno >= logging.ERROR
+
     logger = logging.getLogger("teamtape")
-    logger.addFilter(_is_error)
+    logger.addFilter(is_left_to_logging)
     try:
         # The user's modules and tools may print, and that is no part of the result.
         with redirect_stdout(sys.stderr):
@@ -113,8 +120,4 @@ def working(target: Target, out: Output, inline: bool) -> Iterator[Work]:
         out.note("Interrupted. What had been done is on the tape.")
         raise typer.Exit(Exit.interrupted) from None
     finally:
-        logger.removeFilter(_is_error)
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
+        logger.removeFilter(is_left_to_logging)

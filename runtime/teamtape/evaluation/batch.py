@@ -15,6 +15,7 @@ from teamtape.evaluation.workers import pages_of, work_through
 from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError, RunNotFoundError
 from teamtape.schema.events import Resolution, RunStatus
+from teamtape.schema.limits import Caps
 from teamtape.schema.orders import Branch, GoOn, Order, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.stores import evaluations
@@ -56,6 +57,7 @@ class Batch:
             raise ConfigurationError(f"progress={self._show!r} must be True, False or a function.")
         if "max_cost" in self._budget | self.limits:
             check_prices(task.lineup, task.model)
+        _warn_of_loose_limits(self.limits, task.lineup)
         self._halted: str | None = None
 
     async def run(self, name: str, resumed: bool) -> EvaluationInfo:
@@ -141,6 +143,13 @@ class Batch:
             **order.model_dump(include={"run_id", "session_id", "limits", "batch", "batch_limits", "model"}),
             resolutions={each.id: _RETRY for each in unknown},
         )
+
+
+def _warn_of_loose_limits(limits: Caps, lineup: Lineup) -> None:
+    caps = lineup.blueprint.limits.caps()
+    for name, value in limits.items():
+        if (cap := caps.get(name)) is not None and value > cap:
+            logger.warning("limits= only tightens, so %s stays at the team's %g.", name, cap)
 
 
 def _cause_of(run: RunOutput) -> str | None:

@@ -1,6 +1,7 @@
 """Reading a data set, one row at a time."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,8 @@ def read_rows(source: Dataset, *, columns: Sequence[str] = (), encoding: str | N
         name = file.name
         rows = json_rows(file, columns) if _is_json(file) else table_rows(file, columns)
     else:
+        if encoding is not None:
+            logging.getLogger("teamtape").warning("encoding has no effect, since the data set is not a file.")
         name = "The data set (an iterator can be read only once)" if isinstance(source, Iterator) else "The data set"
         rows = _given_rows(source)
     is_empty = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any, Literal, Unpack
@@ -17,7 +18,7 @@ from teamtape.evaluation.lasting import lasting_fingerprints
 from teamtape.evaluation.options import BatchOptions, whole_number
 from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
 from teamtape.evaluation.scoring import Scorers, by_name
-from teamtape.protocols.registry import as_protocol
+from teamtape.protocols.registry import BUILT_IN, as_protocol
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.orders import Start
@@ -107,6 +108,9 @@ class Plan:
         if (policy := options.get("on_unknown_outcome")) not in (None, "pause", "retry"):
             raise ConfigurationError(f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.")
         lineup = self._team._lineup(self._protocol, policy == "retry")
+        if policy == "pause" and (retrying := [each for each in everyone(lineup) if each.blueprint.retry_unknown]):
+            message = "on_unknown_outcome='pause' has no effect on %s, whose own setting is 'retry'."
+            logging.getLogger("teamtape").warning(message, retrying[0].blueprint.name)
         self._repeats = whole_number("repeats", options.get("repeats", 1))
         self._permissions = _names("permissions", options.get("permissions"))
         self._force = _names("force", options.get("force"))
@@ -185,8 +189,17 @@ def _variant(team: Runnable[Any], protocol: Any, db: Db | None) -> tuple[Runnabl
         raise ConfigurationError(f"{own.name} is an agent, and only a team has a protocol.")
     if isinstance(protocol, str) and protocol in own.allowed_protocols:
         return own, protocol
+    for name, allowed in own.allowed_protocols.items():
+        # As in run(), letter case makes no difference. A stored evaluation of a default protocol names none.
+        if isinstance(protocol, str) and name.lower() == protocol.lower() and not _is_default(name, allowed):
+            return own, name
     own.protocol = as_protocol(protocol)
     return own, None
+
+
+def _is_default(name: str, protocol: Any) -> bool:
+    kind = BUILT_IN.get(name.lower())
+    return kind is not None and kind.name != "graph" and as_protocol(protocol) == kind()
 
 
 def _names(keyword: str, given: Iterable[str] | str | None) -> tuple[str, ...]:

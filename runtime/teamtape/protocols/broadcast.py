@@ -2,7 +2,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from teamtape.protocols.context import BuiltIn
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, too_few
+from teamtape.protocols.failure import (
+    OnFailure,
+    after_failure,
+    checked_on_failure,
+    failure_routes,
+    too_few,
+    unused_policies,
+)
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View
 from teamtape.protocols.settings import whole_number
 from teamtape.schema.errors import ConfigurationError
@@ -46,6 +53,9 @@ class Broadcast(BuiltIn):
 
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster, needs_leader=True)
+        self._warn(*unused_policies(self.on_failure, roster, roster.workers))
+        if self._has_context():
+            self._warn("context has no effect, since all members work at once, before there is any output.")
         if self.min_successes > len(roster.workers):
             raise ConfigurationError(
                 f"Broadcast: min_successes is {self.min_successes}, but only {len(roster.workers)} can answer."

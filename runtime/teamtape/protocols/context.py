@@ -49,6 +49,8 @@ class Context(Settings):
 
 
 _UNSET = Context()
+_SHOW_NOTHING = ("coordinate", "route")
+"""The protocols whose members see no output unless `sees` is given."""
 
 
 def standing(steps: Sequence[Step], members: Collection[str]) -> tuple[int, ...]:
@@ -84,6 +86,10 @@ class BuiltIn(Settings, Protocol):
         own: Context = contexts.get(member, shared)
         return Context(shared.sees if own.sees is None else own.sees, own.max_chars or shared.max_chars)
 
+    def _has_context(self) -> bool:
+        """Whether it asks for anything to be shown or cut."""
+        return any(each.sees not in (None, "nothing") or each.max_chars for each in by_member(self.context).values())
+
     def _ask(self, view: View, member: str, task: str = "", *, sees: Sequence[int] | None = None, **ask: Any) -> Ask:
         """`sees` is what the member is shown unless the user chose otherwise; without it, the latest outputs."""
         default = standing(view.steps, view.members) if sees is None else sees
@@ -111,3 +117,10 @@ class BuiltIn(Settings, Protocol):
         for context in contexts.values():
             if isinstance(context.sees, tuple):
                 check_members("Context: sees", context.sees, roster.members)
+        blind = ("nothing", (), None) if self.name in _SHOW_NOTHING else ("nothing", ())
+        for key, context in contexts.items():
+            covered = [self._context_of(name) for name in asked if key in (name, OTHERS)]
+            if context.max_chars and not self.supervised and all(each.sees in blind for each in covered):
+                self._warn(
+                    "max_chars has no effect where no output is shown. Give the Context a sees= that shows some."
+                )

@@ -78,6 +78,8 @@ class Debate(BuiltIn):
         self._check_team(roster, needs_leader=self.ties == "leader")
         if len(roster.workers) < (needed := max(2, self.min_successes)):
             raise ConfigurationError(f"This debate needs {needed} members, and has {len(roster.workers)}.")
+        if not self.rounds and self._has_context():
+            self._warn("context has no effect with rounds=0, since members answer only once, and alone.")
         again = Route("the answers differ", f"all again, in a new round, at most {self.rounds} times")
         return (
             Route("at the start", f"in parallel, and alone: {', '.join(roster.workers)}"),

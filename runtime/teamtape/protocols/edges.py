@@ -48,6 +48,8 @@ class Edge(Settings):
             raise ConfigurationError(f"The join of {', '.join(self.source)} cannot have a condition.")
         if self.when == "failed" and END in self.target:
             raise ConfigurationError("A failure is no answer, so an edge with when='failed' cannot lead to END.")
+        if self.when == "failed" and self.contains:
+            self._warn("an edge with when='failed' and contains= is never taken, since a failure has no output.")
 
     @property
     def is_join(self) -> bool:

@@ -39,6 +39,8 @@ class Retry(Settings):
             with_error=flag("Retry: with_error", self.with_error),
             then=one_of("Retry: then", self.then, ("abort", "skip")),
         )
+        if not self.times and (self.model is not None or self.with_error):
+            self._warn(f"{'with_error' if self.model is None else 'model'} has no effect with times=0.")
 
 
 OnFailure = str | Retry | Mapping[str, Any]
@@ -93,6 +95,18 @@ def failure_routes(on_failure: OnFailure, roster: Roster) -> list[Route]:
         retries = f"up to {policy.times} more attempts, then " if policy.times else ""
         routes.append(Route(f"{name or ('another member' if named else 'a member')} fails", retries + policy.then))
     return routes
+
+
+def unused_policies(on_failure: OnFailure, roster: Roster, asked: Sequence[str]) -> list[str]:
+    """A sentence for each part of the setting that can have no effect. `asked` are those whom the protocol asks."""
+    policies, reasons = by_member(on_failure), []
+    for key, policy in policies.items():
+        covered = [name for name in asked if name == key or (key == OTHERS and name not in policies)]
+        if key != OTHERS and not covered:
+            reasons.append(f"on_failure has no effect on {key}, since the engine asks that reviewer.")
+        elif getattr(policy, "model", None) and {roster.kinds.get(name) for name in covered} == {"function"}:
+            reasons.append(f"the model of Retry has no effect on {', '.join(covered)}: a function calls no model.")
+    return reasons
 
 
 def too_few(steps: Sequence[Step], min_successes: int) -> Abort | None:

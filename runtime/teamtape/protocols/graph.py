@@ -5,7 +5,7 @@ from typing import Any
 from teamtape.protocols.context import BuiltIn, standing
 from teamtape.protocols.cycles import cycle_in
 from teamtape.protocols.edges import END, Edge, as_edge, reachable, upstream
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes
+from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View
 from teamtape.protocols.review import feedback_in, rejection
 from teamtape.protocols.settings import check_members, member_names
@@ -84,6 +84,8 @@ class Graph(BuiltIn):
         self._check_team(roster, asks_reviewer=True)
         self._check_names(roster)
         self._check_shape(roster)
+        reached = reachable(self.edges, self.start or ())
+        self._warn(*unused_policies(self.on_failure, roster, [name for name in roster.members if name in reached]))
         routes = [Route("at the start", ", ".join(self.start or ()))]
         for edge in self.edges:
             then = ", ".join("finish" if name == END else name for name in edge.target)

@@ -82,6 +82,11 @@ class Handoff(BuiltIn):
             check_members("Handoff: edges", [source, *targets], roster.workers)
             if source in targets:
                 raise ConfigurationError(f"Handoff: {source} cannot pass to itself.")
+        reached = [start]
+        for name in reached:
+            reached += [target for target in self._targets(roster, name) if target not in reached]
+        if unreached := [name for name in roster.workers if name not in reached]:
+            self._warn(f"no edges lead from {start} to {', '.join(unreached)}, so a new session never gets there.")
         targets_of = {name: ", ".join(self._targets(roster, name)) for name in roster.workers}
         return (
             Route("at the start", f"the member that answered the turn before, or else {start}"),

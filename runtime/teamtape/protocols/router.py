@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from teamtape.protocols.context import BuiltIn
 from teamtape.protocols.delegation import DELEGATE, delegate_tool, delegation
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes
+from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Refuse, Roster, Route, View
 from teamtape.protocols.settings import flag
 from teamtape.schema.steps import SELF, Step
@@ -63,6 +63,7 @@ class Router(BuiltIn):
 
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster, needs_leader=True)
+        self._warn(*unused_policies(self.on_failure, roster, roster.workers))
         return (
             Route("at the start, and after a member is skipped", "the leader"),
             Route("the leader delegates", f"the first named, of: {', '.join(roster.workers)}"),

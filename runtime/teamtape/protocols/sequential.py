@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 from teamtape.protocols.context import BuiltIn
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes
+from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
 from teamtape.protocols.interface import Abort, Finish, Moves, Roster, Route, View
 from teamtape.protocols.review import feedback_in, rejection
 from teamtape.protocols.settings import check_members, member_name
@@ -59,6 +59,7 @@ class Sequential(BuiltIn):
 
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster, asks_reviewer=True)
+        self._warn(*unused_policies(self.on_failure, roster, roster.members))
         order = _order(roster)
         routes = [Route("at the start", order[0])]
         for member, following in pairwise([*order, "finish"]):

@@ -1,5 +1,7 @@
 """Checking the arguments of protocols, which may come from code or from a config file."""
 
+import logging
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,6 +13,9 @@ T = TypeVar("T")
 
 OTHERS = "*"
 """In a setting given per member, the key for every member that is not named."""
+
+# A protocol is checked each time that its team is built or changed, and should warn once.
+_warned: "weakref.WeakValueDictionary[tuple[int, str], Settings]" = weakref.WeakValueDictionary()
 
 
 class Settings:
@@ -25,6 +30,12 @@ class Settings:
     def _keep(self, **checked: object) -> None:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    def _warn(self, *messages: str) -> None:
+        for message in messages:
+            if (id(self), message) not in _warned:
+                _warned[id(self), message] = self
+                logging.getLogger("teamtape").warning("%s: %s", type(self).__name__, message)
 
 
 def keywords(kind: Any) -> list[str]:

@@ -8,13 +8,16 @@ from teamtape.engine.blueprint import Blueprint
 from teamtape.engine.client import Lineup
 from teamtape.evaluation.lasting import lasting_fingerprints
 from teamtape.schema.events import read_definition
+from teamtape.tools import Tool
 
 Parts = dict[str, dict[str, str]]
 """For each member's path, the digest of each of its parts."""
 
 
-def parts_of(lineup: Lineup) -> Parts:
+def parts_of(lineup: Lineup, format_1: bool = False) -> Parts:
     values = {(path, part): value for path, each in _paths(lineup) for part, value in _parts(each).items() if value}
+    if format_1:
+        values |= {key: value.as_in_format_1() for key, value in values.items() if isinstance(value, Tool)}
     parts: Parts = {}
     for (path, part), digest in lasting_fingerprints(values).items():
         parts.setdefault(path, {})[part] = digest

@@ -1,14 +1,16 @@
 """Storing a new evaluation's rows, or making sure that a known name still means the same evaluation."""
 
 import json
+import logging
 import secrets
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from teamtape.engine.client import Lineup
 from teamtape.evaluation.cases import Cases
-from teamtape.evaluation.definition import Parts, changes
+from teamtape.evaluation.definition import Parts, changes, parts_of
 from teamtape.evaluation.rows import column_key
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
@@ -27,6 +29,7 @@ class Proposal:
 
     name: str
     team: str
+    lineup: Lineup
     parts: Parts
     terms: dict[str, Json]
     """The arguments that shape its answers, by name."""
@@ -80,6 +83,13 @@ def _check_setup(stored: Heading, proposal: Proposal) -> None:
     if found:
         raise _refusal(stored, "; ".join(found), " To go on with the old one, give the arguments that it had.")
     if not proposal.accept_changes and (found := list(changes(stored.setup["parts"], proposal.parts))):
+        if not any(changes(stored.setup["parts"], parts_of(proposal.lineup, format_1=True))):
+            logging.getLogger("teamtape").warning(
+                "The evaluation %r began when models were sent only part of a tool's docstring. "
+                "Its remaining items get all of it.",
+                stored.name,
+            )
+            return
         advice = " If its answers so far still hold for this team, pass accept_changes=True."
         if (python := stored.setup["python"]) != _PYTHON:
             advice += f" It began on Python {python}, whose code looks different from that of {_PYTHON}."

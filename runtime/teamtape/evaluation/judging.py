@@ -42,7 +42,7 @@ def judge(model: Model, *, criteria: str | None = None) -> Callable[[Answered, A
             case["references"] = targets_of(target)
         request = ModelRequest(messages=(instructions, Message.of("user", json.dumps(case, ensure_ascii=False))))
         reply = await _ask_in_turn(models, request)
-        text = without_reasoning(reply.message).content or ""
+        text = reply.message.content or ""
         grade = _GRADE.search(text[-200:])
         if reply.finish != "stop" or grade is None:
             raise ValueError(f"The judge gave no grade (finish: {reply.finish}). It ended with: {text[-200:]!r}")
@@ -63,10 +63,15 @@ async def _ask_in_turn(models: list[Model], request: ModelRequest) -> ModelReply
 async def _ask(model: Model, request: ModelRequest) -> ModelReply:
     for attempt in range(model.retries):
         try:
-            return await model.respond(request)
+            return await _respond(model, request)
         except ModelError as error:
             if error.fault not in ("transient", "rate_limit"):
                 raise
             backoff = model.retry_delay * 2**attempt * random.uniform(0.5, 1.5)
             await asyncio.sleep(min(error.retry_after or backoff, _MAX_DELAY_SECONDS))
-    return await model.respond(request)
+    return await _respond(model, request)
+
+
+async def _respond(model: Model, request: ModelRequest) -> ModelReply:
+    reply = await model.respond(request)
+    return reply.model_copy(update={"message": without_reasoning(reply.message)})

@@ -61,6 +61,7 @@ async def regenerate(
     proposal = Proposal(
         name=name,
         team=info.team,
+        lineup=task.lineup,
         parts=parts_of(task.lineup),
         terms={
             "limits": batch.limits,

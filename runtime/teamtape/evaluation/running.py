@@ -145,6 +145,7 @@ class Plan:
         proposal = Proposal(
             name=self._name,
             team=self._team.name,
+            lineup=task.lineup,
             parts=parts_of(task.lineup),
             terms=terms | {"reuse": source and source.name, "force": self._force},
             repeats=self._repeats,

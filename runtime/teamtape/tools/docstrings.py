@@ -68,6 +68,21 @@ def read_docstring(
     return opening if Counter(rest.split()) <= Counter(opening.split()) else rest, described
 
 
+def read_opening(function: UserFunction) -> tuple[str, dict[str, str]]:
+    """The part of a docstring that format 1 sent, which the digests of its evaluations cover."""
+    import docstring_parser
+
+    text = docstring_of(function)
+    try:
+        parsed = docstring_parser.parse(text) if "\n" in text or text.startswith(":") else None
+    except (docstring_parser.ParseError, IndexError):
+        parsed = None
+    if parsed is None:
+        return text, {}
+    described = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
+    return (parsed.description or "").strip(), described
+
+
 def _without_entry(text: str, name: str, words: list[str]) -> tuple[str, str]:
     """The text less one parameter's entry, in any style, and the type that the entry gave."""
     name, body = re.escape(name), r"\s+".join(map(re.escape, words))

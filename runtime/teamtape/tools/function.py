@@ -103,6 +103,14 @@ class Tool(Wrapper):
     def describe(self) -> dict[str, Any]:
         return {**self._rules(), "function": self.function}
 
+    def as_in_format_1(self) -> Self:
+        """The same tool, with only the part of its docstring that was sent then."""
+        earlier = copy.copy(self)
+        if type(self) is Tool and self._parameters is None:
+            vars(earlier).pop("spec", None)
+            earlier._signature = Signature(self.function, whole_docstring=False)
+        return earlier
+
     def fingerprint(self) -> str:
         """Changes with the tool's schema, rules or code. It is computed afresh each time."""
         return digest(self._rules(), fingerprint(self.function))

@@ -35,7 +35,7 @@ from teamtape.tools.calling import (
     name_of,
 )
 from teamtape.tools.context import RunContext
-from teamtape.tools.docstrings import read_docstring
+from teamtape.tools.docstrings import read_docstring, read_opening
 
 # The values of `**kwargs` are validated as one dict, under a name that no parameter can have.
 _EXTRAS = "**"
@@ -82,7 +82,7 @@ class _Input:
 class Signature:
     """Annotations are resolved once, where the function was defined: a pickled function loses the names in them."""
 
-    def __init__(self, function: UserFunction) -> None:
+    def __init__(self, function: UserFunction, whole_docstring: bool = True) -> None:
         self.context_names: list[str] = []
         self._inputs: list[_Input] = []
         self._extras: _Input | None = None
@@ -97,7 +97,11 @@ class Signature:
             else:
                 self._inputs.append(_Input(name, annotation, parameter.default))
         self._reserved = {*self.context_names, *bound_names(function)}
-        self.description = self._read_docstring(function)
+        if whole_docstring:
+            self.description = self._read_docstring(function)
+        else:
+            self.description, documented = read_opening(function)
+            self._inputs = [replace(item, description=documented.get(item.name)) for item in self._inputs]
         try:
             schema = self._model.model_json_schema(schema_generator=_CompactSchema)
         except Exception as error:

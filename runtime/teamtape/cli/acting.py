@@ -230,6 +230,8 @@ def approve(
     """Allow the tool calls that a paused run waits for, and go on."""
     with start_work(team, db, table, inline, quiet, as_json) as work:
         waiting = _waiting(work, paused := work.find(run), only)
+        if result is not None and note is not None:
+            work.out.note("--note has no effect with --result.")
         if result is not None and args is not None:
             raise UsageError("Pass --args to run the tool, or --result to stand in for it, and not both.")
         if (result is not None or args is not None) and len(waiting) > 1:

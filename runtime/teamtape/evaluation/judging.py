@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from teamtape.core.reasoning import without_reasoning
+from teamtape.engine.blueprint import with_fallbacks
 from teamtape.evaluation.scorers import Answered, targets_of, text_of
 from teamtape.models.base import Model
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
@@ -33,7 +34,7 @@ def judge(model: Model, *, criteria: str | None = None) -> Callable[[Answered, A
     """
     if not isinstance(model, Model):
         raise ConfigurationError(f"A judge needs a model, such as OpenAIChat(id=...), not a {type(model).__name__}.")
-    models = [each.resolved() for each in (model, *model.fallbacks)]
+    models = [each.resolved() for each in with_fallbacks(model)]
     instructions = Message.of("system", _INSTRUCTIONS.format(criteria=criteria or _DEFAULT_CRITERIA))
 
     async def judge(run: Answered, target: Any) -> bool:

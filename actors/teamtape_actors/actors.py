@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import ray
@@ -14,6 +15,7 @@ from teamtape_actors.nodes import problem_of, version
 
 # Not for ever, or the calls of drivers that have gone would pile up in a detached actor.
 _WATCH_SECONDS = 60
+_DRIVER_GONE_SECONDS = 3600
 
 
 class Setup(NamedTuple):
@@ -68,7 +70,42 @@ class _HostShell(_Shell):
         from teamtape.engine.host import Host
         from teamtape_actors.platform import RayPlatform
 
-        super().__init__(Host(RayPlatform(setup)).mailroom)
+        self._platform = RayPlatform(setup)
+        self._host = Host(self._platform)
+        self._detached = setup.detached
+        self._forgetting: asyncio.Task[None] | None = None
+        super().__init__(self._host.mailroom)
+
+    async def doorway(self) -> tuple[str, str | None]:
+        if self._detached:
+            self._forgetting = self._forgetting or asyncio.create_task(self._forget_gone_drivers())
+        return await super().doorway()
+
+    async def whereabouts(self) -> tuple[str, dict[str, str]]:
+        """This actor's node, and the variables by which Ray gave it devices, such as CUDA_VISIBLE_DEVICES."""
+        devices = {name: value for name, value in os.environ.items() if "_VISIBLE_" in name and value}
+        return ray.get_runtime_context().get_node_id(), devices
+
+    async def retain(self, driver: str, bound: int, living: set[int]) -> None:
+        """Of this driver's objects with serial numbers below `bound`, only these are left."""
+        await self._release(driver, lambda serial: serial < bound and serial not in living)
+
+    async def _release(self, driver: str, is_gone: Callable[[int], bool]) -> None:
+        from teamtape_actors.packing import origin_of
+
+        def is_dead(text: str) -> bool:
+            sender, serials = origin_of(text)
+            return sender == driver and any(map(is_gone, serials))
+
+        self._host.discard(is_dead)
+        await self._platform.offload(self._platform.unpacker.release, driver, is_gone)
+        await self._host.close_resources(lambda name: is_dead(f"{name}."))
+
+    async def _forget_gone_drivers(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for driver in await self._platform.offload(self._platform.unpacker.forget_silent, _DRIVER_GONE_SECONDS):
+                await self._release(driver, lambda serial: True)
 
 
 class TeamActor(_HostShell):

@@ -3,23 +3,30 @@
 import base64
 import contextlib
 import functools
+import gc
 import inspect
 import io
 import os
 import pickle
 import sys
+import threading
+import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import BaseModel
 from ray import cloudpickle
 
 from teamtape.engine.blueprint import Blueprint, Parcel
+from teamtape.engine.platform import Packed
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools import Tool, name_of
+from teamtape.tools.identity import process_name
+from teamtape.tools.snapshot import Snapshot
+from teamtape_actors.copies import Copies
 from teamtape_actors.importing import MailedModules
-from teamtape_actors.sources import Gatherer, is_own, is_unimportable
+from teamtape_actors.pickling import Graph, Pickler
+from teamtape_actors.sources import Gatherer, Reloads, is_own, is_unimportable
 
 _ADVICE = (
     "It runs in another process, so create that inside the function, or pass it as "
@@ -27,26 +34,12 @@ _ADVICE = (
 )
 
 
-class _Pickler(cloudpickle.CloudPickler):
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)  # type: ignore[no-untyped-call]
-        # A model defined inside a function holds all of that function's variables, which it needs no more.
-        is_model = isinstance(value, type) and issubclass(value, BaseModel)
-        if is_model and reduced is not NotImplemented and value.__pydantic_complete__:
-            reduced[2][0]["__pydantic_parent_namespace__"] = None
-        return reduced
-
-
-def _dumps(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
-    return file.getvalue()
-
-
-def pack(value: object, gatherer: Gatherer | None) -> str:
+def pack(value: object, gatherer: Gatherer | None, reloads: Reloads) -> Packed:
     """With the driver's import path, and with a gatherer its modules too, so that they are found as they are there."""
+    count = reloads.count()
     try:
         with _unimportable_by_value():
-            pickled = _dumps(value)
+            graph = Graph(value, reloads.modules)
     except Exception as error:
         raise ConfigurationError(_diagnosis(value, error)) from None
     path, modules = sys.path, ""
@@ -54,16 +47,57 @@ def pack(value: object, gatherer: Gatherer | None) -> str:
         path = [os.path.abspath(entry) for entry in path if is_own(entry)]
         # A parcel is packed for each call, and is always opened after its team's blueprint.
         modules = (gatherer.additions() if isinstance(value, Parcel) else gatherer.whole()).text
-    return f"{modules}.{base64.b64encode(pickle.dumps((path, pickled))).decode()}"
+    body = base64.b64encode(pickle.dumps((path, reloads.modules, graph.root, graph.objects))).decode()
+    packed = Packed(f"{process_name()}:{','.join(map(str, graph.objects))}.{modules}.{body}")
+    packed.is_stale = functools.partial(_is_stale, graph.snapshot, graph.originals, reloads, count)
+    return packed
 
 
-def unpack(text: str, mailed: MailedModules) -> Any:
-    modules, _, packed = text.partition(".")
-    path, pickled = pickle.loads(base64.b64decode(packed))
-    sys.path += [entry for entry in path if entry not in sys.path]
-    if modules:
-        mailed.receive(modules)
-    return pickle.loads(pickled)
+def _is_stale(snapshot: Snapshot, originals: list[object], reloads: Reloads, count: int) -> bool:
+    """It is given the originals so that they, and with them the actors' copies, last as long as the packed text."""
+    return reloads.count() != count or snapshot.changed()
+
+
+def origin_of(text: str) -> tuple[str, Iterator[int]]:
+    """The driver that packed it, and the serial numbers of the objects in it."""
+    driver, _, serials = text[: text.index(".")].partition(":")
+    return driver, map(int, filter(None, serials.split(",")))
+
+
+class Unpacker:
+    """An actor's side: the modules and the copies that it has of each driver's."""
+
+    def __init__(self, shared: bool) -> None:
+        self._mailed = MailedModules(shared)
+        self._copies: dict[str, Copies] = {}
+        self._lock = threading.RLock()
+        self._has_garbage, self._next_collection = False, 0.0
+
+    def unpack(self, text: str) -> Any:
+        _, modules, body = text.split(".")
+        path, reloads, root, objects = pickle.loads(base64.b64decode(body))
+        with self._lock:
+            sys.path += [entry for entry in path if entry not in sys.path]
+            self._mailed.receive(modules, reloads)
+            return self._copies.setdefault(origin_of(text)[0], Copies()).load(root, objects)
+
+    def release(self, driver: str, is_gone: Callable[[int], bool]) -> None:
+        with self._lock:
+            if copies := self._copies.get(driver):
+                copies.last_heard = time.monotonic()
+                self._has_garbage |= copies.release(is_gone)
+        # Copies may refer to each other, and an idle actor would never collect them. At most 2% of the time.
+        if self._has_garbage and (began := time.monotonic()) >= self._next_collection:
+            gc.collect()
+            self._has_garbage, self._next_collection = False, began + 50 * (time.monotonic() - began)
+
+    def forget_silent(self, seconds: float) -> list[str]:
+        """Drop the copies of the drivers that have not been heard from for this long, and name those."""
+        with self._lock:
+            silent = [name for name, each in self._copies.items() if time.monotonic() - each.last_heard > seconds]
+            for name in silent:
+                del self._copies[name]
+        return silent
 
 
 @contextlib.contextmanager
@@ -85,7 +119,7 @@ def _unimportable_by_value() -> Iterator[None]:
 
 def _fails(value: object) -> bool:
     try:
-        _dumps(value)
+        Pickler(io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
     except Exception:
         return True
     return False

@@ -1,5 +1,6 @@
 """Reaching Ray actors by name, from the driver or from another actor."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -11,17 +12,20 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ru
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from teamtape.engine.platform import Unreachable
+from teamtape.engine.post import CONNECT_SECONDS
 from teamtape.schema.errors import ClusterError
 from teamtape.tools import call_user
 from teamtape_actors import packing
 from teamtape_actors.actors import MemberActor, Setup
 from teamtape_actors.doorway import Visitor
-from teamtape_actors.importing import MailedModules
-from teamtape_actors.sources import Gatherer
+from teamtape_actors.nodes import demand_of
+from teamtape_actors.sources import Gatherer, Reloads
 
 T = TypeVar("T")
 
 _OUR_OPTIONS = {"name", "namespace", "lifetime", "get_if_exists"}
+_RESERVATIONS = {"num_cpus", "num_gpus", "memory", "resources", "accelerator_type"}
+_RESERVE_SECONDS = 15
 
 
 @cache
@@ -41,7 +45,8 @@ def check_options(options: Mapping[str, Any]) -> None:
 class RayPlatform:
     def __init__(self, setup: Setup, gatherer: Gatherer | None = None) -> None:
         self._setup, self._gatherer = setup, gatherer
-        self._mailed = MailedModules(shared=setup.detached)
+        self._reloads = Reloads()
+        self.unpacker = packing.Unpacker(shared=setup.detached)
         self._handles: dict[str, Any] = {}
         self._visitors: dict[str, Visitor] = {}
 
@@ -100,10 +105,10 @@ class RayPlatform:
         return Unreachable(last_line)
 
     def pack(self, value: object) -> str:
-        return packing.pack(value, self._gatherer)
+        return packing.pack(value, self._gatherer, self._reloads)
 
     def unpack(self, text: str) -> Any:
-        return packing.unpack(text, self._mailed)
+        return self.unpacker.unpack(text)
 
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
         result: T = await call_user(function, *arguments)
@@ -111,8 +116,47 @@ class RayPlatform:
 
     async def spawn(self) -> str:
         # On this node, which is known to have the package.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        self.create(MemberActor, address := f"isolated-{secrets.token_hex(4)}", scheduling_strategy=here)
+        return self._spawn_on(ray.get_runtime_context().get_node_id(), {})
+
+    async def spawn_like(self, address: str, options: str) -> str:
+        wish = (await self.offload(self.unpack, options)).value
+        wanted = {name: value for name, value in wish.options.items() if name != "replicas"}
+        # This waits until the old actor is back, so that the new one does not take the resources that it needs.
+        node, devices = await self._whereabouts(address)
+        demand, free = demand_of(wanted), await self.offload(ray.available_resources)
+        if all(free.get(name, 0) >= amount for name, amount in demand.items()):
+            spawned = self._spawn_on(node, wanted)
+            try:
+                with suppress(Unreachable):
+                    await asyncio.wait_for(self.pid_of(spawned), _RESERVE_SECONDS if demand else CONNECT_SECONDS)
+                return spawned
+            except BaseException as error:
+                await self.retire(spawned)
+                if not isinstance(error, TimeoutError):
+                    raise
+        # Waiting for what the old actor holds would never end. So it shares that: the same node and devices.
+        shared = {name: value for name, value in wanted.items() if name not in _RESERVATIONS | {"scheduling_strategy"}}
+        if devices:
+            environment = dict(shared.get("runtime_env") or {})
+            variables = {**environment.get("env_vars", {}), **devices, "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+            shared["runtime_env"] = environment | {"env_vars": variables}
+        return self._spawn_on(node, shared)
+
+    async def _whereabouts(self, address: str) -> tuple[str, dict[str, str]]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CONNECT_SECONDS):
+                while True:
+                    with suppress(Unreachable):
+                        found: tuple[str, dict[str, str]] = await self._call(address, "whereabouts")
+                        return found
+                    await asyncio.sleep(0.1)
+        raise ClusterError(f"The actor {address} did not start again in {CONNECT_SECONDS} s.")
+
+    def _spawn_on(self, node: str, options: dict[str, Any]) -> str:
+        if not {"scheduling_strategy", "label_selector", "placement_group"} & options.keys():
+            there = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=bool(demand_of(options)))
+            options = options | {"scheduling_strategy": there}
+        self.create(MemberActor, address := f"isolated-{secrets.token_hex(4)}", **options)
         return address
 
     async def retire(self, address: str) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from teamtape.engine.platform import Settings, Unreachable, Wish
 from teamtape.schema.base import digest
 from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.schema.steps import SUPERVISOR
+from teamtape.tools.identity import living, process_name
 from teamtape_actors import startup
 from teamtape_actors.actors import MemberActor, SessionActor, Setup, TeamActor
 from teamtape_actors.nodes import Nodes, demand_of, version
@@ -30,6 +32,8 @@ _OWN_PLACEMENT = {"scheduling_strategy", "label_selector", "placement_group"}
 _FAILED_STARTS = 3
 # Ray puts an actor that asks for nothing on a random node, whichever it prefers.
 _TOKEN_MEMORY = 1_000_000
+_SWEEP_SECONDS = 1
+_REMIND_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class RayRuntime(RayPlatform):
         self._placed: dict[str, tuple[str, ...]] = {}
         self._placing = asyncio.Lock()
         self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._hosts: set[str] = set()
+        self._releasing: asyncio.Task[None] | None = None
         self._members: dict[str, str] = {}
         self._ending: list[str] | None = None
 
@@ -122,7 +128,33 @@ class RayRuntime(RayPlatform):
             await self._see_started(handles)
         for address, handle in handles.items():
             self._watchers[address] = asyncio.create_task(self._watch(handle, group, address))
+        if wish.role != "session":
+            self._hosts.update(addresses)
+            self._releasing = self._releasing or asyncio.create_task(self._release_copies())
         return addresses
+
+    async def _release_copies(self) -> None:
+        """Tell the actors which objects are left. It is the whole list, so a lost or late call does no harm."""
+        told, last_bound, reminder, pause = set[int](), 0, 0.0, float(_SWEEP_SECONDS)
+        calls: dict[str, asyncio.Task[None]] = {}
+        while True:
+            await asyncio.sleep(pause)
+            if not self.is_alive():
+                return
+            began = time.monotonic()
+            bound, alive = living()
+            pause = max(_SWEEP_SECONDS, 100 * (time.monotonic() - began))  # At most 1% of the driver's time.
+            born = bound - last_bound - 1
+            if len(alive) < len(told) + born or began >= reminder:
+                reminder = began + _REMIND_SECONDS
+                for address in self._hosts:
+                    if address not in calls or calls[address].done():
+                        calls[address] = asyncio.create_task(self._tell_living(address, bound, alive))
+            told, last_bound = alive, bound
+
+    async def _tell_living(self, address: str, bound: int, alive: set[int]) -> None:
+        with suppress(Unreachable, ClusterError):
+            await self._call(address, "retain", process_name(), bound, alive)
 
     async def _see_started(self, handles: dict[str, Any]) -> None:
         """Only its creator hears why an actor could not start. To the team actor it would just not exist."""
@@ -198,8 +230,8 @@ class RayRuntime(RayPlatform):
         return found
 
     async def close(self) -> None:
-        for watcher in self._watchers.values():
-            watcher.cancel()
+        for task in filter(None, [*self._watchers.values(), self._releasing]):
+            task.cancel()
         for address in list(self._visitors):
             self.leave(address)
         if self.is_alive() and not self._embedded:

@@ -95,6 +95,40 @@ class Gatherer:
         return self._additions
 
 
+class Reload(NamedTuple):
+    number: int
+    """Counts this driver's reloads, of all modules."""
+    source: Source
+    in_place: bool
+    """It was reloaded, and not removed and imported again."""
+
+
+class Reloads:
+    """The modules that the driver has loaded anew, for its actors to do the same."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, Reload] = {}
+        self._known: dict[str, tuple[types.ModuleType, object]] = {}
+        self._loaded = self._count = 0
+
+    def count(self) -> int:
+        """How many there have been. This is asked before each run."""
+        if len(sys.modules) != self._loaded or any(map(self._is_new, self._known)):
+            self._loaded = len(sys.modules)
+            # Python moves a module to the end once it has run, so this is the order in which they were reloaded.
+            for name, module in _loaded_modules().items():
+                if name in self._known and self._is_new(name):
+                    self._count += 1
+                    self.modules.pop(name, None)
+                    self.modules[name] = Reload(self._count, _source_of(module), module is self._known[name][0])
+                self._known[name] = module, module.__spec__
+        return self._count
+
+    def _is_new(self, name: str) -> bool:
+        spec = self._known[name][1]
+        return getattr(sys.modules.get(name), "__spec__", spec) is not spec
+
+
 def _loaded_modules() -> dict[str, types.ModuleType]:
     found, compiled = {}, set()
     for name, module in list(sys.modules.items()):

@@ -96,3 +96,18 @@ async def test_mistaken_factories_are_explained():
         Resource(contextlib.contextmanager(connect)("a"))
     with pytest.raises(ConfigurationError, match="returned a dict"):
         await ResourcePool().resolve({"db": Resource(dict)})
+
+
+async def test_only_so_many_resources_of_objects_made_for_one_request_stay_open():
+    closed = []
+
+    def manager(box):
+        yield box
+        closed.append(box)
+
+    pool, kept = ResourcePool(), {"box": Resource(functools.partial(manager, ["kept"]))}
+    await pool.resolve(kept)
+    for number in range(100):
+        await pool.resolve({"box": Resource(functools.partial(manager, [number]))})
+    assert closed == [[number] for number in range(35)]
+    await pool.close()

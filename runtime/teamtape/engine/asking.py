@@ -5,7 +5,6 @@ import itertools
 from teamtape.core.briefing import brief_for
 from teamtape.core.reuse import counterpart
 from teamtape.core.state import StepState, unfinished
-from teamtape.engine.blueprint import Parcel
 from teamtape.engine.dispatch import Lethal, pick
 from teamtape.engine.run import PAUSED, Run
 from teamtape.models.base import Model
@@ -49,13 +48,13 @@ def planned_model(run: Run, step: StepState) -> Model | None:
 async def _outcome(run: Run, step: StepState) -> Ended:
     plan, state = step.plan, run.state
     seat = run.seat.members[plan.member or ""]
-    model = Parcel(planned_model(run, step))
+    model = run.parcels[run.seat.models[plan.model or ""]] if planned_model(run, step) else None
     resumes = (*step.resumes, *(() if plan.resumes is None else [state.steps[plan.resumes].origin]))
     reuse = counterpart(state, step)
     assign = Assign(
         scope=run.scope,
         seat=seat,
-        model=run.services.platform.pack(model) if model.value else None,
+        model=model,
         run_id=step.origin.child,
         brief=brief_for(state, step, run.brief),
         reviewing=plan.reviews is not None,

@@ -1,8 +1,9 @@
 """A team, agent or function as its host needs it. Members have blueprints of their own."""
 
 import asyncio
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +69,10 @@ class Shelf:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._packed: OrderedDict[str, str] = OrderedDict()
-        self._opened: dict[str, asyncio.Future[Blueprint]] = {}
+        self._opening: dict[str, asyncio.Future[Blueprint]] = {}
+        # Inline, a blueprint is the driver's own, and must go when its team does.
+        is_inline = getattr(platform, "shares_memory", False)
+        self._opened: MutableMapping[str, Blueprint] = weakref.WeakValueDictionary() if is_inline else {}
 
     def parcels_for(self, work: Work) -> dict[str, str] | None:
         """Those of the seat and all below it, for the run to hold on to, or None if one is missing."""
@@ -83,20 +87,25 @@ class Shelf:
             self._opened.pop(self._packed.popitem(last=False)[0], None)
         return parcels
 
+    def discard(self, is_dead: Callable[[str], bool]) -> None:
+        """Drop the parcels whose packed text passes this test."""
+        for key in [key for key, packed in self._packed.items() if is_dead(packed)]:
+            del self._packed[key]
+            self._opened.pop(key, None)
+
     def ready(self, seat: Seat) -> Blueprint | None:
-        opened = self._opened.get(seat.key)
-        return opened.result() if opened and opened.done() and not opened.exception() else None
+        return self._opened.get(seat.key)
 
     async def open(self, seat: Seat, parcels: Mapping[str, str]) -> Blueprint:
-        if (opening := self._opened.get(seat.key)) is None:
-            opening = asyncio.ensure_future(self._open(parcels[seat.key]))
-            if seat.key in self._packed:
-                self._opened[seat.key] = opening
-        try:
-            return await asyncio.shield(opening)
-        except Exception:
-            self._opened.pop(seat.key, None)
-            raise
+        if (opening := self._opening.get(key := seat.key)) is None:
+            opening = self._opening[key] = asyncio.ensure_future(self._open(parcels[key]))
+            opening.add_done_callback(lambda _: self._shelve(key))
+        return await asyncio.shield(opening)
+
+    def _shelve(self, key: str) -> None:
+        opening = self._opening.pop(key)
+        if not opening.cancelled() and not opening.exception() and key in self._packed:
+            self._opened[key] = opening.result()
 
     async def _open(self, packed: str) -> Blueprint:
         blueprint: Blueprint = await self.unpack(packed)

@@ -1,6 +1,7 @@
 """The driver's side: it places a team on actors, sends orders and waits."""
 
 import asyncio
+import logging
 import secrets
 import weakref
 from collections.abc import AsyncIterator, Mapping
@@ -10,15 +11,17 @@ from typing import Any
 
 from teamtape.engine.blueprint import Blueprint, Parcel
 from teamtape.engine.dispatch import HERE, Dispatcher, Lethal, pick
-from teamtape.engine.platform import Runtime, Settings, Wish
+from teamtape.engine.platform import Packed, Runtime, Settings, Wish
 from teamtape.engine.post import OnNote, Post
 from teamtape.models.base import Model
 from teamtape.schema.base import digest
 from teamtape.schema.codec import Bundle
-from teamtape.schema.errors import OverloadedError, TeamtapeError
+from teamtape.schema.errors import ConfigurationError, OverloadedError, TeamtapeError
 from teamtape.schema.location import Location
 from teamtape.schema.mail import Cancel, Close, Done, Drive, KeeperRequest, Scope, Seat, Stop
 from teamtape.schema.orders import Order
+
+logger = logging.getLogger("teamtape")
 
 _STOP_SECONDS = 4
 _CLOSE_SECONDS = 12
@@ -31,6 +34,29 @@ class Lineup:
     blueprint: Blueprint
     wish: Wish
     members: dict[str, "Lineup"] = field(default_factory=dict)
+    seated: "weakref.WeakKeyDictionary[Client, dict[object, _Seated]]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """Kept here and not in the client, since it holds the user's objects, which may hold their team."""
+
+
+@dataclass(repr=False)
+class _Seated:
+    """A lineup as it was packed and placed."""
+
+    seat: Seat = field(init=False)
+    parcels: dict[str, str] = field(default_factory=dict)
+    values: list[object] = field(default_factory=list)
+    warned: bool = False
+
+    def add(self, runtime: Runtime, value: object) -> str:
+        packed = runtime.pack(value)
+        self.values.append(value)
+        self.parcels.setdefault(key := digest(packed), packed)
+        return key
+
+    def is_stale(self) -> bool:
+        return any(isinstance(packed, Packed) and packed.is_stale() for packed in self.parcels.values())
 
 
 @dataclass(kw_only=True, repr=False)
@@ -57,9 +83,6 @@ class Client:
         self.runtime, self.settings = runtime, settings
         self.post = Post(runtime)
         self._dispatcher = Dispatcher(runtime, self.post)
-        self._seated: weakref.WeakKeyDictionary[Lineup, dict[object, tuple[Seat, dict[str, str]]]] = (
-            weakref.WeakKeyDictionary()
-        )
         self._places = asyncio.Semaphore(settings.max_in_flight)
         self._keeper_addresses: set[str] = set()
         self.calls = 0
@@ -70,7 +93,7 @@ class Client:
             # Held here until the call ends, since an inline runtime packs by reference.
             dependencies, model = Parcel(dict(call.dependencies)), Parcel(call.model)
             keepers = await self._keepers(call.db)
-            seat, parcels = await self._seat(call.lineup, call.only)
+            seated = await self._seat(call.lineup, call.only)
             order = call.order
             scope = Scope(
                 keeper=pick(keepers, order.session_id),
@@ -82,13 +105,13 @@ class Client:
             )
             drive = Drive(
                 scope=scope,
-                seat=seat,
+                seat=seated.seat,
                 model=self.runtime.pack(model) if call.model else None,
                 command=call.command,
                 order=order,
                 acknowledge=call.acknowledge,
             )
-            return (await self._send(call, drive, parcels)).bundle
+            return (await self._send(call, drive, seated.parcels)).bundle
 
     async def _send(self, call: Call, drive: Drive, parcels: dict[str, str]) -> Done:
         order, address = drive.order, pick(drive.seat.hosts, drive.order.run_id)
@@ -127,28 +150,41 @@ class Client:
         finally:
             self.calls -= 1
 
-    async def _seat(self, lineup: Lineup, only: frozenset[str] | None) -> tuple[Seat, dict[str, str]]:
-        seated = self._seated.setdefault(lineup, {})
-        if only not in seated:
-            parcels: dict[str, str] = {}
-            # An agent that runs alone and has no wishes of its own needs no actor of its own.
-            wish = lineup.wish if lineup.wish.options else Wish("team")
-            seated[only] = await self._place(lineup, await self.runtime.place(wish), parcels, only), parcels
-        return seated[only]
+    async def _seat(self, lineup: Lineup, only: frozenset[str] | None) -> _Seated:
+        known = lineup.seated.setdefault(self, {})
+        if (earlier := known.get(only)) and not earlier.is_stale():
+            return earlier
+        seated = _Seated()
+        # An agent that runs alone and has no wishes of its own needs no actor of its own.
+        wish = lineup.wish if lineup.wish.options else Wish("team")
+        try:
+            seated.seat = await self._place(lineup, await self.runtime.place(wish), seated, only)
+        except ConfigurationError as error:
+            if earlier is None:
+                raise
+            # Such as a toolkit that was called in the driver, and now holds a connection.
+            if not earlier.warned:
+                logger.warning("%s has changed, but runs as it was before. %s", lineup.blueprint.name, error)
+            earlier.warned = True
+            return earlier
+        known[only] = seated
+        return seated
 
     async def _place(
-        self, lineup: Lineup, hosts: tuple[str, ...], parcels: dict[str, str], only: frozenset[str] | None = None
+        self, lineup: Lineup, hosts: tuple[str, ...], seated: _Seated, only: frozenset[str] | None = None
     ) -> Seat:
-        packed = self.runtime.pack(lineup.blueprint)
-        parcels[key := digest(packed)] = packed
+        key = seated.add(self.runtime, lineup.blueprint)
+        spare = lineup.blueprint.spare_models.items()
+        models = {label: seated.add(self.runtime, Parcel(model)) for label, model in spare}
+        options = seated.add(self.runtime, Parcel(lineup.wish)) if lineup.wish.options else None
         members = {}
         for name, member in lineup.members.items():
             if only is None or name in only:
                 nested = member.wish.role == "team" and not member.wish.options
                 members[name] = await self._place(
-                    member, (HERE,) if nested else await self.runtime.place(member.wish), parcels
+                    member, (HERE,) if nested else await self.runtime.place(member.wish), seated
                 )
-        return Seat(key=key, hosts=hosts, members=members)
+        return Seat(key=key, hosts=hosts, members=members, models=models, options=options)
 
     async def close(self) -> None:
         """The session actors go last, since the others have last words for the tape."""

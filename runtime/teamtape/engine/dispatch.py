@@ -37,7 +37,8 @@ class Dispatcher:
         self._platform, self._post = platform, post
         self.here: Callable[[Any, OnNote], Awaitable[Any]] | None = None
         self._slots = asyncio.Semaphore(_ISOLATED_HOSTS)
-        self._spare: list[str] = []
+        self._spare: dict[str, str | None] = {}
+        """Idle isolated hosts, each with the key of its Ray options."""
         self._suspects = 0
 
     async def send(self, address: str, work: Work, parcels: Mapping[str, str], on_note: OnNote) -> Any:
@@ -50,7 +51,7 @@ class Dispatcher:
             except Crashed:
                 work = work.model_copy(update={"deaths": work.deaths + 1})
         on_note(Stalled(waiting=True))
-        async with self._isolated() as address:
+        async with self._isolated(address, work.seat.options, parcels) as address:
             on_note(Stalled(waiting=False))
             for _ in range(_DEATHS_ALONE):
                 try:
@@ -66,19 +67,24 @@ class Dispatcher:
         return reply
 
     @asynccontextmanager
-    async def _isolated(self) -> AsyncIterator[str]:
+    async def _isolated(self, home: str, options: str | None, parcels: Mapping[str, str]) -> AsyncIterator[str]:
         self._suspects += 1
         try:
             async with self._slots:
-                address = self._spare.pop() if self._spare else await self._platform.spawn()
+                if address := next((each for each, its in self._spare.items() if its == options), ""):
+                    del self._spare[address]
+                elif options:
+                    address = await self._platform.spawn_like(home, parcels[options])
+                else:
+                    address = await self._platform.spawn()
                 try:
                     yield address
                 finally:
-                    self._spare.append(address)
+                    self._spare[address] = options
         finally:
             self._suspects -= 1
             while self._spare and not self._suspects:
-                self._post.forget(address := self._spare.pop())
+                self._post.forget(address := self._spare.popitem()[0])
                 await self._platform.retire(address)
 
 

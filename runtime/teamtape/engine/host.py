@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -68,6 +69,13 @@ class Host:
                 await self._leases.release_ended()
         await self._services.close()
         return Done()
+
+    def discard(self, is_dead: Callable[[str], bool]) -> None:
+        """Drop the parcels that hold objects which their driver no longer has."""
+        self._services.shelf.discard(is_dead)
+
+    async def close_resources(self, is_gone: Callable[[str], bool]) -> None:
+        await self._services.resources.release(is_gone)
 
     def _new_writer(self) -> str:
         return f"{self._leases.owner}.{next(self._writers)}"

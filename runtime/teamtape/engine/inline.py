@@ -17,6 +17,8 @@ T = TypeVar("T")
 class InlineRuntime:
     """Nothing is pickled, so tools share the driver's variables and a debugger can step into them."""
 
+    shares_memory = True
+
     def __init__(self) -> None:
         self.actors: dict[str, Host | SessionActor] = {}
         self._packed: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -46,6 +48,9 @@ class InlineRuntime:
 
     async def spawn(self) -> str:
         return self._start(f"isolated-{next(self._numbers)}")
+
+    async def spawn_like(self, address: str, options: str) -> str:
+        return await self.spawn()
 
     def _start(self, address: str) -> str:
         if address not in self.actors:

@@ -12,6 +12,12 @@ class Unreachable(Exception):
     """The actor did not answer. It may be starting, or starting again."""
 
 
+class Packed(str):
+    """What `pack` returns where actors get copies, which can go out of date."""
+
+    is_stale: Callable[[], bool]
+
+
 class Platform(Protocol):
     def exchange(self, address: str, sender: str, token: str, number: int, batch: str) -> Awaitable[tuple[str, str]]:
         """Call `Mailroom.exchange` in the actor at this address. The result may raise `Unreachable`."""
@@ -26,6 +32,9 @@ class Platform(Protocol):
 
     async def spawn(self) -> str:
         """Start one more host, for work that must not share its process."""
+
+    async def spawn_like(self, address: str, options: str) -> str:
+        """The same, for work whose host at `address` was started with these packed Ray options."""
 
     async def retire(self, address: str) -> None: ...
 

@@ -23,9 +23,14 @@ class Seat(Record):
     key: str
     hosts: tuple[str, ...]
     members: dict[str, "Seat"] = Field(default_factory=dict)
+    models: dict[str, str] = Field(default_factory=dict)
+    """The parcels of the models that the protocol may name in an ask, by label."""
+    options: str | None = None
+    """The parcel of its Ray options, for an actor of its own if it needs one."""
 
     def all_keys(self) -> set[str]:
-        return {self.key}.union(*(seat.all_keys() for seat in self.members.values()))
+        own = {self.key, *self.models.values(), self.options or self.key}
+        return own.union(*(seat.all_keys() for seat in self.members.values()))
 
 
 class Scope(Record):

@@ -1,7 +1,6 @@
 """From what the user built to the blueprints that actors are sent."""
 
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,9 +20,11 @@ from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
 from teamtape.schema.sizes import MAX_NESTING
 from teamtape.schema.steps import SUPERVISOR
+from teamtape.team.changes import snapshot_of
 from teamtape.team.options import Configured, Function, as_limits
 from teamtape.team.roster import Member, Organised, check_member, kind_of, member_name
 from teamtape.tools import as_tools, fingerprint
+from teamtape.tools.snapshot import Snapshot
 from teamtape.tools.state import stored_state
 
 
@@ -44,33 +45,15 @@ class Lineups:
     """A team's lineups, each kept until the team changes."""
 
     def __init__(self) -> None:
-        self._built: dict[object, tuple[tuple[object, ...], Lineup]] = {}
+        self._built: dict[object, tuple[Snapshot, Lineup]] = {}
 
     def current(self, top: Configured, name: str | None, protocol: Any, retry_unknown: bool) -> Lineup:
-        now, (then, lineup) = stamp(top), self._built.get((name, retry_unknown), ((), None))
-        if lineup is None or len(now) != len(then) or not all(map(_same, now, then)):
-            lineup = lineup_of(top, Inherited(retry_unknown=retry_unknown), protocol)
-            self._built[name, retry_unknown] = now, lineup
-        return lineup
-
-
-def _same(a: object, b: object) -> bool:
-    return a is b or (isinstance(a, str) and isinstance(b, str) and a == b)
-
-
-def stamp(member: Member, depth: int = 0) -> tuple[object, ...]:
-    """Changes when an attribute is set, or an item of one. It is cheap enough to take on every run."""
-    if not isinstance(member, Configured) or depth > MAX_NESTING:
-        return (member,)
-    parts: list[object] = [os.environ.get("OPENAI_API_KEY"), os.environ.get("OPENAI_BASE_URL")] if not depth else []
-    for name, value in vars(member).items():
-        if name == "members":
-            parts += [part for each in value for part in (each, *stamp(each, depth + 1))]
-        elif isinstance(value, dict):
-            parts += [*value, *value.values()]
-        else:
-            parts += value if isinstance(value, list) else [value]
-    return tuple(parts)
+        built = self._built.get((name, retry_unknown))
+        if built is None or built[0].changed():
+            # Taken first, so that a change made meanwhile by another thread is seen by the next run.
+            built = snapshot_of(top), lineup_of(top, Inherited(retry_unknown=retry_unknown), protocol)
+            self._built[name, retry_unknown] = built
+        return built[1]
 
 
 def lineup_of(member: Member, above: Inherited, protocol: Any = None, name: str | None = None) -> Lineup:
@@ -99,12 +82,17 @@ def lineup_of(member: Member, above: Inherited, protocol: Any = None, name: str 
     if member.summary_instructions and below.model is None:
         raise ConfigurationError(f"{name} has summary_instructions, and no model to follow them. Pass model=.")
     blueprint = _blueprint(member, name, below, protocol, roster, members)
-    options = member.ray_options | ({"replicas": member.replicas} if member.replicas else {})
+    options = _copied(member.ray_options) | ({"replicas": member.replicas} if member.replicas else {})
     is_team = isinstance(member, Organised) and name != SUPERVISOR
     lineup = Lineup(blueprint, Wish("team" if is_team else "member", name, options=options), members)
     if blueprint.limits.max_cost is not None:
         check_prices(lineup)
     return lineup
+
+
+def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
+    """An actor that is started again must not get what was since written into its `runtime_env`."""
+    return {name: _copied(value) if type(value) is dict else value for name, value in options.items()}
 
 
 def _passed_down(member: Configured, above: Inherited) -> Inherited:

@@ -15,13 +15,14 @@ import sysconfig
 import types
 import typing
 import uuid
-import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+from teamtape.tools.identity import identity_of, process_name
 
 # Each level takes up to four frames, which must stay well within Python's recursion limit.
 _MAX_DEPTH = 100
@@ -32,6 +33,7 @@ _KNOWN_BY_REPR = (
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
 )
 _MUTABLE = (list, dict, set, deque, bytearray)
+_UNCHANGING = (*_KNOWN_BY_REPR, re.Pattern, Secret, SecretStr, SecretBytes)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
 _TEAMTAPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -54,13 +56,44 @@ def fingerprint(value: Any, *, identity: bool = False) -> str:
     return Walk(value, identity).digest(value)
 
 
-def sharing_key(factory: Any) -> str:
+def sharing_key(factory: Any) -> tuple[str, frozenset[str]]:
     """Equal for two factories only if what one of them opened can stand in for what the other would.
 
     Unlike a fingerprint, it tells apart objects that differ only in a secret, and ignores changes inside a
-    global list or object, which is where a factory keeps count of what it opened.
+    global list or object, which is where a factory keeps count of what it opened. It also tells apart mutable
+    objects that the factory is bound to, however alike they are, and comes with their serial names.
     """
-    return _SharingWalk(factory, identity=True).digest(factory)
+    bound = [serial_name(each) for each in _bound_to(factory, {})]
+    return _hash([_SharingWalk(factory, identity=True).digest(factory), *bound]), frozenset(bound)
+
+
+def _bound_to(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """The mutable objects in a closure, in defaults, in a partial or behind a method."""
+    if type(value) in _ATOMS or id(value) in seen or isinstance(value, type | types.ModuleType | enum.Enum):
+        return
+    seen[id(value)] = value
+    inner: Iterable[Any] = ()
+    if isinstance(value, types.FunctionType):
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        inner = (*map(cell_contents, value.__closure__ or ()), *defaults)
+    elif isinstance(value, functools.partial):
+        inner = (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, tuple | frozenset):
+        inner = value
+    elif (wrapped := _wrapped_by(value)) is not None:
+        inner = wrapped
+    elif _is_frozen(value):
+        inner = _attributes(value).values()
+    elif isinstance(value, _MUTABLE) or not (isinstance(value, _UNCHANGING) or typing.get_origin(value)):
+        yield value
+    for item in inner:
+        yield from _bound_to(item, seen)
+
+
+def _is_frozen(value: Any) -> bool:
+    if isinstance(value, BaseModel):
+        return bool(value.model_config.get("frozen"))
+    return bool(getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False))
 
 
 class Walk:
@@ -146,7 +179,7 @@ class Walk:
             return []
 
     def _opaque(self, value: Any) -> list[str]:
-        return [_full_name(type(value)), _serial_number(value) if self._identity else ""]
+        return [_full_name(type(value)), serial_name(value) if self._identity else ""]
 
     def of_function(self, function: types.FunctionType) -> list[str]:
         code = function.__code__
@@ -185,7 +218,7 @@ class _SharingWalk(Walk):
 
     def _global(self, value: Any) -> str:
         has_state = isinstance(value, _MUTABLE) or (is_own_class(type(value)) and not isinstance(value, type))
-        return _serial_number(value) if has_state else self.digest(value)
+        return serial_name(value) if has_state else self.digest(value)
 
 
 def _hash(parts: Iterable[str]) -> str:
@@ -285,16 +318,6 @@ def is_own_class(kind: type) -> bool:
     return kind.__module__ == "__main__" or module is None or _is_own_module(module)
 
 
-_serial_numbers: dict[int, tuple[str, Any]] = {}
-
-
-def _serial_number(value: Any) -> str:
+def serial_name(value: Any) -> str:
     """Like `id()`, but never given to another object, after this one's death or in another process."""
-    key = id(value)
-    if key not in _serial_numbers:
-        try:
-            keeper = weakref.ref(value, lambda _: _serial_numbers.pop(key, None))
-        except TypeError:  # Its death cannot be observed, so it is kept alive.
-            keeper = value
-        _serial_numbers.setdefault(key, (uuid.uuid4().hex, keeper))
-    return _serial_numbers[key][0]
+    return f"{process_name()}:{identity_of(value).serial}"

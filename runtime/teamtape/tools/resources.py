@@ -6,6 +6,7 @@ import contextvars
 import inspect
 import logging
 import types
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from teamtape.tools.fingerprint import sharing_key
 logger = logging.getLogger("teamtape")
 
 _CLOSE_SECONDS = 10
+_MOST_UNUSED = 64
 
 # A function keeps its key even if, by running, it changes a variable that it refers to.
 _key_of_function = cached_by_function(sharing_key)
@@ -35,7 +37,8 @@ class Resource:
                 "Write Resource(open_pool), not Resource(open_pool())."
             )
         self.factory = factory
-        self.key = _key_of_function(factory) if isinstance(factory, types.FunctionType) else sharing_key(factory)
+        find_key = _key_of_function if isinstance(factory, types.FunctionType) else sharing_key
+        self.key, self._bound_to = find_key(factory)
 
     def describe(self) -> Any:
         return {"resource": self.factory}
@@ -49,6 +52,8 @@ class ResourcePool:
 
     def __init__(self) -> None:
         self._holders: dict[str, Holder] = {}
+        self._bound: dict[str, tuple[frozenset[str], weakref.WeakSet[Resource]]] = {}
+        """For a factory that is bound to mutable objects: those, and who uses it. The last to be used comes last."""
 
     async def resolve(self, dependencies: Mapping[str, Any]) -> dict[str, Any]:
         """The dependencies, with what each `Resource` opened in its place."""
@@ -58,8 +63,29 @@ class ResourcePool:
                 holder = self._holders.get(resource.key)
                 if holder is None or holder.ended:
                     holder = self._holders[resource.key] = Holder(resource.factory)
+                if resource._bound_to:
+                    await self._note_use(resource)
                 resolved[name] = await holder.value()
         return resolved
+
+    async def _note_use(self, resource: Resource) -> None:
+        """Factories that are made for each request each open their own, so only so many stay open unused."""
+        entry = self._bound.pop(resource.key, None)
+        _, users = self._bound[resource.key] = entry or (resource._bound_to, weakref.WeakSet())
+        users.add(resource)
+        if entry is None:
+            await self._close_each([key for key, (_, users) in self._bound.items() if not users][:-_MOST_UNUSED])
+
+    async def release(self, is_gone: Callable[[str], bool]) -> None:
+        """Close what was opened for objects that have gone, given by serial name, since nobody can ask for it again."""
+        await self._close_each([key for key, (names, _) in self._bound.items() if any(map(is_gone, names))])
+
+    async def _close_each(self, keys: list[str]) -> None:
+        for key in keys:
+            if key in self._bound and not self._bound[key][1]:
+                del self._bound[key]
+                if holder := self._holders.pop(key, None):
+                    await asyncio.shield(holder.close())
 
     async def close(self) -> None:
         """Close them all, the newest first. One that fails to close is logged, and holds up no other."""

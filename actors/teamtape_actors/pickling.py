@@ -28,7 +28,7 @@ from ray import cloudpickle
 
 from teamtape.engine.blueprint import Blueprint, Parcel
 from teamtape.tools.fingerprint import _wrapped_by, is_own_class
-from teamtape.tools.identity import Identity, has_identity, identity_of
+from teamtape.tools.identity import Identity, identity_of, numbered_ids
 from teamtape.tools.snapshot import COLLECTIONS, Snapshot, attributes_of, in_cells, items_of, values_at
 from teamtape_actors import copies
 from teamtape_actors.copies import Pickled, Renewal
@@ -43,6 +43,7 @@ _MOST_COMPARED_BYTES = 65_536
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = (list, dict, set)
+_CODE = (type, types.FunctionType, types.CellType)
 _VALUES = (
     *(str, bytes, int, float, tuple, frozenset, enum.Enum, types.ModuleType, types.CodeType, types.MethodType),
     *(types.BuiltinFunctionType, functools.partial, property, staticmethod, classmethod, types.GenericAlias),
@@ -136,23 +137,25 @@ class Graph:
         self.snapshot, self._room = Snapshot(), _MOST_COMPARED
         self._waiting: deque[tuple[Identity, Callable[[Identity], _Writer]]] = deque()
         self._queued: set[int] = set()
-        self.owners: dict[int, tuple[_Writer, object]] = {}
-        self.shared: list[object] = []
         root = _Writer(self, _held_by(value), tracks=False)
         self.root = root.write(value).file.getvalue()
         written = []
         while self._waiting:
             identity, write = self._waiting.popleft()
             written.append((identity, write(identity)))
-        if self.shared:
-            for each in self.shared:
+        inside: dict[int, object] = {}
+        shared: list[object] = []
+        for _, writer in written:
+            shared += [writer.inside[key] for key in sorted(inside.keys() & writer.inside.keys())]
+            inside |= writer.inside
+        if shared:
+            for each in shared:
                 self.refer_to(each)
             return True
-        for _, inner in self.owners.values():
+        for inner in inside.values():
             if self._room <= 0:
                 break
             self._watch(inner)
-        self.owners.clear()
         self.objects = {identity.serial: writer.finish(identity) for identity, writer in written}
         return False
 
@@ -201,6 +204,8 @@ class Graph:
             return copies.new_cell, ()
         if (reduced := writer.reducer_override(value)) is not NotImplemented:
             return self._reduce_function(value, reduced) if kind is types.FunctionType else reduced
+        if _is_code(value):  # Pickling a `Tool` has since made its function importable.
+            return str(value.__qualname__)
         reduce = writer.dispatch_table.get(kind)
         return reduce(value) if reduce else value.__reduce_ex__(writer.proto)
 
@@ -252,6 +257,10 @@ class _Writer(Pickler):
         super().__init__(self.file)  # type: ignore[no-untyped-call]
         self._graph, self._held, self._tracks, self.renewal = graph, held, tracks, renewal
         self._refers_to: dict[int, None] = {}
+        self._numbered = numbered_ids()
+        self._has_contents: dict[type, bool] = {}
+        self.inside: dict[int, object] = {}
+        """The mutable objects that travel inside this pickle."""
         self.itself: object = None
         self.state: object = None
 
@@ -262,17 +271,22 @@ class _Writer(Pickler):
         return self
 
     def persistent_id(self, value: Any) -> int | None:
-        if (kind := type(value)) in _SCALARS or value is self.itself or value is self.state:
+        """Called for every object of every pickle, so the usual cases come first."""
+        if type(value) in _SCALARS:
+            return None
+        kind, key = type(value), id(value)
+        if value is self.itself or value is self.state:
             return None
         if kind is Identity:
             serial: int = value.serial
-        elif id(value) in self._held or (_is_mutable(value) and (has_identity(value) or _is_code(value))):
+        elif (key in self._held or key in self._numbered or issubclass(kind, _CODE)) and _is_mutable(value):
             serial = self._graph.refer_to(value)
         else:
-            if self._tracks and (kind in _PLAIN or (_is_mutable(value) and is_own_class(kind))):
-                owner, _ = self._graph.owners.setdefault(id(value), (self, value))
-                if owner is not self:
-                    self._graph.shared.append(value)
+            if (has_contents := self._has_contents.get(kind)) is None:
+                is_data = kind in _PLAIN or (not issubclass(kind, _CODE) and _is_mutable(value) and is_own_class(kind))
+                has_contents = self._has_contents[kind] = self._tracks and is_data
+            if has_contents:
+                self.inside[key] = value
             return None
         self._refers_to[serial] = None
         return serial
@@ -285,7 +299,7 @@ class _Writer(Pickler):
 
 
 def _is_code(value: object) -> bool:
-    return issubclass(type(value), type | types.FunctionType | types.CellType)
+    return issubclass(type(value), _CODE)
 
 
 def _is_mutable(value: Any) -> bool:

@@ -8,7 +8,7 @@ import types
 import pytest
 
 from support import said
-from teamtape import Agent, Hierarchical, Team, evaluate, tool
+from teamtape import Agent, Hierarchical, Sequential, Team, tool
 from teamtape.testing import ScriptedModel, call
 
 
@@ -170,7 +170,13 @@ def test_invariant_12_a_changed_supervisor_takes_effect(runtime, ledger):
     assert "New rule." in ledger.entries()[-1]
 
 
-def test_what_a_tool_changes_by_running_leaves_its_results_reusable(runtime, db, ledger):
+def test_a_team_is_built_again_for_the_users_changes_and_not_for_its_tools(inline):
+    builds = []
+
+    class Counted(Sequential):
+        def check(self, roster):
+            builds.append(roster)
+
     class Till:
         def __init__(self):
             self.rate, self.count, self.log = 1, 0, []
@@ -178,15 +184,13 @@ def test_what_a_tool_changes_by_running_leaves_its_results_reusable(runtime, db,
         def ring(self) -> int:
             self.count += 1
             self.log.append(self.count)
-            ledger.add(self.rate)
             return self.rate
 
     till = Till()
-    team = Team([Agent(name="a", tools=[till.ring])], model=ScriptedModel(), protocol="sequential", db=db)
-    rows = [{"input": "Ring."}]
-    first = evaluate(team, rows, name="first", progress=False)
-    evaluate(team, rows, name="second", progress=False, reuse=first)
-    assert ledger.entries() == [1]
+    team = Team([Agent(name="a", tools=[till.ring])], model=ScriptedModel(), protocol=Counted())
+    builds.clear()
+    team.continue_run(team.run("Ring."), rerun="a")
+    assert (till.log, len(builds)) == ([1, 2], 1)
     till.rate = 2
-    evaluate(team, rows, name="third", progress=False, reuse=first)
-    assert ledger.entries() == [1, 2]
+    team.run("Ring.")
+    assert len(builds) == 2

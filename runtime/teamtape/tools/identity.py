@@ -10,6 +10,7 @@ import threading
 import types
 import weakref
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,8 +53,9 @@ def _name_of_process(pid: int) -> str:
     return secrets.token_hex(8)
 
 
-def has_identity(value: object) -> bool:
-    return id(value) in _identities
+def numbered_ids() -> Container[int]:
+    """The ids of the objects that have a serial number, now and later."""
+    return _identities.keys()
 
 
 def identity_of(value: object) -> Identity:

@@ -152,6 +152,9 @@ def test_invariant_12_a_changed_setting_takes_effect(runtime):
     assert agent.run("x").content == "{'items': [1]} b"
     gated.requires_confirmation = True
     assert agent.run("x").status.name == "paused"
+    gated.name = "repay"
+    agent.model.script = lambda request: request.tools[0].name
+    assert agent.run("x").content == "repay"
     agent.model.script = ["Closed."]
     assert agent.run("x").content == "Closed."
 

@@ -23,7 +23,7 @@ from teamtape.schema.steps import SUPERVISOR
 from teamtape.team.changes import snapshot_of
 from teamtape.team.options import Configured, Function, as_limits
 from teamtape.team.roster import Member, Organised, check_member, kind_of, member_name
-from teamtape.tools import as_tools, fingerprint
+from teamtape.tools import Tool, as_tools, fingerprint, tool
 from teamtape.tools.snapshot import Snapshot
 from teamtape.tools.state import stored_state
 
@@ -125,7 +125,9 @@ def _supervisor(team: Configured, protocol: Any) -> Member:
 def _blueprint(
     member: Configured, name: str, own: Inherited, protocol: Any, roster: Roster, members: dict[str, Lineup]
 ) -> Blueprint:
-    tools = {tool.name: tool for tool in as_tools(member.tools)}
+    # A tool that was renamed by assignment still has the old name in its spec, and a copy of it does not.
+    given = [tool(each) if isinstance(each, Tool) and each.spec.name != each.name else each for each in member.tools]
+    tools = {each.name: each for each in as_tools(given)}
     if members and DELEGATE in tools:
         raise ConfigurationError(f"{DELEGATE} is the name of the team's own tool. Rename the one in {name}.")
     spare = [model if own.offline else model.resolved() for model in _models_in(protocol)]

@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-cluster test-model lint simulate
+.PHONY: install demo test test-cluster test-model lint simulate generate
 
 install: .venv/installed
 
@@ -35,3 +35,7 @@ lint: install
 
 simulate: install
 	$(BIN)/python -m pytest tests/crashes/test_simulation.py --schedules 10000
+
+generate: install
+	$(BIN)/python -m pytest tests/generated/test_programs.py -s --timeout 0 -m "not ray" --programs 5000 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest tests/generated/test_programs.py -s --timeout 0 -m ray --programs 500 $(PYTEST_ARGS)

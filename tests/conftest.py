@@ -13,6 +13,8 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped for a missing program")
     parser.addoption("--excuse", action="append", default=["shared data:"], help="allow skips whose reason starts so")
     parser.addoption("--schedules", type=int, default=60, help="how many random schedules the simulation tries")
+    parser.addoption("--programs", type=int, help="how many generated programs to run, in place of the quick sample")
+    parser.addoption("--first-seed", type=int, default=0, help="the seed of the first of them")
 
 
 # `make test` runs two lanes of about equal length side by side. These are the first's.

@@ -1,0 +1,300 @@
+"""From a program to real agents and teams. Their code notes what it is given in a file, which any process can reach."""
+
+import functools
+import json
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from generated import behaviour
+from generated import program as p
+from generated.behaviour import line
+from teamtape import (
+    Agent,
+    Brief,
+    Decision,
+    Message,
+    Model,
+    ModelError,
+    OutputCheckError,
+    RunContext,
+    SqliteDb,
+    Team,
+    tool,
+)
+from teamtape import protocols as protocol
+from teamtape.testing import ScriptedModel, call
+
+Code = Callable[..., Any]
+
+
+class Answer(BaseModel):
+    text: str
+    score: int
+
+    @field_validator("score")
+    @classmethod
+    def _not_idempotent(cls, score: int) -> int:
+        return score + 1
+
+
+class QuickModel(ScriptedModel):
+    """Without a fingerprint of its script at every call, which would take a third of the test's time."""
+
+    describe = Model.describe
+
+
+def build(program: p.Program, db: SqliteDb, log: str) -> Agent | Team:
+    top = _member(program.top, log)
+    top.db, top.session_state, top.dependencies = db, behaviour.DEFAULT_STATE, {"region": behaviour.REGION}
+    return top
+
+
+def as_shown(messages: Sequence[Message]) -> p.Shown:
+    return tuple(map(_line, messages))
+
+
+def _line(message: Message) -> str:
+    text = message.content or ""
+    if message.role == "tool" and re.match(r".*person changed.*\n", text):
+        text += " #changed"
+    return line("calls" if message.tool_calls else message.role, text)
+
+
+def _record(log: str, *entry: Any) -> None:
+    with open(log, "a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def _plain(spec: Any) -> Any:
+    """For a closure to hold. Fingerprints follow the classes of records, which is slow."""
+    return SimpleNamespace(**{name: value for name, value in vars(spec).items() if not any(p.parts(value))})
+
+
+def _member(spec: p.Member, log: str) -> Any:
+    if isinstance(spec, p.Function):
+        return _function(_plain(spec), log)
+    kinds = dict.fromkeys(each.tool for reply in spec.replies for each in reply.calls)
+    options = {
+        "name": spec.name,
+        "model": QuickModel(_script(spec, log)),
+        "tools": [_tool(kind, spec.name, log) for kind in kinds],
+        "output_schema": Answer if spec.schema else None,
+        "pre_hooks": [_pre_hook(_plain(spec))] if spec.pre_hook else [],
+        "post_hooks": [_post_hook(_plain(spec))] if spec.post_hook else [],
+        "tool_hooks": [_tool_hook(_plain(spec))] if spec.tool_hook else [],
+        "limits": {"max_model_calls": None} | ({"max_rounds": 2} if getattr(spec, "reworks", False) else {}),
+    }
+    if spec.history:
+        options |= {"add_history_to_context": True, "num_history_runs": spec.history}
+    if not isinstance(spec, p.Team):
+        return Agent(**options)
+    if spec.reviewer:
+        options |= {"reviewer": spec.reviewer.name, "require_reviewer_approval": spec.requires_approval}
+    members = [_member(each, log) for each in (*spec.members, spec.reviewer) if each]
+    return Team(members, protocol=_protocol(spec), **options)
+
+
+def _protocol(team: p.Team) -> Any:
+    match team.protocol:
+        case "sequential":
+            rework_to = team.members[0].name if team.reworks else None
+            return protocol.Sequential(on_failure="skip" if team.skips_failures else "abort", rework_to=rework_to)
+        case "hierarchical":
+            return protocol.Hierarchical(supervisor=_supervisor(_plain(team)))
+        case "graph":
+            targets = [*map(list, team.waves[1:]), protocol.END]
+            return protocol.Graph(list(zip(map(list, team.waves), targets, strict=True)), start=team.waves[0])
+        case "debate":
+            ties = "leader" if team.leader_breaks_ties else "first"
+            return protocol.Debate(rounds=team.debate_rounds, ties=ties, key=behaviour.vote)
+    return team.protocol
+
+
+def _supervisor(team: p.Team) -> Code:
+    async def supervise(brief: Brief) -> Decision:
+        asked = [step for step in brief.steps if step.member != "supervisor"]
+        if (place := len(asked)) < len(team.waves):
+            task = behaviour.task(team.name, 0, place)
+            return Decision(action="delegate", reason="Next.", assignee=team.waves[place][0], task=task)
+        if any(step.ok for step in asked):
+            return Decision(action="finish", reason="Done.")
+        return Decision(action="abort", reason="#nothing")
+
+    return supervise
+
+
+def _script(agent: p.Agent, log: str) -> Code:
+    async def script(request: Any) -> Any:
+        _record(log, "request", agent.name, shown := as_shown(request.messages))
+        made, sent_back = behaviour.replies_made(shown)
+        output, calls = behaviour.answer(agent.name, shown, agent.reviews, agent.schema), []
+        if made < len(agent.replies) and request.tool_choice != "none":
+            text, calls = "", _calls(agent, made)
+        elif agent.fails:
+            raise ModelError(f"#fail.{agent.name}", "invalid")
+        elif agent.broken_json_first and not sent_back:
+            text = behaviour.broken_json(agent)
+        else:
+            text = behaviour.as_text(output)
+        thought = f"<think>Perhaps {behaviour.draft(agent, output)}</think>\n\n"
+        return [thought * agent.thinks + text, *calls]
+
+    return script
+
+
+def _calls(agent: p.Agent, made: int) -> list[Any]:
+    reply, task = agent.replies[made], functools.partial(behaviour.task, agent.name)
+    calls = [call(each.tool.name, amount=each.amount) for each in reply.calls]
+    for place, name in enumerate(reply.delegates):
+        calls.append(call("delegate_task_to_member", member_id=name, task=task(made, place)))
+    if reply.plans:
+        tasks = [
+            {"id": name, "member_id": name, "task": task(wave, place), "depends_on": ((), *reply.plans)[wave]}
+            for wave, names in enumerate(reply.plans)
+            for place, name in enumerate(names)
+        ]
+        calls.append(call("plan_tasks", tasks=tasks))
+    if reply.transfers:
+        calls.append(call("transfer_to_member", member_id=reply.transfers, task=task(made, 0)))
+    return calls
+
+
+class Notebook:
+    """A toolkit with state. All that are built for one agent pickle alike."""
+
+    def __init__(self, owner: str, log: str) -> None:
+        self.owner, self.log, self.notes = owner, log, []
+
+    def note(self, amount: int) -> str:
+        _record(self.log, "tool", self.owner, "note", amount)
+        return behaviour.note(self.notes, amount)
+
+
+def _tool(spec: p.Tool, owner: str, log: str) -> Any:
+    if spec.effect == "note":
+        return Notebook(owner, log).note
+    function = _tool_function(spec.effect, spec.name, owner, log)
+    function.__name__ = spec.name
+    rules = {spec.gate: True} if spec.gate else {}
+    if spec.needs_permission:
+        rules["permission"] = behaviour.PERMISSION
+    marked = tool(**rules)(_as_async(function) if spec.is_async else function)
+    if spec.wrapper == "partial":
+        return functools.partial(marked, unit="cents")
+    return _decorated(marked, spec.is_async) if spec.wrapper else marked
+
+
+def _tool_function(effect: str, name: str, owner: str, log: str) -> Code:
+    @tool(requires_confirmation=True)
+    def pay(amount: int) -> str:
+        _record(log, "tool", owner, "pay", amount)
+        return "#paid"
+
+    def echo(amount: int, unit: str = "cents") -> str:
+        _record(log, "tool", owner, name, amount)
+        return f"#echo{amount}"
+
+    def relay(amount: int, unit: str = "cents") -> str:
+        _record(log, "tool", owner, name, amount)
+        return pay(amount if effect == "relay" else amount + 1)
+
+    def look_up(amount: int, run_context: RunContext, unit: str = "cents") -> str:
+        _record(log, "tool", owner, name, amount)
+        return f"{run_context.dependencies['tenant']} {run_context.dependencies['region']}"
+
+    def write(amount: int, run_context: RunContext, unit: str = "cents") -> str:
+        _record(log, "tool", owner, name, amount)
+        return behaviour.change_state(effect, run_context.session_state, amount)
+
+    return {"echo": echo, "relay": relay, "overpay": relay, "lookup": look_up}.get(effect, write)
+
+
+def _as_async(function: Code) -> Code:
+    @functools.wraps(function)
+    async def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def _decorated(function: Code, is_async: bool) -> Code:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        return await function(*arguments, **keywords)
+
+    return functools.wraps(function)(async_wrapper if is_async else wrapper)
+
+
+def _function(spec: p.Function, log: str) -> Code:
+    def plain(brief: Brief) -> Any:
+        told = (brief.input, brief.task, brief.outputs, brief.feedback, brief.instructions)
+        shown = (line("brief", *told), f"state: {behaviour.short_hash(brief.session_state)}")
+        _record(log, "request", spec.name, shown)
+        if spec.effect:
+            behaviour.EFFECTS[spec.effect](brief.session_state, int(spec.name[1:]))
+        if spec.fails:
+            raise RuntimeError(f"#fail.{spec.name}")
+        if spec.transfers:
+            arguments = {"member_id": spec.transfers, "task": behaviour.task(spec.name, 0, 0)}
+            return protocol.Move(name="transfer_to_member", arguments=arguments)
+        return behaviour.answer(spec.name, shown, spec.reviews)
+
+    def generator(brief: Brief) -> Iterator[str]:
+        yield from re.findall(r"\S+\s*", plain(brief))
+
+    async def async_generator(brief: Brief) -> AsyncIterator[str]:
+        for piece in generator(brief):
+            yield piece
+
+    styles = {"plain": plain, "async": _as_async(plain), "generator": generator, "async_generator": async_generator}
+    styles[spec.style].__name__ = spec.name
+    return styles[spec.style]
+
+
+def _pre_hook(spec: p.Agent) -> Code:
+    def pre_hook(run_input: Any, session_state: p.State) -> None:
+        if spec.pre_hook == "edit":
+            run_input.input_content += f" #pre.{spec.name}"
+        elif spec.pre_hook == "write":
+            behaviour.sign(session_state, f"pre:{spec.name}")
+        elif run_input.additional_instructions is None:
+            run_input.additional_instructions = f"#rule.{spec.name}"
+
+    return pre_hook
+
+
+def _post_hook(spec: p.Agent) -> Code:
+    async def post_hook(run_output: Any, session_state: p.State) -> None:
+        if spec.post_hook == "refuse":
+            raise OutputCheckError(f"#refuse.{spec.name}")
+        if spec.post_hook == "write":
+            behaviour.sign(session_state, f"post:{spec.name}")
+        elif spec.schema:
+            run_output.content.text = behaviour.edited(run_output.content.text, spec.name)
+        else:
+            run_output.content = behaviour.edited(run_output.content, spec.name)
+
+    return post_hook
+
+
+def _tool_hook(spec: p.Agent) -> Code:
+    async def stamp(function_call: Code, arguments: dict[str, Any]) -> str:
+        return f"{await function_call(**arguments)} #stamp.{spec.name}"
+
+    async def audit(function_call: Code, arguments: dict[str, Any], run_context: RunContext) -> str:
+        result = await function_call(**arguments)
+        behaviour.sign(run_context.session_state, f"{spec.name}:{arguments['amount']}")
+        return result
+
+    def blocking_audit(function_call: Code, arguments: dict[str, Any], run_context: RunContext) -> str:
+        result = function_call(**arguments)
+        behaviour.sign(run_context.session_state, f"{spec.name}:{arguments['amount']}")
+        return result
+
+    return {"stamp": stamp, "audit": audit, "blocking_audit": blocking_audit}[spec.tool_hook]

@@ -1,0 +1,109 @@
+"""What the model keeps of a run."""
+
+from collections import Counter
+from collections.abc import Container, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from generated.behaviour import marks
+from generated.model.state import Warnings, Writes
+from generated.program import Call, Outcome, Reply, Shown
+
+T = TypeVar("T")
+Work = Generator[str, None, T]
+"""Yields a status whenever it must wait for the user, and goes on from there when it is resumed."""
+
+SELF = "self"
+
+
+class Failure(Exception):
+    def __init__(self, stop_reason: str, *causes: Any) -> None:
+        self.stop_reason, self.marks = stop_reason, marks(*causes)
+
+
+@dataclass
+class Brief:
+    question: str
+    task: str = ""
+    outputs: dict[str, Any] = field(default_factory=dict)
+    feedback: str = ""
+    instructions: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a protocol wants of a member."""
+
+    member: str
+    task: str = ""
+    sees: Sequence["Step"] = ()
+    feedback: str = ""
+    by_leader: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    """A member's answer, or one reply of the run's own model with the results of its calls."""
+
+    member: str
+    key: object = None
+    """All that it depends on. A rerun takes a step of its source that has the same."""
+    output: Any = None
+    error: list[str] | None = None
+    transfer: tuple[str, str] | None = None
+    reply: Reply | None = None
+    results: list[str] = field(default_factory=list)
+    amounts: list[int] = field(default_factory=list)
+    writes: Writes = field(default_factory=dict)
+    lost_writes: bool = False
+    warnings: Warnings = field(default_factory=list)
+    transcripts: list[tuple[str, Shown]] = field(default_factory=list)
+    """Of the member's run and those below it, for their history."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+    @property
+    def said(self) -> list[str]:
+        return marks(self.output, self.error, self.transfer)
+
+
+@dataclass
+class Held:
+    member: str
+    call: Call
+    decision: str | None = None
+
+
+@dataclass
+class Shared:
+    """What a top run shares with all the runs below it."""
+
+    permitted: bool
+    tenant: str
+    """The call's dependency."""
+    past: list[tuple[str, Shown]]
+    """The transcripts of earlier turns, and of their members, oldest first."""
+    held: list[Held] = field(default_factory=list)
+    spent: Counter[str] = field(default_factory=Counter)
+    # These are set anew by each action.
+    has_dependency: bool = True
+    notes: dict[str, list[int]] = field(default_factory=dict)
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+def together(jobs: Sequence[Work[T]], queued: Container[int] = ()) -> Work[list[T]]:
+    """Each goes as far as it can, in order, before they wait for the user. An error holds up those that are queued."""
+    results: dict[int, T] = {}
+    while True:
+        statuses = []
+        for number, job in enumerate(jobs):
+            if number not in results and not (number in queued and "ERROR" in statuses):
+                try:
+                    statuses.append(next(job))
+                except StopIteration as done:
+                    results[number] = done.value
+        if not statuses:
+            return [results[number] for number in range(len(jobs))]
+        yield "ERROR" if "ERROR" in statuses else "PAUSED"

@@ -65,3 +65,22 @@ def test_invariant_11_an_unused_argument_is_logged(inline, caplog, arguments, wa
     team = team_of(protocol="sequential")
     team.continue_run(team.run("Go."), rerun="a", **arguments)
     assert caplog.text.count(warning) == 1
+
+
+def test_ray_options_are_warned_of_once_and_only_inline(runtime, caplog):
+    team = team_of(Agent(name="a", ray_options={"num_cpus": 0}, replicas=1))
+    team.run("One.")
+    team.run("Two.")
+    assert caplog.text.count("no effect on a with inline=True: num_cpus, replicas") == (runtime == "inline")
+
+
+def test_a_tool_that_is_given_another_function_offers_its_parameters(runtime):
+    async def get_time(zone: str) -> str:
+        """The time in a zone."""
+        return f"Noon in {zone}."
+
+    changed = tool(get_weather, name="ask")
+    agent = Agent(tools=[changed], model=ScriptedModel())
+    agent.run("Paris")
+    changed.function = get_time
+    assert [(list(each.tool_args), each.result[:4]) for each in agent.run("Paris").tools] == [(["zone"], "Noon")]

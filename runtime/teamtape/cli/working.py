@@ -55,9 +55,10 @@ class Work:
 
     def limits(self, given: Sequence[str] | None) -> dict[str, Any]:
         wanted, caps = options.limits("--limit", given), as_limits(self.target.team.limits).caps()
-        for name, value in wanted.items():
+        for name, value in list(wanted.items()):
             if value is not None and (cap := caps.get(name)) is not None and value > cap:
                 self.out.note(f"--limit only tightens, so {name} stays at the team's {cap:g}.")
+                del wanted[name]
         return wanted
 
     def finish(self, stream: Iterable[RunEvent | RunOutput], model: str | None = None) -> NoReturn:

@@ -31,13 +31,14 @@ from teamtape.team.listening import detach
 from teamtape.team.observers import notify
 from teamtape.team.options import Configured
 from teamtape.team.roster import Member, Organised, member_name
-from teamtape.team.unused import unused_arguments, unused_options
+from teamtape.team.unused import unused_arguments, unused_inline, unused_options
 from teamtape.terminal import safe
 
 logger = logging.getLogger("teamtape")
 
 _RECOVERED_AT_ONCE = 10_000
 _reviewed: weakref.WeakSet[Lineup] = weakref.WeakSet()
+_reviewed_inline: weakref.WeakSet[Lineup] = weakref.WeakSet()
 
 
 class Caller(Configured):
@@ -47,6 +48,10 @@ class Caller(Configured):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lineups": Lineups()}
+
+    def _fingerprinted(self) -> dict[str, Any]:
+        """The attributes that stored fingerprints cover, where a protocol or a tool holds an agent."""
+        return {name: value for name, value in vars(self).items() if name != "_has_window"} | {"_lineups": {}}
 
     def _lineup(self, protocol: str | None = None, retry_unknown: bool = False) -> Lineup:
         lineup = self._lineups.current(self, protocol, self._allowed(protocol), retry_unknown)
@@ -122,7 +127,12 @@ class Caller(Configured):
         """The run's output, or None if it was left to a living owner."""
         if on_note:
             call.stream, call.on_note = True, on_note
-        if (bundle := await (await current_client()).carry_out(call)) is None:
+        client = await current_client()
+        if client.settings.inline and call.lineup not in _reviewed_inline:
+            _reviewed_inline.add(call.lineup)
+            for warning in unused_inline(call.lineup):
+                logger.warning("%s", warning)
+        if (bundle := await client.carry_out(call)) is None:
             return None
         notify(library := Library(bundle), call.command)
         output = self._typed(output_of(library))

@@ -70,6 +70,12 @@ def _without_leader(team: Organised, protocol: Any) -> Iterator[tuple[str, str]]
             yield "add_history_to_context", why
 
 
+def unused_inline(lineup: Lineup) -> Iterator[str]:
+    for each in everyone(lineup):
+        if options := ", ".join(each.wish.options):
+            yield f"Ray's options have no effect on {each.blueprint.name} with inline=True: {options}."
+
+
 def unused_arguments(order: Order, own_limits: Caps, output: RunOutput, granted: tuple[str, ...]) -> Iterator[str]:
     """Of one call, once it has returned. `granted` are the permissions that its run had."""
     for name, cap in order.limits.items():

@@ -76,6 +76,14 @@ class Tool(Wrapper):
             check_direct_call(self.name, self._gate(), [*args, *kwargs.values()])
         return self.function(*args, **kwargs)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A tool that is given another function offers that function's parameters."""
+        if name == "function" and vars(self).get(name, value) is not value:
+            vars(self).pop("_signature", None)
+            vars(self).pop("spec", None)
+            self.blocking, self.__wrapped__ = not is_async(value), value
+        super().__setattr__(name, value)
+
     def _gate(self) -> Gate:
         function = getattr(self.function, "__func__", self.function)
         return Gate(function, self.requires_confirmation, self.external_execution, self.permission)

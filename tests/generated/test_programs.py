@@ -16,6 +16,7 @@ from generated.running import Runner
 AT_ONCE = 16
 MORE_INLINE = 45
 """Inline is cheaper, so all seeds below this join the quick sample there."""
+FOUND_BY_THE_LONG_MODE = [367]
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def seeds(request, runtime):
     first, count = request.config.getoption("--first-seed"), request.config.getoption("--programs")
     if count:
         return range(first, first + count)
-    return sorted({*quick_sample(), *range(MORE_INLINE if runtime == "inline" else 0)})
+    return sorted({*quick_sample(), *FOUND_BY_THE_LONG_MODE, *range(MORE_INLINE if runtime == "inline" else 0)})
 
 
 @pytest.fixture

@@ -168,10 +168,12 @@ class _Projection:
         stale_steering = plan.summary and step.id < self.run.inherited
         if said and not stale_steering:
             self._add(Message.of("user", said), self._enter(step), steering=plan.summary)
+        shown = 0  # A fork keeps no discarded reply that came after its last message.
         for number, exchange in enumerate(step.exchanges):
             self._steer_before(step.id, number)
             if exchange.discarded is None:
-                inside = Cut(steps=step.id + 1, exchanges=number) if alone else None
+                inside = Cut(steps=step.id + 1, exchanges=shown) if alone else None
+                shown = number + 1
                 self._add(exchange.replied.message, self._enter(step) or inside)
                 self._results(step, exchange)
                 self.last_spoken = step.id

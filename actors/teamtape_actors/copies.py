@@ -1,6 +1,7 @@
 """An actor's copies of one driver's objects, by serial number. `pickling.py` is the driver's side."""
 
 import enum
+import functools
 import importlib
 import io
 import pickle
@@ -116,6 +117,19 @@ def set_items(collection: Any, items: Any) -> None:
         if list(collection) != list(items):
             collection.clear()
             collection.update(items)
+
+
+def cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def set_class(kind: type, state: tuple[Any, Any, list[str]]) -> None:
+    """As cloudpickle does, but an attribute that the original has lost goes."""
+    fill, members, names = state
+    fill(kind, members)
+    for name in [name for name in vars(kind) if not name.startswith(("__", "_abc")) and name not in names]:
+        with suppress(AttributeError):
+            delattr(kind, name)
 
 
 def set_state(value: Any, wrapped: tuple[Any]) -> None:

@@ -88,8 +88,9 @@ class Unpacker:
                 self._has_garbage |= copies.release(is_gone)
         # Copies may refer to each other, and an idle actor would never collect them. At most 2% of the time.
         if self._has_garbage and (began := time.monotonic()) >= self._next_collection:
+            worked = time.thread_time()
             gc.collect()
-            self._has_garbage, self._next_collection = False, began + 50 * (time.monotonic() - began)
+            self._has_garbage, self._next_collection = False, began + 50 * (time.thread_time() - worked)
 
     def forget_silent(self, seconds: float) -> list[str]:
         """Drop the copies of the drivers that have not been heard from for this long, and name those."""

@@ -65,12 +65,22 @@ class Pickler(cloudpickle.CloudPickler):
             return getattr, (dataclasses, _SENTINELS[id(value)])
         if type(value) is typing.ForwardRef:
             return typing.ForwardRef, (value.__forward_arg__,)
+        if isinstance(value, functools._lru_cache_wrapper) and _is_unimportable(value):
+            return copies.cached, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)  # type: ignore[no-untyped-call]
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
             _mend(value, reduced[2][0])
             if issubclass(value, BaseModel) and value.__pydantic_generic_metadata__["origin"]:
                 return (*reduced[:2], (reduced[5], reduced[2]), None, None, copies.set_generic_model)
+            names = [name for name in vars(value) if not name.startswith("__")]
+            return (*reduced[:2], (reduced[5], reduced[2], names), None, None, copies.set_class)
         return reduced
+
+
+def _is_unimportable(cached: Any) -> bool:
+    """Whether an actor cannot import this cached function."""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return cached.__module__ in by_value or "<locals>" in cached.__qualname__
 
 
 def _mend(kind: type, members: dict[str, Any]) -> None:
@@ -328,6 +338,8 @@ def _contents(value: Any) -> Iterable[Any]:
         return [
             each for name, each in members if type(each) is types.FunctionType or not name.startswith(("__", "_abc"))
         ]
+    if kind is types.MappingProxyType:
+        return items_of(dict(value))
     items = items_of(value) if issubclass(kind, COLLECTIONS) else ()
     return *items, *items_of(attributes_of(value))
 

@@ -141,9 +141,9 @@ class RayRuntime(RayPlatform):
             await asyncio.sleep(pause)
             if not self.is_alive():
                 return
-            began = time.monotonic()
+            began, worked = time.monotonic(), time.thread_time()
             bound, alive = living()
-            pause = max(_SWEEP_SECONDS, 100 * (time.monotonic() - began))  # At most 1% of the driver's time.
+            pause = max(_SWEEP_SECONDS, 100 * (time.thread_time() - worked))  # At most 1% of the driver's time.
             born = bound - last_bound - 1
             if len(alive) < len(told) + born or began >= reminder:
                 reminder = began + _REMIND_SECONDS

@@ -1,5 +1,6 @@
 """A tool's rules hold however it is reached, and a confirmation covers what the person saw or wrote."""
 
+import asyncio
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,8 +16,10 @@ from teamtape import (
     RunNotContinuableError,
     RunStatus,
     Team,
+    evaluate,
     tool,
 )
+from teamtape.evaluation import contains
 from teamtape.testing import ScriptedModel, call
 
 
@@ -274,3 +277,74 @@ def test_falling_back_on_the_agents_own_dependency_is_warned_of(inline):
     assert agent.continue_run(paused).warnings == [
         "The dependency 'account' was not given again, so agent used its own of that name."
     ]
+
+
+def test_a_confirmation_covers_one_call_that_passes_on_what_was_shown(runtime, ledger):
+    pay = payer(ledger, requires_confirmation=True)
+
+    @tool(requires_confirmation=True)
+    def pay_all() -> None:
+        ledger.add("all")
+
+    def pay_everything(cents: int) -> None:
+        pay_all()
+
+    def pay_twice(cents: int) -> list:
+        return [pay(cents), pay(cents)]
+
+    for body in (pay_everything, pay_twice):
+        agent = agent_with(tool(body, name="pay", requires_confirmation=True))
+        paused = agent.run("Pay.")
+        paused.requirements[0].confirm()
+        assert "requires a person's confirmation" in agent.continue_run(paused).tools[0].error
+    assert ledger.entries() == [[500, "EUR"]]
+
+
+def test_a_task_that_outlives_its_tool_does_not_lend_its_permission(runtime, ledger):
+    pay, shared = payer(ledger, permission="admin"), {}
+
+    async def serve(queue):
+        while True:
+            cents, reply = await queue.get()
+            try:
+                reply.set_result(pay(cents))
+            except Exception as error:
+                reply.set_exception(error)
+
+    async def enqueue(cents: int) -> str:
+        if not shared:
+            shared["queue"] = asyncio.Queue()
+            shared["task"] = asyncio.create_task(serve(shared["queue"]))
+        shared["queue"].put_nowait((cents, reply := asyncio.Future()))
+        return await reply
+
+    agent = agent_with(enqueue, name="enqueue")
+    assert agent.run("Pay.", permissions=["admin"]).tools[0].result == "Paid 500."
+    assert "does not have the permission" in agent.run("Pay.").tools[0].error
+
+
+@pytest.mark.parametrize(
+    "look", [lambda given: {**given}, lambda given: dict(given.items()), lambda given: "dry_" + "run".lower() in given]
+)
+def test_going_through_the_dependencies_stops_at_a_forgotten_one(runtime, ledger, look):
+    @tool(requires_confirmation=True, idempotent=True)
+    def pay(cents: int, run_context: RunContext) -> None:
+        ledger.add(bool(look(run_context.dependencies)))
+
+    agent = agent_with(pay)
+    paused = agent.run("Pay.", dependencies={"dry_run": True})
+    paused.requirements[0].confirm()
+    stopped = agent.continue_run(paused)
+    assert (stopped.status, ledger.entries()) == (RunStatus.error, []) and "dry_run" in stopped.error
+    assert agent.continue_run(stopped, dependencies={"dry_run": True}).content == "Done."
+    assert ledger.entries() == [True]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_reuse_takes_no_work_that_was_done_under_other_permissions(runtime, ledger, db, nested):
+    member = Agent(name="clerk", tools=[payer(ledger, permission="admin")])
+    team = Team([Team([member], name="inner") if nested else member], model=ScriptedModel(), db=db)
+    options = {"dataset": [{"input": "Pay.", "target": "Paid"}], "scorers": [contains()]}
+    assert evaluate(team, name="with", permissions=["admin"], **options).scores["contains"].mean == 1
+    assert evaluate(team, name="without", reuse="with", **options).scores["contains"].mean == 0
+    assert evaluate(team, name="again", reuse="without", permissions=["admin"], **options).scores["contains"].mean == 1

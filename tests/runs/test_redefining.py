@@ -197,3 +197,34 @@ def test_a_team_is_built_again_for_the_users_changes_and_not_for_its_tools(inlin
     till.rate = 2
     team.run("Ring.")
     assert len(builds) == 2
+
+
+def test_a_cached_helper_of_the_script_works(runtime, cell):
+    notebook = cell("""
+        import functools
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+        def tenth() -> int:
+            return fibonacci(10)
+    """)
+    assert caller(notebook.tenth).run("Go.").content == "55"
+
+
+def test_private_attributes_proxies_and_deleted_class_attributes_are_followed(runtime, cell):
+    notebook = cell("""
+        import types, pydantic
+        class Tenant(pydantic.BaseModel):
+            _name: str = "acme"
+        class Settings:
+            override = "old"
+        tenant, rates = Tenant(), {"vat": 1}
+        read_only = types.MappingProxyType(rates)
+        def look() -> str:
+            return f"{tenant._name} {read_only['vat']} {getattr(Settings, 'override', 'gone')}"
+    """)
+    agent, seen = caller(notebook.look), []
+    for change in ("pass", "tenant._name = 'globex'", "rates['vat'] = 2", "del Settings.override"):
+        cell(change)
+        seen.append(agent.run("Go.").content)
+    assert seen == ["acme 1 old", "globex 1 old", "globex 2 old", "globex 2 gone"]

@@ -33,7 +33,9 @@ UNUSED = {
     "it answers with a Verdict": lambda: Team(
         [Agent(name="a"), Agent(name="b", output_schema=Note)], reviewer="b", model=ScriptedModel()
     ),
-    "it answers with a Decision": lambda: team_of(protocol=Hierarchical(supervisor=Agent(output_schema=Note))),
+    "it answers with a Decision": lambda: team_of(
+        protocol=Hierarchical(supervisor=Agent(output_schema=Note)), limits={"max_steps": 2}
+    ),
 }
 
 

@@ -46,6 +46,8 @@ def _split(text: str, whole: bool) -> tuple[str, list[str], bool]:
         end = text.find(tag, position)
         if _MENTION.fullmatch(text, position, end) if end >= 0 else whole and _PROSE.match(text, position):
             continue
+        if end < 0 and whole and text[start : opening.start()].strip():
+            break  # After words of the answer, a tag that is never closed is one of them.
         kept.append(text[start : opening.start()])
         if end < 0:
             return "".join(kept), [*thoughts, text[position:]], True

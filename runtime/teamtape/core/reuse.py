@@ -4,7 +4,7 @@ from teamtape.core.state import Origin, RunState, StepState
 from teamtape.core.structured import Form, Mismatch
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Image, ModelRequest
-from teamtape.schema.events import Answered, Fork, Plan, Replied, Reused
+from teamtape.schema.events import NO_CHANGE, Answered, Delta, Fork, Plan, Replied, Reused
 from teamtape.schema.steps import SELF, Verdict
 
 
@@ -28,10 +28,18 @@ def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
     )
     if member in fork.outputs and not used:
         try:
-            return Answered(step=step.id, output=corrected(run, step.plan, fork.outputs[member]), corrected=True)
+            output = corrected(run, step.plan, fork.outputs[member])
+            return Answered(step=step.id, output=output, state=_state_replaced(run, base, step), corrected=True)
         except Mismatch as mismatch:
             return Answered(step=step.id, error=f"Its correction does not fit: {mismatch}.", corrected=True)
     return None
+
+
+def _state_replaced(run: RunState, base: RunState, step: StepState) -> Delta:
+    """A correction replaces words. What the member did still happened, unless it is now asked something else."""
+    old = [each for each in base.steps if each.plan.member == step.plan.member and each.result][-1:]
+    is_same = old and _key(base, old[0], by_content=False) == _key(run, step, by_content=False)
+    return old[0].result.state if is_same and old[0].result else NO_CHANGE
 
 
 def corrected(run: RunState, plan: Plan, output: Json) -> Json:
@@ -73,13 +81,22 @@ def _failed(step: StepState) -> bool:
 def _key(run: RunState, step: StepState, by_content: bool) -> str:
     plan = step.plan
     seen = run.steps[: step.batch] if plan.member == SELF else [run.steps[number] for number in plan.sees]
-    asked = (plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary)
+    asked: tuple[Json, ...] = (
+        plan.task,
+        plan.feedback,
+        plan.output_schema,
+        plan.model,
+        plan.offers,
+        plan.max_chars,
+        plan.summary,
+    )
     if not by_content:
         # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
         written = run.changes_by_steps(step.batch)[0]
         return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
     context = ([image.url for image in run.started.images], run.input, run.instructions, run.session_state(step.batch))
     member = run.definition.outline.members.get(plan.member or "")
+    asked += (run.terms.permissions,)
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
 
 

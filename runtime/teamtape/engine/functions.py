@@ -17,7 +17,7 @@ from teamtape.schema.sizes import MAX_RESULT_CHARS
 from teamtape.schema.steps import Move
 from teamtape.tools import call_by_name, call_user, declares, to_json
 from teamtape.tools.calling import parameters_of
-from teamtape.tools.conversion import check_length
+from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators, check_length
 from teamtape.tools.errors import ForgottenDependency
 
 
@@ -45,6 +45,8 @@ async def call_function(run: Run) -> Ended:
         moves = _moves(run, returned)
         output, change = None if moves else to_json(returned), state.changes()
         run.warnings += [f"{run.state.name}: {warning}" for warning in state.warnings]
+        if changed_by_validators(returned):
+            run.warnings.append(f"{run.state.name}: {VALIDATED_TWICE}")
         if moves:
             return Ended(moves=moves, state=change)
         if (size := len(as_text(output))) > MAX_RESULT_CHARS:

@@ -57,7 +57,10 @@ class Job:
         """A member spends from its team, so only the limits that it spells out bind it further. Rounds are its own."""
         limits = self.blueprint.limits
         own = limits.chosen() | ({"max_rounds": limits.max_rounds} if self.blueprint.roster.members else {})
-        return Terms(limits={name: cap for name, cap in own.items() if cap is not None}, attempt=request.attempt)
+        caps = {name: cap for name, cap in own.items() if cap is not None}
+        # A nested team reuses a member's work only under the same permissions.
+        permissions = request.scope.permissions if self.blueprint.roster.members else ()
+        return Terms(limits=caps, permissions=permissions, attempt=request.attempt)
 
     async def start_member(self, request: Assign, writer: str, library: Library | None) -> Ended:
         brief, is_function = request.brief, self.blueprint.function is not None

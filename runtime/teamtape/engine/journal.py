@@ -51,7 +51,7 @@ class Journal:
     ) -> None:
         self.state, self.writer = state, writer
         self.bundle: Bundle | None = None
-        self._post, self._scope, self._secrets, self._watch, self._note, self._keep = (
+        self._post, self._scope, self.secrets, self._watch, self._note, self._keep = (
             post,
             scope,
             secrets,
@@ -134,11 +134,11 @@ class Journal:
     def _encode(self, event: Event) -> tuple[Event, str]:
         if self.dependency_secrets:
             event = with_masked_error(event, self.dependency_secrets)
-        return encode(event, self._secrets)
+        return encode(event, self.secrets)
 
     def unmasked(self, value: Json) -> Json:
         """Arguments or state, for the user's code."""
-        return unmasked(value, self._secrets)
+        return unmasked(value, self.secrets)
 
     def _raise_for(self, reply: Appended | Exception) -> Appended:
         if isinstance(reply, Exception):

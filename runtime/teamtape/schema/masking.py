@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
-from pydantic import Secret, SecretStr
+from pydantic import BaseModel, Secret, SecretStr
 
 from teamtape.schema.base import Json, digest
 from teamtape.schema.events import Ended, Event, ToolEnded, ToolHeld
@@ -42,6 +44,14 @@ def unmasked(value: Json, secrets: Sequence[str]) -> Json:
         return value
     marks = {_mark(secret): secret for secret in secrets}
     return _replaced(value, list(marks), marks.__getitem__)
+
+
+def split_masked(text: str, secrets: Sequence[str]) -> tuple[str, str]:
+    """What may be streamed of a text, and the end of it that could be the start of a secret."""
+    text = _replaced(text, secrets, lambda _: _MASK)
+    starts = range(max(0, len(text) - max(map(len, secrets), default=0)), len(text))
+    cut = next((at for at in starts if any(secret.startswith(text[at:]) for secret in secrets)), len(text))
+    return text[:cut], text[cut:]
 
 
 def is_masked(text: str) -> bool:
@@ -92,6 +102,11 @@ def secrets_among(value: Any, named: bool = False, depth: int = 0) -> Iterator[s
     elif isinstance(value, Mapping | list | tuple) and depth <= _MAX_DEPTH and (not depth or len(value) <= _MAX_ITEMS):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from secrets_among(item, named or bool(_SECRET_NAME.search(str(name))), depth + 1)
+    elif isinstance(value, bytes) and len(value) <= _MAX_CHARS:
+        yield from secrets_among(value.decode(errors="replace"), named, depth)
+    elif isinstance(value, BaseModel | SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
+        names = [each.name for each in fields(value)] if is_dataclass(value) else vars(value)
+        yield from secrets_among({name: getattr(value, name, None) for name in names}, named, depth)
 
 
 def _is_prose(text: str) -> bool:

@@ -1,6 +1,7 @@
 """From the arguments of a call to an order. Wrong ones raise here, before anything is stored."""
 
 import base64
+import logging
 import mimetypes
 import os
 import uuid
@@ -20,6 +21,7 @@ from teamtape.schema.outputs import Requirement, RunOutput
 from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_INPUT_CHARS
 from teamtape.team.options import as_limits, check_type
 from teamtape.tools import to_json
+from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators
 from teamtape.tools.state import stored_state
 
 
@@ -123,6 +125,10 @@ def continue_order(run: RunOutput | None, run_id: str, session_id: str, options:
     rerun = options.get("rerun") or ()
     if at == "rerun" and steering and not rerun:
         raise ValueError("Steering goes to the members named in rerun=. To steer the answer, regenerate this fork.")
+    outputs = _mapping("outputs", options.get("outputs"))
+    for name, output in (options.get("outputs") or {}).items():
+        if changed_by_validators(output):
+            logging.getLogger("teamtape").warning("The correction of %s: %s", name, VALIDATED_TWICE)
     return Branch(
         order="branch",
         run_id=_new_id("new_run_id", options.get("new_run_id")),
@@ -131,7 +137,7 @@ def continue_order(run: RunOutput | None, run_id: str, session_id: str, options:
         steering=_sized("additional_instructions", to_json(steering)) or None,
         follow_up=(_input(given),) if follow_up else None,
         rerun=(rerun,) if isinstance(rerun, str) else tuple(rerun),
-        outputs=_mapping("outputs", options.get("outputs")),
+        outputs=outputs,
         replace=options.get("replace_original") is not False,
         **fields,
     )

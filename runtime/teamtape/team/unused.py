@@ -1,5 +1,6 @@
 """Options that can have no effect where they are given."""
 
+import difflib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from teamtape.schema.orders import Branch, GoOn, Order
 from teamtape.schema.outputs import RunOutput
 from teamtape.schema.steps import SELF, SUPERVISOR
 from teamtape.team.lineup import everyone
-from teamtape.team.options import Configured
+from teamtape.team.options import Configured, Options
 from teamtape.team.roster import Organised, member_name
 
 _LEADERLESS = (Sequential, Graph, Handoff, Hierarchical)
@@ -38,6 +39,9 @@ def unused_options(member: Configured, lineup: Lineup, top: Configured | None = 
 
 def _unused(member: Configured, lineup: Lineup, top: Configured | None) -> Iterator[tuple[str, str]]:
     blueprint = lineup.blueprint
+    for name in vars(member).keys() - Options.__annotations__:
+        if name[0] != "_" and (meant := difflib.get_close_matches(name, Options.__annotations__, 1, 0.85)):
+            yield f"The attribute {name}", f"the option is {meant[0]}"
     if not member.add_history_to_context:
         if member.max_history_tokens:
             yield "max_history_tokens", "it needs add_history_to_context=True"

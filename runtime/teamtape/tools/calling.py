@@ -30,7 +30,7 @@ async def call_user(function: UserFunction, /, *args: Any, **kwargs: Any) -> Any
         if is_async(function):
             result = function(*args, **kwargs)
         else:
-            result, failure = await run_on_thread(functools.partial(function, *args, **kwargs))
+            result, failure = await run_on_thread(lambda: _fetched(function(*args, **kwargs)))
             if isinstance(failure, Exception) and not isinstance(failure, StopIteration):
                 raise failure
             if failure is not None:
@@ -42,6 +42,11 @@ async def call_user(function: UserFunction, /, *args: Any, **kwargs: Any) -> Any
             raise
         raise _as_ordinary(function, error) from error
     return result
+
+
+def _fetched(result: Any) -> Any:
+    """A SQLite cursor can be read only on the thread that made it."""
+    return to_json(result) if (type(result).__module__, type(result).__name__) == ("sqlite3", "Cursor") else result
 
 
 def _comes_from_outside(error: BaseException) -> bool:

@@ -1,6 +1,6 @@
 """What a tool or hook may know about the run that calls it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,17 +8,37 @@ from teamtape.tools.errors import ForgottenDependency
 
 
 class Dependencies(dict[str, Any]):
-    """Asking for one that the caller forgot to give again raises, even through `get`: None would be a wrong answer."""
+    """Any look that a forgotten one would have changed raises, since doing without it would be a wrong answer."""
 
     def __init__(self, given: Mapping[str, Any], forgotten: Collection[str]) -> None:
         super().__init__(given)
-        self._forgotten = forgotten
+        self._forgotten = set(forgotten).difference(given)
 
     def __missing__(self, name: str) -> Any:
         raise ForgottenDependency(name) if name in self._forgotten else KeyError(name)
 
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or (name in self._forgotten and self[name])
+
     def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self or name in self._forgotten else default
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _whole(self) -> dict[str, Any]:
+        if self._forgotten:
+            raise ForgottenDependency(min(self._forgotten))
+        return dict(super().items())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole())
+
+    def keys(self) -> Any:
+        return self._whole().keys()
+
+    def values(self) -> Any:
+        return self._whole().values()
+
+    def items(self) -> Any:
+        return self._whole().items()
 
 
 @dataclass

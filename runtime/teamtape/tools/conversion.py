@@ -43,6 +43,22 @@ def to_json(value: Any, *, lenient: bool = False, images: list[Image] | None = N
     return valid_json(_Conversion(lenient, images).convert(value, ()))
 
 
+VALIDATED_TWICE = (
+    "its model's validators change it again each time it is read from the tape as that model. "
+    "Give the unvalidated data as a dict, or make them leave valid values alone."
+)
+
+
+def changed_by_validators(value: Any) -> bool:
+    if not isinstance(value, BaseModel):
+        return False
+    try:
+        stored = value.model_dump_json(by_alias=True)
+        return type(value).model_validate_json(stored).model_dump_json(by_alias=True) != stored
+    except Exception:  # Whoever reads it as this model reports that.
+        return False
+
+
 def take_all(items: Iterator[Any]) -> list[Any]:
     taken = list(itertools.islice(items, MAX_ITEMS + 1))
     check_length(taken)

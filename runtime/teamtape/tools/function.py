@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import logging
 import math
 import re
 import sys
@@ -145,8 +146,17 @@ class Tool(Wrapper):
         passed = [each._gate() for each in layers(self) if isinstance(each, Tool)]
 
         async def run(arguments: dict[str, Json]) -> Any:
-            with inside_run(Caller(self.function, context.permissions, passed, confirmed)):
-                return await self._run(arguments, context)
+            state = context.session_state
+            before = copy.deepcopy(dict(state)) if hooks and self.takes_context else None
+            try:
+                with inside_run(Caller(self.function, context.permissions, passed, confirmed)):
+                    return await self._run(arguments, context)
+            except Exception:
+                if before is not None:  # A hook may catch this, and its own changes are then kept.
+                    state.clear()
+                    dict.update(state, before)
+                    context.session_state = state
+                raise
 
         if hooks:
             result = await HookedCall(self.name, run, hooks, context, self.idempotent, confirmed).run(arguments)
@@ -291,6 +301,10 @@ def _tools_of(item: Any) -> Sequence[Tool]:
     if isinstance(item, ToolSet):
         return item.tools()
     if callable(item):
+        if not inspect.isroutine(item) and not isinstance(item, Tool | functools.partial) and marked_methods(item):
+            logging.getLogger("teamtape").warning(
+                "A %s can be called, so it is one tool. To offer its methods, list them.", type(item).__name__
+            )
         return [item if isinstance(item, Tool) else Tool(item)]
     if not (marked := marked_methods(item)):
         raise ConfigurationError(

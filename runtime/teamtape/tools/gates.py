@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -37,6 +37,8 @@ class Caller:
     passed: Sequence[Gate] = ()
     """The gates that the engine has taken this call through."""
     confirmed: dict[str, Json] | None = None
+    made: list[tuple[Gate, list[Any]]] = field(default_factory=list)
+    """The direct calls that this confirmation has covered."""
 
 
 _current: ContextVar[Caller | None] = ContextVar("teamtape_caller", default=None)
@@ -63,7 +65,7 @@ def check_direct_call(name: str, gate: Gate, arguments: Sequence[Any]) -> None:
             raise ToolRefusedError(f"{name} was not called: this run does not have the permission {gate.permission!r}.")
         if gate.external_execution:
             raise ToolRefusedError(f"{name} was not called: it is for the caller to execute. {_ADVICE}")
-        if gate.requires_confirmation and not _is_confirmed(caller, arguments):
+        if gate.requires_confirmation and not _is_confirmed(caller, gate, arguments):
             raise ToolRefusedError(f"{name} was not called: it requires a person's confirmation. {_ADVICE}")
 
 
@@ -71,20 +73,25 @@ _ADVICE = "A direct call cannot pause the run. Let the model call it, or wrap it
 
 
 def _callers(gate: Gate) -> list[Caller]:
-    if caller := _current.get():
+    if (caller := _current.get()) in _active:
         return [caller]
-    if threading.current_thread() is threading.main_thread():
+    if caller is None and threading.current_thread() is threading.main_thread():
         return []
-    # A thread that a tool starts has none of its context, so it is taken for any running code that knows this tool.
-    return [each for each in _active.copy() if any(found is gate.function for found in reachable(each.code))]
+    # A thread that a tool starts has none of its context, and a task that outlives its tool may serve other runs.
+    # Either is taken for any running code that knows this tool.
+    others = [each for each in _active.copy() if any(found is gate.function for found in reachable(each.code))]
+    return [caller, *others] if caller else others
 
 
-def _is_confirmed(caller: Caller, arguments: Sequence[Any]) -> bool:
-    """A confirmation of the calling tool covers a call that passes on only values which that person saw."""
+def _is_confirmed(caller: Caller, gate: Gate, arguments: Sequence[Any]) -> bool:
+    """A confirmation of the calling tool covers, once, a call that passes on values which that person saw."""
     if caller.confirmed is None:
         return False
-    seen = list(_values(caller.confirmed))
-    return all(value in seen for value in _values(list(arguments)))
+    seen, passed = list(_values(caller.confirmed)), list(_values(list(arguments)))
+    if (gate, passed) in caller.made or (seen and not passed) or not all(value in seen for value in passed):
+        return False
+    caller.made.append((gate, passed))
+    return True
 
 
 def _values(value: Any) -> Iterator[Any]:

@@ -65,4 +65,4 @@ def attributes_of(value: object) -> dict[str, Any]:
                     found[name] = slot.__get__(value)
                 except AttributeError:
                     continue
-    return found
+    return found | (found.get("__pydantic_private__") or {})

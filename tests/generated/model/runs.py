@@ -29,7 +29,8 @@ class GoingBack:
     """The first steps, which are taken as they are."""
     reusable: list[Step] = field(default_factory=list)
     rerun: str | None = None
-    corrections: dict[str, Any] = field(default_factory=dict)
+    corrections: dict[str, tuple[Any, Step]] = field(default_factory=dict)
+    """A person's output for each member, and the step that it replaces."""
 
 
 @dataclass(eq=False)
@@ -215,7 +216,8 @@ class Run:
         if step := self._taken(request.member, key, place):
             return step
         if request.member in self.back.corrections:
-            return Step(request.member, key, output=self.back.corrections.pop(request.member))
+            output, replaced = self.back.corrections.pop(request.member)
+            return Step(request.member, key, output=output, writes=replaced.writes if replaced.key == key else {})
         member, brief = self.member_named(request.member), self._brief(request)
         if isinstance(member, Function):
             return replace(call_function(member, brief, state, self.shared), key=key)

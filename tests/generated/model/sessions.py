@@ -199,7 +199,8 @@ def _going_back(source: Run, action: p.Fork) -> GoingBack:
                 back.rerun = action.member
                 again += [step for step in source.steps if step.member == action.member]
             else:
-                back.corrections[action.member] = behaviour.correction(source.member_named(action.member), action.run)
+                output = behaviour.correction(source.member_named(action.member), action.run)
+                back.corrections[action.member] = (output, last[action.member])
             back.reusable = [step for step in source.steps if step not in again]
     return back
 

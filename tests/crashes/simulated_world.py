@@ -8,12 +8,13 @@ import selectors
 import sqlite3
 from collections import Counter
 
-from teamtape.engine.client import Client
-from teamtape.engine.host import Host
-from teamtape.engine.keeper.actor import SessionActor
-from teamtape.engine.keeper.keeper import Keeper
-from teamtape.engine.platform import Settings, Unreachable
+from teamtape.engine.platform import Settings
+from teamtape.mail.sender import Unreachable
+from teamtape.session.group_commit import GroupCommit
 from teamtape.stores.sql import TABLES
+from teamtape_actors import actor_class
+from teamtape_actors.client import Client
+from teamtape_actors.session import SessionActor
 
 PROCESS = contextvars.ContextVar("process", default=None)
 RESTART_SECONDS = 2
@@ -67,11 +68,11 @@ class Process:
         for task in list(self.tasks):
             task.cancel()
 
-    async def exchange(self, address, sender, token, number, batch):
+    async def exchange(self, address, sender, token, number, mail):
         if not self.alive:
             raise asyncio.CancelledError
         # Mail that has left is the network's, and may arrive after its sender's death.
-        reply = await asyncio.shield(start(self.site.carry(address, sender, token, number, batch)))
+        reply = await asyncio.shield(start(self.site.carry(address, sender, token, number, mail)))
         if reply is None:
             raise Unreachable("lost")
         return reply
@@ -86,11 +87,11 @@ class Process:
     async def offload(self, function, *arguments):
         return function(*arguments)
 
-    async def place(self, wish):
-        return (self.site.start(wish.name if wish.role == "member" else wish.role),)
+    async def place(self, request):
+        return (self.site.start(request.name if request.role == "member" else request.role, request.role),)
 
-    async def spawn(self):
-        return self.site.start(f"isolated {next(self.site.numbers)}")
+    async def spawn(self, role, like):
+        return self.site.start(f"isolated {next(self.site.numbers)}", role)
 
     async def retire(self, address):
         self.site.processes.pop(address).kill()
@@ -112,22 +113,26 @@ class Site:
         self.moving = asyncio.Event()
         self.moving.set()
 
-    def start(self, address):
+    def start(self, address, role):
         if self.driver.alive and not (address in self.processes and self.processes[address].alive):
             process = self.processes[address] = Process(self, address)
-            world = self.world
+            process.role, world = role, self.world
             process.actor = (
-                SessionActor(lambda location: Keeper(location, world.connect, asyncio.get_running_loop().time))
+                SessionActor(
+                    open_tape=lambda location: GroupCommit(location, world.connect, asyncio.get_running_loop().time)
+                )
                 if address == "session"
-                else Host(process)
+                else actor_class(role)(lambda actor: process)
             )
-            process.actor.mailroom.context.run(PROCESS.set, process)
+            process.actor.mailbox.context.run(PROCESS.set, process)
         return address
 
     def crash(self, address):
         if process := self.processes.get(address):
             process.kill()
-            asyncio.get_running_loop().call_later(RESTART_SECONDS, self.start, address, context=contextvars.Context())
+            asyncio.get_running_loop().call_later(
+                RESTART_SECONDS, self.start, address, process.role, context=contextvars.Context()
+            )
 
     def crash_all(self):
         for process in [self.driver, *self.processes.values()]:
@@ -143,22 +148,22 @@ class Site:
         await self.world.delay()
         await self.moving.wait()
 
-    async def carry(self, address, sender, token, number, batch):
+    async def carry(self, address, sender, token, number, mail):
         await self.travel()
         if (target := self.processes.get(address)) is None or not target.alive:
             return None
         chance, noise = self.world.chance, self.world.noise
-        if len(batch) > 2 and chance.random() < noise:
-            start(self.repeat(target, sender, token, batch))
-        call = target.run(target.actor.mailroom.exchange(sender, token, number, batch))
+        if len(mail) > 2 and chance.random() < noise:
+            start(self.repeat(target, sender, token, mail))
+        call = target.run(target.actor.mailbox.exchange(sender, token, number, mail))
         await asyncio.wait([call])
         await self.travel()
         return None if call.cancelled() or chance.random() < noise / 4 else call.result()
 
-    async def repeat(self, target, sender, token, batch):
+    async def repeat(self, target, sender, token, mail):
         await asyncio.sleep(self.world.chance.choice([0, 0.01, 0.1, 3]))
         await self.travel()
-        target.run(target.actor.mailroom.exchange(sender, token, -1, batch))
+        target.run(target.actor.mailbox.exchange(sender, token, -1, mail))
 
 
 class World:
@@ -185,7 +190,7 @@ class World:
 
 
 class Connection:
-    """Nothing suspends between `begin` and `commit`, so one in-memory connection can serve every keeper."""
+    """Nothing suspends between `begin` and `commit`, so one in-memory connection can serve every session actor."""
 
     def __init__(self, world):
         self.world, self.events, self.open = world, [], False

@@ -12,9 +12,9 @@ from unittest import mock
 from crashes.simulated_world import PROCESS, VirtualLoop, World
 from protocols.cases import CASES, QUESTION
 from teamtape import RunContext, RunStatus, Sequential, SqliteDb, Team, blocking, tool
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.reuse import request_digest
-from teamtape.schema.mail import Read
+from teamtape.schema.messages import ReadRun
 from teamtape.testing import ScriptedModel
 
 SHAPES = [*CASES, "parallel", "nested"]
@@ -201,16 +201,16 @@ def simulate(schedule):
     async def client():
         return PROCESS.get().site.client
 
-    async def library(team, run_id, session_id, user_id):
-        read = Read(db=team.db._location, session_id=session_id, run_id=run_id)
-        return Library((await (await client()).ask(read)).bundle)
+    async def replay(team, run_id, session_id, user_id):
+        read = ReadRun(db=team.db._location, session_id=session_id, run_id=run_id)
+        return ReplayedRuns((await (await client()).ask(read)).snapshot)
 
     logger, errors = logging.getLogger("teamtape"), _Errors(trial.outcome.problems)
     logger.addHandler(errors)
     with (
         mock.patch.object(blocking, "_at_home", lambda: True),
         mock.patch("teamtape.team.calls.current_client", client),
-        mock.patch("teamtape.team.calls.Caller._library", library),
+        mock.patch("teamtape.team.calls.read_run", replay),
     ):
         try:
             loop.run_until_complete(asyncio.wait_for(trial.play(), 2000))

@@ -3,7 +3,7 @@
 import pytest
 
 from crashes.simulation import SHAPES, Schedule, baseline, every_boundary, failures, simulate
-from teamtape.engine.keeper import appends
+from teamtape.session import appends
 
 
 @pytest.fixture
@@ -46,8 +46,8 @@ def test_the_simulation_notices_when_fencing_is_broken(monkeypatch):
 
     async def trusting_append(tapes, request, now):
         run = await tapes.run("r")
-        book = run.book(request.run_id[1:])
-        book.writer, book.appends, run.status = request.writer, request.number, "RUNNING"
+        writer_record = run.writer_record(request.run_id[1:])
+        writer_record.writer, writer_record.appends, run.status = request.writer, request.number, "RUNNING"
         return await fenced_append(tapes, request.model_copy(update={"epoch": run.epoch}), now)
 
     monkeypatch.setattr(appends, "append", trusting_append)

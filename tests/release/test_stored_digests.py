@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from release import public_fingerprints
 from release import stored_digests as recorded
 from teamtape import SqliteDb, evaluate, load_evaluation
 
@@ -14,6 +15,11 @@ pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another
 
 def test_fingerprints_and_digests_are_those_of_format_1(inline, tmp_path):
     assert recorded.digests(tmp_path) == json.loads((recorded.FOLDER / "digests.json").read_text())
+
+
+def test_moving_a_public_name_changes_no_fingerprint():
+    pinned, now = json.loads(public_fingerprints.FILE.read_text()), public_fingerprints.fingerprints()
+    assert [name for name in pinned if now[name] != pinned[name]] == []
 
 
 @pytest.fixture

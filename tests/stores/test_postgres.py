@@ -11,12 +11,10 @@ from stores.postgres_server import PASSWORD, free_port
 from stores.stored import ask, sql, team_on
 from support import QUESTION, await_until, travel_team, wait_until
 from teamtape import ConfigurationError, PostgresDb, RunStatus, StorageError
-from teamtape.engine.host import Host
-from teamtape.engine.inline import InlineRuntime
-from teamtape.engine.keeper.actor import SessionActor
 from teamtape.stores.connect import connect
 from teamtape.stores.sql import Unavailable
 from teamtape.testing import ScriptedModel
+from teamtape_actors.inline import InlineRuntime
 
 
 @pytest.fixture
@@ -97,18 +95,14 @@ async def test_more_readers_than_the_server_takes_connections(inline, db, postgr
 
 
 async def test_session_actors_side_by_side_do_not_deadlock(db, postgres, monkeypatch):
-    async def four_of_each(runtime, wish):
-        return tuple(runtime._start(f"{wish.role}-{wish.name}-{number}") for number in range(4))
-
-    def make_actor(runtime, address):
-        return SessionActor() if address.startswith("session") else Host(runtime)
+    async def four_of_each(runtime, request):
+        return tuple(runtime._start(f"{request.role}-{request.name}-{number}", request.role) for number in range(4))
 
     async def run_and_regenerate(number):
         run = await team.arun(f"Tell me of City{number % 7}{' and so on' * 25}")
         return (await team.acontinue_run(run, regenerate=True)).status
 
     monkeypatch.setattr(InlineRuntime, "place", four_of_each)
-    monkeypatch.setattr(InlineRuntime, "make_actor", make_actor)
     teamtape.connect(inline=True)
     team, before = team_on(db), postgres.log().count("deadlock detected")
     assert set(await asyncio.gather(*map(run_and_regenerate, range(60)))) == {RunStatus.completed}

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from teamtape.cli.output import Output, short
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
-from teamtape.team.printing.summary import cost_text, status_text
+from teamtape.team.printing import cost_text, status_text
 from teamtape.terminal import one_line, safe
 
 Change = Literal["same", "removed", "added"]

@@ -10,7 +10,7 @@ from rich.tree import Tree
 from teamtape.cli.output import local_time, short
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SELF, SUPERVISOR, Step
-from teamtape.team.printing.summary import (
+from teamtape.team.printing import (
     call_text,
     metrics_text,
     spend_text,

@@ -146,12 +146,12 @@ def _scorers(work: "Work", names: list[str] | None) -> list[Any]:
 
 
 def _stored_scorers(work: "Work", source: "Evaluation") -> list[Any]:
-    from teamtape.evaluation.lasting import lasting_fingerprints
+    from teamtape.evaluation.stable_fingerprint import stable_fingerprints
 
     if own := [name for name in source.scores if name not in _SCORERS]:
         raise UsageError(f"{source.name} was scored by {own[0]}, whose code is not stored. Name it with --scorer.")
     scorers = _scorers(work, list(source.scores))
-    for name, digest in lasting_fingerprints({each.__name__: each for each in scorers}).items():
+    for name, digest in stable_fingerprints({each.__name__: each for each in scorers}).items():
         if source.info.scorers.get(name, digest) != digest:
             work.out.note(
                 f"{source.name} may have used other settings for {name}. This uses the defaults: see --scorer."

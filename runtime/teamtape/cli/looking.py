@@ -26,7 +26,7 @@ def sessions(
     from teamtape.cli.finding import list_sessions, place_of
     from teamtape.cli.output import Output, local_time, short
     from teamtape.cli.target import Target
-    from teamtape.team.printing.summary import status_text
+    from teamtape.team.printing import status_text
     from teamtape.terminal import one_line
 
     out, target = Output(as_json), Target(team, db, table)

@@ -21,8 +21,7 @@ from teamtape.schema.live import RunEvent
 from teamtape.schema.outputs import RunOutput
 from teamtape.team.connection import connect, disconnect
 from teamtape.team.options import as_limits
-from teamtape.team.printing.progress import Progress
-from teamtape.team.printing.summary import outcome_lines
+from teamtape.team.printing import Progress, outcome_lines
 from teamtape.terminal import safe
 
 _EXITS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from teamtape.core.state import RunState, unfinished
-from teamtape.core.structured import Form, Mismatch
+from teamtape.core.structured import Mismatch, OutputSchema
 from teamtape.core.transcript import ENGINE
 from teamtape.protocols.interface import Abort, Ask, Finish, Refuse, Roster, View, is_work, verdict_on
 from teamtape.schema.base import Json, as_text
@@ -21,7 +21,7 @@ class Rules:
     decide: Callable[[View], Any]
     roster: Roster
     supervised: bool = False
-    form: Form | None = None
+    output_schema: OutputSchema | None = None
     summary_instructions: str | None = None
     outer_offers: frozenset[str] = frozenset()
     """Moves that the protocol above offers to this run. Making one ends it."""
@@ -121,7 +121,7 @@ def _plan(rules: Rules, view: View, move: Ask | Refuse, round: int) -> Plan:
 
 
 def _schema_text(schema: Any | Mapping[str, Json] | None) -> str | None:
-    return None if schema is None else Form.of(schema).text
+    return None if schema is None else OutputSchema.of(schema).text
 
 
 def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
@@ -132,7 +132,7 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
         task = run.steering or rules.summary_instructions
         return _engine_asks(run, member=SELF, summary=True, task=task, reason="The answer is regenerated.")
     assert chosen is not None
-    steering = run.steering if run.fork and run.fork.mode == "branch" and not run.regenerating else None
+    steering = run.steering if run.steers_transcript else None
     if rules.summary_instructions and not summarised:
         task = "\n\n".join(filter(None, [rules.summary_instructions, steering]))
         return _engine_asks(run, member=SELF, summary=True, task=task, reason="The team has summary_instructions.")
@@ -143,9 +143,9 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
     if answer.error is not None:
         return unfinished("error", answer.error)
     output = answer.output
-    if rules.form:
+    if rules.output_schema:
         try:
-            output = rules.form.read(output)
+            output = rules.output_schema.read(output)
         except Mismatch as mismatch:
             if summarised or not rules.roster.has_model:
                 return unfinished("error", f"The answer does not fit the output_schema: {mismatch}.")

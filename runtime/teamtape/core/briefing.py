@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from teamtape.core.forks import steering_for
 from teamtape.core.state import RunState, StepState
 from teamtape.protocols.interface import is_work
 from teamtape.schema.base import Json, as_text
@@ -31,19 +32,8 @@ def brief_for(run: RunState, step: StepState, outer: Brief | None) -> Brief:
         or None,
         offers=tuple(spec.name for spec in decode_specs(plan.offers)),
         images=outer.images,
-        session_state=run.session_state(step.batch),
+        session_state=run.session_state(step.group),
     )
-
-
-def steering_for(run: RunState, step: StepState) -> str | None:
-    """A rerun steers the members named. Other forks steer the leader, or where none relays it, every member."""
-    if run.fork is None or run.regenerating:
-        return None
-    if run.fork.mode == "rerun":
-        return run.steering if step.plan.member in run.fork.rerun else None
-    if run.steering is None and (source := run.looks_up):
-        return source[0].steering if step.plan.member in source[0].rerun else None
-    return run.steering if step.plan.decided_by != SELF else None
 
 
 def _capped(steps: list[Step], max_chars: int | None, spare: int | None) -> list[Step]:

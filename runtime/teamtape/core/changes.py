@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import RunState
 from teamtape.schema.events import Outline
 from teamtape.schema.steps import SELF
 
 
-def obstacles(library: Library, run: RunState, then: Outline, now: Outline) -> Iterator[str]:
+def obstacles(replay: ReplayedRuns, run: RunState, then: Outline, now: Outline) -> Iterator[str]:
     """Changed instructions, models and code are no obstacle: fixing those is often why a run is resumed."""
     if then.kind != now.kind:
         yield f"{then.name} was {_a(then.kind)} and is now {_a(now.kind)}"
@@ -24,8 +24,8 @@ def obstacles(library: Library, run: RunState, then: Outline, now: Outline) -> I
             yield from (f"{then.name} no longer has the tool {name}" for name in gone)
         elif member not in now.members:
             yield f"{then.name} no longer has the member {member}"
-        elif child := library.child(step.origin):
-            yield from obstacles(library, child, child.definition.outline, now.members[member])
+        elif child := replay.child(step.origin):
+            yield from obstacles(replay, child, child.definition.outline, now.members[member])
 
 
 def _a(kind: str) -> str:

@@ -1,11 +1,9 @@
 """From events to state. Live runs and stored ones go through the same `apply`."""
 
-from dataclasses import replace
-
-from teamtape.core import transcript
+from teamtape.core import forks
 from teamtape.core.state import CallState, Exchange, Origin, RunState, StepState
 from teamtape.schema import events as ev
-from teamtape.schema.events import Event, Fork, Started, read_definition
+from teamtape.schema.events import Event, Started, read_definition
 
 
 def begin(run_id: str, started: Started, at: float, base: RunState | None) -> RunState:
@@ -21,7 +19,7 @@ def begin(run_id: str, started: Started, at: float, base: RunState | None) -> Ru
         last_active=at,
     )
     if started.fork and base:
-        _inherit(run, started.fork, base)
+        forks.inherit(run, started.fork, base)
     return run
 
 
@@ -30,9 +28,9 @@ def apply(run: RunState, event: Event, at: float) -> None:
         run.warnings += event.warnings
     match event:
         case ev.Decided():
-            batch = len(run.steps)
-            for number, plan in enumerate(event.plans, batch):
-                run.steps.append(StepState(number, batch, plan, Origin(run.run_id, number)))
+            group = len(run.steps)
+            for number, plan in enumerate(event.plans, group):
+                run.steps.append(StepState(number, group, plan, Origin(run.run_id, number)))
         case ev.Granted():
             run.steps[event.step].attempts += 1
         case ev.Replied():
@@ -46,9 +44,9 @@ def apply(run: RunState, event: Event, at: float) -> None:
             run.steps[event.step].settle(event)
         case ev.Reused():
             assert run.looks_up is not None
-            fork, base = run.looks_up
+            fork, base, _ = run.looks_up
             step, source = run.steps[event.step], base.steps[event.source]
-            step.origin, step.exchanges = _pinned(source.origin, fork), source.exchanges
+            step.origin, step.exchanges = source.origin.pinned(fork), source.exchanges
             step.reused_from = event.source
             step.settle(source.result)
         case ev.Finishing():
@@ -101,68 +99,6 @@ def _check(run: RunState, event: ev.Checked) -> None:
 
 def _resume(run: RunState, event: ev.Resumed, at: float) -> None:
     if run.ended and run.ended.stop_reason in ("error", "aborted") and run.steps:
-        _reopen_failures(run)
+        forks.reopen_failures(run)
     run.elapsed, run.active_since, run.last_active = run.duration, at, at
     run.ended, run.terms, run.definition = None, event.terms, read_definition(event.definition)
-
-
-def _reopen_failures(run: RunState) -> None:
-    """Going on after a failure means trying the steps that failed last once more."""
-    for step in run.steps[run.steps[-1].batch :]:
-        # Once the protocol has finished, a member's failure is one that it chose to live with.
-        settled = run.finishing is not None and step.plan.decided_by != transcript.ENGINE
-        if step.result and step.result.error is not None and not settled:
-            if step.origin.run_id != run.run_id:
-                run.steps[step.id] = _taken_up(run, step, step.origin, len(step.exchanges))
-            else:
-                step.reopened, step.discards = step.reopened + 1, 0
-                step.settle(None)
-
-
-def _inherit(run: RunState, fork: Fork, base: RunState) -> None:
-    run.steering = fork.steering
-    if fork.mode == "follow_up":
-        run.prelude = (*base.prelude, transcript.turn_messages(base))
-    elif fork.mode != "reuse":
-        run.prelude = base.prelude
-    if fork.mode not in ("regenerate", "branch"):
-        return
-    cut = fork.cut
-    only_summary = fork.mode == "regenerate" or any(step.plan.summary for step in base.steps[: cut.steps])
-    for step in base.steps[: cut.steps]:
-        origin = _pinned(step.origin, fork)
-        kept = cut.exchanges if step.id == cut.steps - 1 else None
-        if kept is None and not step.outstanding and (only_summary or not step.abandoned):
-            run.steps.append(replace(step, origin=origin, _public=None))
-        elif fork.mode == "regenerate":
-            kept_step = StepState(step.id, step.batch, step.plan, origin, step.exchanges[:kept], abandoned=True)
-            run.steps.append(kept_step)
-        else:
-            run.steps.append(_taken_up(run, step, origin, kept))
-    if fork.mode == "branch" and cut == ev.Cut(steps=len(base.steps)) and base.ended and run.steps:
-        run.finishing = base.finishing if fork.steering is None else None
-        if base.ended.stop_reason in ("error", "aborted") and fork.message_index is None:
-            _reopen_failures(run)
-    run.inherited = next((step.id for step in run.steps if step.outstanding), len(run.steps))
-
-
-def _taken_up(run: RunState, step: StepState, origin: Origin, exchanges: int | None) -> StepState:
-    """An unfinished step as the fork's own. Its waiting calls get new keys, and need new confirmations."""
-    own = StepState(step.id, step.batch, step.plan, Origin(run.run_id, step.id))
-    if step.is_member:
-        own.resumes = (origin, *step.resumes)
-    for exchange in step.exchanges[:exchanges]:
-        calls = [call if call.ended else _own_call(run, call) for call in exchange.calls]
-        own.exchanges.append(replace(exchange, calls=calls))
-    return own
-
-
-def _own_call(run: RunState, call: CallState) -> CallState:
-    own = CallState(call.call, call.number, run.run_id, call.step)
-    if call.open:
-        own.open, own.inherited_key, own.edited = True, call.idempotency_key, call.edited
-    return own
-
-
-def _pinned(origin: Origin, fork: Fork) -> Origin:
-    return origin if origin.position is not None else origin._replace(position=fork.position)

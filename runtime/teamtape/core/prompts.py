@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from teamtape.core import transcript
 from teamtape.core.state import RunState, StepState
-from teamtape.core.structured import Form
+from teamtape.core.structured import OutputSchema
 from teamtape.protocols.delegation import DELEGATE, delegate_tool
 from teamtape.schema.chat import Image, Message, ModelRequest, Text, ToolSpec
 from teamtape.schema.codec import decode_specs
@@ -22,7 +22,7 @@ def request_for(
     step: StepState,
     earlier: Sequence[Sequence[Message]],
     outer_offers: Sequence[ToolSpec] = (),
-    form: Form | None = None,
+    output_schema: OutputSchema | None = None,
 ) -> ModelRequest:
     system = transcript.system_message(run)
     messages = [
@@ -31,7 +31,7 @@ def request_for(
         transcript.question(run),
         *(entry.message for entry in transcript.entries(run, step)),
     ]
-    schema = form.schema if form else None
+    schema = output_schema.schema if output_schema else None
     if not step.plan.summary:
         tools = (*run.definition.tools, *decode_specs(step.plan.offers), *outer_offers)
         return ModelRequest(messages=tuple(messages), tools=tools, output_schema=schema)

@@ -1,42 +1,43 @@
 """A folded run as the output that callers hold."""
 
 import json
+from collections.abc import Sequence
 
-from teamtape.core import transcript
+from teamtape.core import forks, transcript
 from teamtape.core.budget import BATCH
-from teamtape.core.ids import parent_id
-from teamtape.core.library import Library
-from teamtape.core.metrics import metrics_of
-from teamtape.core.state import RunState
-from teamtape.core.tree import children, family, held_calls
+from teamtape.core.checkpoint import cuts
+from teamtape.core.fold import begin
+from teamtape.core.ids import SEPARATOR, parent_id
+from teamtape.core.replay import ReplayedRuns, children, family, held_calls
+from teamtape.core.state import CallState, Exchange, RunState
 from teamtape.protocols.interface import is_work, verdict_on
 from teamtape.schema.base import Json
 from teamtape.schema.events import Ended, RunStatus
-from teamtape.schema.outputs import Requirement, RunOutput, TeamRunOutput, ToolExecution
+from teamtape.schema.outputs import Checkpoint, Metrics, Requirement, RunOutput, Spend, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SUPERVISOR, Step, Verdict
 
 _LEFT_BEHIND = Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
 
 
-def output_of(library: Library, run: RunState | None = None) -> RunOutput:
-    """The output of the bundle's run, or of one of its members' runs."""
-    top = library.top
-    return _output(library, run or top, None if run in (None, top) else top.ended)
+def output_of(replay: ReplayedRuns, run: RunState | None = None) -> RunOutput:
+    """The output of the snapshot's run, or of one of its members' runs."""
+    top = replay.top
+    return _output(replay, run or top, None if run in (None, top) else top.ended)
 
 
-def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunOutput:
+def _output(replay: ReplayedRuns, run: RunState, parent_ended: Ended | None) -> RunOutput:
     ended = _end_of(run, parent_ended)
-    members = member_outputs(library, run, ended)
+    members = member_outputs(replay, run, ended)
     steps, turn, fork = run.public_steps(), run.started.turn, run.fork
     status = ended.status if ended else RunStatus.running
     answered = status is RunStatus.completed
     verdict = _verdict(run, steps)
-    source = fork.source or fork.base if fork and turn and fork.mode != "reuse" else None
-    if answered and library.bundle.replaced and run.run_id == library.bundle.tapes[-1].run_id:
+    source = forks.source_of(fork) if turn else None
+    if answered and replay.snapshot.replaced and run.run_id == replay.snapshot.tapes[-1].run_id:
         status = RunStatus.regenerated
     fields = {
         "run_id": run.run_id,
-        "session_id": library.bundle.session_id,
+        "session_id": replay.snapshot.session_id,
         "parent_run_id": parent_id(run.run_id),
         "name": run.name,
         "kind": run.definition.outline.kind,
@@ -57,14 +58,14 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
         "rounds": run.round,
         "verdict": verdict,
         "approved": verdict.approved if verdict else None,
-        "metrics": metrics_of(library, run),
+        "metrics": metrics_of(replay, run),
         "forked_from_run_id": source,
         "forked_from_message_index": fork.message_index if fork and source else None,
-        "regenerated_from": source if fork and fork.mode == "regenerate" else None,
+        "regenerated_from": source if forks.is_regeneration(fork) else None,
         "session_state": run.session_state(),
-        "requirements": _requirements(library, run) if _may_go_on(run, ended) else [],
+        "requirements": _requirements(replay, run) if _may_go_on(run, ended) else [],
         "tools": _executions(run),
-        "warnings": _warnings(library, run, members, answered),
+        "warnings": _warnings(replay, run, members, answered),
     }
     if is_team := run.definition.outline.kind == "team":
         by_supervisor = {number for number in members if run.steps[number].plan.member == SUPERVISOR}
@@ -76,11 +77,11 @@ def _output(library: Library, run: RunState, parent_ended: Ended | None) -> RunO
     return output
 
 
-def _warnings(library: Library, run: RunState, members: dict[int, RunOutput], answered: bool) -> list[str]:
+def _warnings(replay: ReplayedRuns, run: RunState, members: dict[int, RunOutput], answered: bool) -> list[str]:
     found = [warning for member in members.values() for warning in member.warnings]
     if answered and any(member.error is not None for member in members.values()):
         taken_up = {step.plan.resumes for step in run.steps}
-        for step, child in children(library, run):
+        for step, child in children(replay, run):
             failed = step.result and step.result.error is not None and step.id not in taken_up
             if failed and (keys := [*child.changes().put, *child.changes().drop]):
                 found.append(f"{child.name} failed, so its changes to session_state are not kept: {keys}.")
@@ -102,12 +103,12 @@ def _end_of(run: RunState, parent: Ended | None) -> Ended | None:
     return parent
 
 
-def member_outputs(library: Library, run: RunState, ended: Ended | None) -> dict[int, RunOutput]:
+def member_outputs(replay: ReplayedRuns, run: RunState, ended: Ended | None) -> dict[int, RunOutput]:
     outputs = {}
-    for step, child in children(library, run):
+    for step, child in children(replay, run):
         failure = step.result.error if step.result else None
         lost = Ended(status=RunStatus.error, stop_reason="error", error=failure) if failure else ended
-        outputs[step.id] = _output(library, child, lost)
+        outputs[step.id] = _output(replay, child, lost)
     for step in run.steps:
         if step.is_member and step.result and step.id not in outputs:
             # A person's correction, or a member that could not even start.
@@ -115,7 +116,7 @@ def member_outputs(library: Library, run: RunState, ended: Ended | None) -> dict
             failed = step.result.error is not None
             outputs[step.id] = RunOutput(
                 run_id=step.origin.child,
-                session_id=library.bundle.session_id,
+                session_id=replay.snapshot.session_id,
                 parent_run_id=step.origin.run_id,
                 name=step.plan.member or "",
                 kind=outline.kind if outline else "function",
@@ -195,7 +196,7 @@ def _executions(run: RunState) -> list[ToolExecution]:
     ]
 
 
-def _requirements(library: Library, run: RunState) -> list[Requirement]:
+def _requirements(replay: ReplayedRuns, run: RunState) -> list[Requirement]:
     return [
         Requirement(
             id=call.requirement_id(call.holds),
@@ -205,19 +206,86 @@ def _requirements(library: Library, run: RunState) -> list[Requirement]:
             tool_args=json.loads(json.dumps(call.held.arguments)),
             idempotency_key=call.idempotency_key,
             reason=call.held.reason,
-            earlier=_earlier_calls(library, call.call.name),
+            earlier=_earlier_calls(replay, call.call.name),
         )
-        for holder, call in held_calls(library, run)
+        for holder, call in held_calls(replay, run)
         if call.held
     ]
 
 
-def _earlier_calls(library: Library, tool: str) -> list[ToolExecution]:
+def _earlier_calls(replay: ReplayedRuns, tool: str) -> list[ToolExecution]:
     found = {
         execution.idempotency_key: execution
-        for tape in library.bundle.tapes[:-1]
-        for run in family(library, library.run(tape.run_id))
+        for tape in replay.snapshot.tapes[:-1]
+        for run in family(replay, replay.run(tape.run_id))
         for execution in _executions(run)
         if execution.tool_name == tool and execution.attempts
     }
     return list(found.values())
+
+
+def metrics_of(replay: ReplayedRuns, run: RunState) -> Metrics:
+    inside = run.run_id + SEPARATOR
+
+    def is_own(run_id: str) -> bool:
+        return run_id == run.run_id or run_id.startswith(inside)
+
+    # Keyed, since a member that takes up an earlier attempt's work shows the same calls again.
+    exchanges: dict[int, Exchange] = {}
+    calls: dict[tuple[str, int, int], CallState] = {}
+    unanswered, reused_seconds = 0, 0.0
+    for each in family(replay, run):
+        for step in each.steps:
+            unanswered += step.attempts if is_own(step.origin.run_id) else 0
+            for exchange in step.exchanges:
+                exchanges[id(exchange.replied)] = exchange
+                calls |= {(call.run_id, call.step, call.number): call for call in exchange.calls}
+        if each.fork and is_own(each.run_id):
+            reused_seconds += sum(child.duration for _, child in children(replay, each) if not is_own(child.run_id))
+    paid = [each for each in exchanges.values() if is_own(each.run_id) and not each.replied.reused]
+    taken = [each for each in exchanges.values() if not is_own(each.run_id) or each.replied.reused]
+    own_tools = sum(call.attempts for call in calls.values() if is_own(call.run_id))
+    all_tools = sum(call.attempts for call in calls.values())
+    reused = Spend(**_sum(taken, 0), tool_calls=all_tools - own_tools, duration=reused_seconds)
+    return Metrics(**_sum(paid, unanswered), tool_calls=own_tools, duration=run.duration, reused=reused)
+
+
+def _sum(exchanges: Sequence[Exchange], unanswered: int) -> dict[str, Json]:
+    if not exchanges:
+        return {"model_calls": unanswered}
+    usages = [exchange.replied.usage for exchange in exchanges]
+    costs = [exchange.replied.cost for exchange in exchanges if exchange.replied.cost is not None]
+    input_tokens, output_tokens = (
+        sum(usage.input_tokens for usage in usages),
+        sum(usage.output_tokens for usage in usages),
+    )
+    return {
+        "model_calls": unanswered + sum(max(1, exchange.attempts) for exchange in exchanges),
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+        "cost": sum(costs) if costs else None,
+        "estimated": any(usage.estimated for usage in usages),
+    }
+
+
+def checkpoints_of(replay: ReplayedRuns) -> list[Checkpoint]:
+    source = replay.top
+    said = transcript.messages(source)
+    found: list[Checkpoint] = []
+    for index, cut in cuts(source).items():
+        fork = forks.only_summary(source, replay.position(source.run_id), cut)
+        kept = begin("", source.started.model_copy(update={"fork": fork}), 0, source)
+        members = member_outputs(replay, kept, None)
+        names = [call.call.name for step in kept.steps for call in step.calls if call.ended]
+        names += [output.name for output in members.values()]
+        last = said[index - 1]
+        if not found:
+            label = "after the question"
+        elif last.role == "tool":
+            new = names[len(found[-1].reuses) :]
+            label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
+        else:
+            label = "after the answer" if last.role == "assistant" else "after the instruction"
+        found.append(Checkpoint(message_index=index, label=label, reuses=names, reused=metrics_of(replay, kept).reused))
+    return found

@@ -1,7 +1,7 @@
 """Which recorded results a run may take instead of paying again."""
 
-from teamtape.core.state import Origin, RunState, StepState
-from teamtape.core.structured import Form, Mismatch
+from teamtape.core.state import Lookup, Origin, RunState, StepState
+from teamtape.core.structured import Mismatch, OutputSchema
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Image, ModelRequest
 from teamtape.schema.events import NO_CHANGE, Answered, Delta, Fork, Plan, Replied, Reused
@@ -12,13 +12,12 @@ def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
     """A result of the fork's base that answers this ask, or a person's correction of it."""
     if (source := run.looks_up) is None or step.reopened or step.exchanges or step.resumes:
         return None
-    (fork, base), member = source, step.plan.member
+    (fork, base, by_content), member = source, step.plan.member
     if member in fork.rerun:
         return None
-    by_content = fork.mode == "reuse"
     if by_content and (member == SELF or _holds_forced(run, fork, step)):
         return None
-    if found := _match(run, fork, base, step):
+    if found := _match(run, source, step):
         # With another model, the leader's delegations are still kept; only its answer is that model's to write.
         result = base.steps[found.source].result
         return None if member == SELF and fork.model and not (result and result.moves) else found
@@ -44,10 +43,10 @@ def _state_replaced(run: RunState, base: RunState, step: StepState) -> Delta:
 
 def corrected(run: RunState, plan: Plan, output: Json) -> Json:
     if plan.reviews is not None:
-        return Form.of(Verdict).read(output)
+        return OutputSchema.of(Verdict).read(output)
     outline = run.definition.outline.members.get(plan.member or "")
     schema = plan.output_schema or (outline and outline.output_schema)
-    return Form(schema, enforce=plan.enforce).read(output) if schema else output
+    return OutputSchema(schema, enforce=plan.enforce).read(output) if schema else output
 
 
 def _holds_forced(run: RunState, fork: Fork, step: StepState) -> bool:
@@ -60,8 +59,8 @@ def _holds_forced(run: RunState, fork: Fork, step: StepState) -> bool:
     return False
 
 
-def _match(run: RunState, fork: Fork, base: RunState, step: StepState) -> Reused | None:
-    member, by_content = step.plan.member, fork.mode == "reuse"
+def _match(run: RunState, source: Lookup, step: StepState) -> Reused | None:
+    (fork, base, by_content), member = source, step.plan.member
     candidates = [old for old in base.steps if old.plan.member == member and old.result]
     # A member's last word is asked for again if it was a failure, or is being corrected.
     if candidates and (member in fork.outputs or _failed(candidates[-1])):
@@ -80,7 +79,7 @@ def _failed(step: StepState) -> bool:
 
 def _key(run: RunState, step: StepState, by_content: bool) -> str:
     plan = step.plan
-    seen = run.steps[: step.batch] if plan.member == SELF else [run.steps[number] for number in plan.sees]
+    seen = run.steps[: step.group] if plan.member == SELF else [run.steps[number] for number in plan.sees]
     asked: tuple[Json, ...] = (
         plan.task,
         plan.feedback,
@@ -92,9 +91,9 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
     )
     if not by_content:
         # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
-        written = run.changes_by_steps(step.batch)[0]
+        written = run.changes_by_steps(step.group)[0]
         return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
-    context = ([image.url for image in run.started.images], run.input, run.instructions, run.session_state(step.batch))
+    context = ([image.url for image in run.started.images], run.input, run.instructions, run.session_state(step.group))
     member = run.definition.outline.members.get(plan.member or "")
     asked += (run.terms.permissions,)
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
@@ -112,12 +111,17 @@ def _content(step: StepState) -> Json:
 
 def counterpart(run: RunState, step: StepState) -> Origin | None:
     """Where the same member did the same turn in the run being reused. Its unchanged calls can still be taken."""
-    fork, base = run.fork, run.base
-    if fork is None or base is None or fork.mode != "reuse" or step.plan.member in fork.rerun:
+    if (source := _drawn_on(run, step.plan.member)) is None:
         return None
     turn = sum(other.plan.member == step.plan.member for other in run.steps[: step.id])
-    old = [other.origin for other in base.steps if other.plan.member == step.plan.member][turn : turn + 1]
-    return old[0]._replace(position=old[0].position or fork.position) if old else None
+    old = [other.origin for other in source.base.steps if other.plan.member == step.plan.member][turn : turn + 1]
+    return old[0].pinned(source.fork) if old else None
+
+
+def _drawn_on(run: RunState, name: str | None) -> Lookup | None:
+    """The run that this one reuses call by call, unless `name` must work again."""
+    source = run.looks_up
+    return source if source and source.by_content and source.fork is run.fork and name not in run.fork.rerun else None
 
 
 def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
@@ -135,12 +139,12 @@ def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
 
 def recorded_reply(run: RunState, step: StepState, request: str) -> Replied | None:
     """The reused run's reply to this very request. Each is taken once, so repeated requests stay separate samples."""
-    if run.fork is None or run.base is None or run.fork.mode != "reuse" or run.name in run.fork.rerun:
+    if (source := _drawn_on(run, run.name)) is None:
         return None
     taken = sum(exchange.replied.request == request for own in run.steps for exchange in own.exchanges)
     old = [
         exchange.replied
-        for other in run.base.steps
+        for other in source.base.steps
         for exchange in other.exchanges
         if exchange.replied.request == request and (exchange.discarded is None or exchange.discarded.retort)
     ]

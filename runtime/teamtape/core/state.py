@@ -44,6 +44,17 @@ class Origin(NamedTuple):
     def child(self) -> str:
         return child_id(self.run_id, self.step)
 
+    def pinned(self, fork: Fork) -> "Origin":
+        return self if self.position is not None else self._replace(position=fork.position)
+
+
+class Lookup(NamedTuple):
+    """The run whose recorded results may answer another's asks."""
+
+    fork: Fork
+    base: "RunState"
+    by_content: bool
+
 
 @dataclass(slots=True)
 class CallState:
@@ -109,7 +120,7 @@ class Exchange:
 @dataclass(slots=True)
 class StepState:
     id: int
-    batch: int
+    group: int
     """The id of the first step that was decided together with this one."""
     plan: Plan
     origin: Origin
@@ -191,7 +202,12 @@ class RunState:
     """The earlier turns that a follow-up goes on from."""
     inherited: int = 0
     """How many steps were kept whole from `base`."""
+    regenerating: bool = False
+    """The protocol has no say: all there is to do is write the answer again."""
+    looks_up: "Lookup | None" = None
     steering: str | None = None
+    steers_transcript: bool = False
+    """The steering is a message of the user's, after what the fork kept."""
     warnings: list[str] = field(default_factory=list)
     checks: dict[str, Checked] = field(default_factory=dict)
     finishing: Finishing | None = None
@@ -233,23 +249,6 @@ class RunState:
         return self.elapsed + (0 if self.ended else max(0, self.last_active - self.active_since))
 
     @property
-    def regenerating(self) -> bool:
-        """Whether the protocol has no say: all there is to do is write the answer again."""
-        if self.fork is None or self.base is None:
-            return False
-        if self.fork.mode == "branch":
-            return any(step.plan.summary for step in self.steps[: self.fork.cut.steps])
-        return self.fork.mode == "regenerate"
-
-    @property
-    def looks_up(self) -> "tuple[Fork, RunState] | None":
-        """The rerun or reuse that this run carries out, and its source. A fork of an unfinished one carries it on."""
-        run = self
-        while run.fork and run.base and run.fork.mode == "branch" and run.fork.message_index is None:
-            run = run.base
-        return (run.fork, run.base) if run.fork and run.base and run.fork.mode in ("rerun", "reuse") else None
-
-    @property
     def answer_step(self) -> int | None:
         """The step whose output is, or is to become, the answer."""
         for step in reversed(self.steps):
@@ -275,13 +274,13 @@ class RunState:
 
     def changes_by_steps(self, before: int | None = None) -> tuple[Delta, list[str]]:
         """Those that its hooks did not make, and a warning for each clash between parallel steps."""
-        batches: dict[int, list[tuple[str, Delta]]] = {}
+        groups: dict[int, list[tuple[str, Delta]]] = {}
         for step in self.steps[:before]:
             if (delta := combined(step.deltas())) is not NO_CHANGE:
                 who = step.plan.member if step.is_member else self.name
-                batches.setdefault(step.batch, []).append((f"{who} (step {step.id})", delta))
+                groups.setdefault(step.group, []).append((f"{who} (step {step.id})", delta))
         total, clashes = NO_CHANGE, []
-        for writes in batches.values():
+        for writes in groups.values():
             delta = writes[0][1]
             if len(writes) > 1:
                 so_far = combined([pre.state, total]) if (pre := self.checks.get("pre")) else total

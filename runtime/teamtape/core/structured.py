@@ -38,7 +38,7 @@ class _Broken:
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputSchema:
     """A JSON Schema, and the pydantic model behind it where that is known."""
 
     text: str
@@ -46,8 +46,8 @@ class Form:
     enforce: bool = True
 
     @classmethod
-    def of(cls, schema: type[BaseModel] | Mapping[str, Json]) -> "Form":
-        return _form_of_model(schema) if isinstance(schema, type) else cls(json_text(dict(schema)))
+    def of(cls, schema: type[BaseModel] | Mapping[str, Json]) -> "OutputSchema":
+        return _schema_of_model(schema) if isinstance(schema, type) else cls(json_text(dict(schema)))
 
     @property
     def schema(self) -> dict[str, Json]:
@@ -109,8 +109,8 @@ class Form:
 
 
 @lru_cache(maxsize=256)
-def _form_of_model(model: type[BaseModel]) -> Form:
-    return Form(json_text(model.model_json_schema()), model)
+def _schema_of_model(model: type[BaseModel]) -> OutputSchema:
+    return OutputSchema(json_text(model.model_json_schema()), model)
 
 
 @lru_cache(maxsize=256)

@@ -98,21 +98,21 @@ def _steering_cut(run: RunState) -> Cut:
 class _Projection:
     def __init__(self, run: RunState, speaker: StepState | None) -> None:
         self.run, self.speaker = run, speaker
-        self.steps = run.steps if speaker is None else [*run.steps[: speaker.batch], speaker]
+        self.steps = run.steps if speaker is None else [*run.steps[: speaker.group], speaker]
         self.lines: list[Entry] = []
         self.kept = 0  # A fork needs this many steps to have the lines so far.
         self.shown: set[int] = set()
         self.last_spoken: int | None = None
-        self.steer = run.steering if run.fork and run.fork.mode == "branch" and not run.regenerating else None
+        self.steer = run.steering if run.steers_transcript else None
 
     def build(self) -> list[Entry]:
-        for _, group in groupby(self.steps, key=lambda step: step.batch):
-            batch = list(group)
-            self._steer_before(batch[0].id, 0)
-            self._members([step for step in batch if self._is_delegation(step)])
-            for step in batch:
+        for _, members in groupby(self.steps, key=lambda step: step.group):
+            group = list(members)
+            self._steer_before(group[0].id, 0)
+            self._members([step for step in group if self._is_delegation(step)])
+            for step in group:
                 if step.plan.member == SELF:
-                    self._own(step, alone=len(batch) == 1)
+                    self._own(step, alone=len(group) == 1)
         self._steer_before(len(self.run.steps), 0)
         if self.speaker is None:
             self._answer()
@@ -129,7 +129,7 @@ class _Projection:
         """Count the step's whole batch as kept, and return the cut before it."""
         cut = Cut(steps=self.kept) if step.id >= self.kept else None
         end = step.id + 1
-        while end < len(self.run.steps) and self.run.steps[end].batch == step.batch:
+        while end < len(self.run.steps) and self.run.steps[end].group == step.group:
             end += 1
         self.kept = max(self.kept, end)
         return cut

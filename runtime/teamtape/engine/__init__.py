@@ -1,1 +1,1 @@
-"""The run loop, the session keeper and the mail between them. It is the same on Ray and inline."""
+"""The one loop, and its model, member and tool steps. It is the same on Ray and inline."""

@@ -7,9 +7,8 @@ from typing import Any
 
 from teamtape.core.state import unfinished
 from teamtape.core.structured import Mismatch
-from teamtape.engine.blueprint import Hook
-from teamtape.engine.run import Run, describe
-from teamtape.engine.streaming import TextSender
+from teamtape.engine.run import Run, TextSender, describe
+from teamtape.engine.spec import Hook
 from teamtape.schema.base import as_text, digest, valid_text
 from teamtape.schema.errors import StopRun
 from teamtape.schema.events import Ended
@@ -27,10 +26,10 @@ def brief_parameter(function: Hook) -> str:
 
 
 async def call_function(run: Run) -> Ended:
-    function, brief = run.blueprint.function, run.brief
+    function, brief = run.spec.function, run.brief
     assert function is not None and brief is not None
     await run.journal.commit()
-    state, context = run.draft(brief.session_state), None
+    state, context = run.tracked_state(brief.session_state), None
     brief = brief.model_copy(update={"session_state": state}, deep=True)
     offered: dict[str, Any] = {brief_parameter(function): brief}
     try:
@@ -51,11 +50,11 @@ async def call_function(run: Run) -> Ended:
             return Ended(moves=moves, state=change)
         if (size := len(as_text(output))) > MAX_RESULT_CHARS:
             return unfinished("error", f"Its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}.")
-        return Ended(output=run.form.read(output) if run.form else output, state=change)
+        return Ended(output=run.output_schema.read(output) if run.output_schema else output, state=change)
     except (StopRun, ForgottenDependency):
         raise
     except Mismatch as mismatch:
-        wanted = run.form.schema.get("title", "schema") if run.form else ""
+        wanted = run.output_schema.schema.get("title", "schema") if run.output_schema else ""
         return unfinished("error", f"Its result is not the {wanted} that it was asked for: {mismatch}.")
     except Exception as error:
         return unfinished("error", describe(error))
@@ -88,8 +87,8 @@ async def _generated(run: Run, generator: Any) -> Any:
     others = [item for item in items if not isinstance(item, str)]
     if others and all(isinstance(item, Move) for item in others):
         return others
-    wanted = run.form.schema.get("type") if run.form else None
-    if len(others) == 1 and run.form and wanted != "array":
+    wanted = run.output_schema.schema.get("type") if run.output_schema else None
+    if len(others) == 1 and run.output_schema and wanted != "array":
         return others[0]  # It wrote as it worked, and then gave the value that it was asked for.
     text = "" if others else "".join(items)
     return items if others or (wanted == "array" and not text.lstrip().startswith("[")) else text

@@ -8,16 +8,17 @@ from typing import Any
 from pydantic import BaseModel
 
 from teamtape.core.edits import Answer
-from teamtape.core.library import Library
+from teamtape.core.forks import steers_named_members
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.state import RunState, unfinished
 from teamtape.core.structured import Mismatch
-from teamtape.engine.blueprint import Hook
 from teamtape.engine.run import Run, describe, halting
+from teamtape.engine.spec import Hook
 from teamtape.schema.base import Json, as_text, digest
 from teamtape.schema.errors import StopRun
 from teamtape.schema.events import Checked, Ended, RunStatus
-from teamtape.schema.mail import Read
+from teamtape.schema.messages import ReadRun
 from teamtape.schema.outputs import RunInput
 from teamtape.tools import call_by_name, declares, name_of, to_json
 from teamtape.tools.errors import ForgottenDependency
@@ -31,12 +32,12 @@ class _HookFailed(Exception):
 
 async def check_input(run: Run) -> Ended | None:
     state = run.state
-    if not run.blueprint.pre_hooks or "pre" in state.checks:
+    if not run.spec.pre_hooks or "pre" in state.checks:
         return None
     await run.journal.commit()
     run_input = RunInput(input_content=copy.deepcopy(state.input), additional_instructions=state.steering)
     try:
-        fields = await _call_hooks(run, run.blueprint.pre_hooks, state.session_state(0), run_input=run_input)
+        fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
         question, wanted = to_json(run_input.input_content), to_json(run_input.additional_instructions)
     except (_HookFailed, ValueError) as failure:
         return unfinished("error", str(failure))
@@ -50,13 +51,13 @@ def _steering_and_instructions(state: RunState, wanted: str | None) -> tuple[str
     """Hooks may rewrite the user's steering. What they add where steering would not reach the answer is for all."""
     if state.steering is None:
         return None, wanted
-    if wanted and state.fork and state.fork.mode == "rerun" and state.steering in wanted:
+    if wanted and steers_named_members(state.fork) and state.steering in wanted:
         return state.steering, wanted.replace(state.steering, "", 1).strip() or None
     return wanted, None
 
 
 async def check_output(run: Run, ended: Ended) -> Ended:
-    if not run.blueprint.post_hooks or ended.status is not RunStatus.completed or ended.moves:
+    if not run.spec.post_hooks or ended.status is not RunStatus.completed or ended.moves:
         return ended
     checked = await halting(_post_hooks(run, ended))
     assert checked is not None
@@ -65,17 +66,21 @@ async def check_output(run: Run, ended: Ended) -> Ended:
 
 async def _post_hooks(run: Run, ended: Ended) -> Ended:
     await run.journal.commit()
-    library, form = Library((await run.journal.ask(Read)).bundle), run.form
-    output = output_of(library, library.run(run.state.run_id))
+    snapshot, output_schema = (await run.journal.ask(ReadRun)).snapshot, run.output_schema
+    assert snapshot is not None
+    replay = ReplayedRuns(snapshot)
+    output = output_of(replay, replay.run(run.state.run_id))
     output.status, output.stop_reason, output.partial = ended.status, ended.stop_reason, None
-    output.content = form.instance(ended.output) if form else copy.deepcopy(ended.output)
+    output.content = output_schema.instance(ended.output) if output_schema else copy.deepcopy(ended.output)
     answer = Answer(ended.output, output.content, functools.partial(to_json, lenient=True))
     try:
-        fields = await _call_hooks(run, run.blueprint.post_hooks, run.state.session_state(), run_output=output)
+        fields = await _call_hooks(run, run.spec.post_hooks, run.state.session_state(), run_output=output)
         if answer.is_changed(output.content):
-            written = form.read(answer.patched(output.content)) if form else to_json(output.content)
+            written = output_schema.read(answer.patched(output.content)) if output_schema else to_json(output.content)
             fields["replacement"] = (written,)
-            fields["edits"] = tuple(answer.edits(form.instance(written), output.content)) if form else ()
+            fields["edits"] = (
+                tuple(answer.edits(output_schema.instance(written), output.content)) if output_schema else ()
+            )
             ended = ended.model_copy(update={"output": written})
     except _HookFailed as failure:
         return unfinished("error", str(failure))
@@ -90,7 +95,7 @@ async def _post_hooks(run: Run, ended: Ended) -> Ended:
 async def _call_hooks(run: Run, hooks: Sequence[Hook], before: dict[str, Json], **offered: Any) -> dict[str, Any]:
     """The fields of a `Checked`. A hook that breaks stops the run too: a guardrail must not fail open."""
     [(shown_as, shown)] = offered.items()
-    state, hook, context, warnings = run.draft(before), hooks[0], None, []
+    state, hook, context, warnings = run.tracked_state(before), hooks[0], None, []
     try:
         if any(declares(hook, "run_context") for hook in hooks):
             run.check_dependencies(hooks)

@@ -7,21 +7,19 @@ in the world. So a reply, the decision it leads to and the next grant take one a
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from teamtape.core.fold import apply
 from teamtape.core.narrate import narrate
 from teamtape.core.state import RunState
-from teamtape.engine.post import OnNote, Post
 from teamtape.engine.stopwatch import Stopwatch
+from teamtape.mail.sender import Sender
 from teamtape.schema.base import Json
-from teamtape.schema.codec import Bundle, encode, json_list
+from teamtape.schema.codec import Snapshot, encode, json_list
 from teamtape.schema.events import Event, Started, ToolEnded
 from teamtape.schema.limits import Denial
-from teamtape.schema.mail import Append, Appended, Heard, KeeperRequest, Note, Scope, Stalled
 from teamtape.schema.masking import unmasked, with_masked_error
-
-K = TypeVar("K", bound=KeeperRequest)
+from teamtape.schema.messages import Append, Appended, Notification, Notify, R, Scope, SessionRequest, Stalled, Streamed
 
 
 class Fenced(Exception):
@@ -40,31 +38,25 @@ class Denied(Exception):
 class Journal:
     def __init__(
         self,
-        post: Post,
+        sender: Sender,
         scope: Scope,
         state: RunState,
         writer: str,
         secrets: Sequence[str],
         watch: Stopwatch,
-        note: OnNote,
+        notify: Notify,
         keep: Callable[["asyncio.Task[Any]"], object],
     ) -> None:
         self.state, self.writer = state, writer
-        self.bundle: Bundle | None = None
-        self._post, self._scope, self.secrets, self._watch, self._note, self._keep = (
-            post,
-            scope,
-            secrets,
-            watch,
-            note,
-            keep,
-        )
+        self.snapshot: Snapshot | None = None
+        self._sender, self._scope, self.secrets = sender, scope, secrets
+        self._watch, self._notify, self._keep = watch, notify, keep
         self._queued: list[tuple[Event, str, bool]] = []
         self._next: asyncio.Future[Appended | Exception] | None = None
         self._sending: asyncio.Future[Appended | Exception] | None = None
         self._appends = 0
         self._failure: Exception | None = None
-        self._waiters: set[OnNote] = set()
+        self._waiters: set[Notify] = set()
         self._stall: Stalled | None = None
         self.dependency_secrets: Sequence[str] = ()
 
@@ -78,18 +70,18 @@ class Journal:
     def push(self) -> None:
         """Send what is recorded without waiting for it."""
         if self._queued:
-            self._batch()
+            self._next_append()
 
     async def commit(self, check: bool = False) -> None:
         """Wait until all that is recorded is durable. With `check`, ask even if there is nothing to send."""
-        if sending := self._batch() if self._queued or check else self._next or self._sending:
+        if sending := self._next_append() if self._queued or check else self._next or self._sending:
             self._raise_for(await self._wait_for(sending))
         elif self._failure:
             raise self._failure
 
     async def finish(self) -> None:
         """Commit the run's end. That starts nothing, so being fenced by now does not matter."""
-        reply = await self._wait_for(self._batch())
+        reply = await self._wait_for(self._next_append())
         if isinstance(reply, Exception) or reply.superseded:
             self._raise_for(reply)
 
@@ -97,7 +89,7 @@ class Journal:
         """Something is about to be done. It takes effect only if the session actor agrees, or else raises."""
         index = len(self._queued)
         self._queued.append((*self._encode(event), True))
-        reply = self._raise_for(await self._wait_for(self._batch()))
+        reply = self._raise_for(await self._wait_for(self._next_append()))
         if denial := reply.denials.get(index):
             raise Denied(denial)
 
@@ -105,31 +97,31 @@ class Journal:
         """The outcome of a call that nobody waits for any more."""
         await self._send(json_list([self._encode(event)[1]]), writer="")
 
-    async def ask(self, kind: type[K], **fields: Any) -> Any:
+    async def ask(self, kind: type[SessionRequest[R]], **fields: Any) -> R:
         """Any other request to the session actor about this run."""
-        with self._watch.listening() as on_note:
-            return await self._request(kind, on_note, **fields)
+        with self._watch.listening() as listener:
+            return await self._request(kind, listener, **fields)
 
-    async def _request(self, kind: type[K], on_note: OnNote | None, **fields: Any) -> Any:
+    async def _request(self, kind: type[SessionRequest[R]], listener: Notify | None, **fields: Any) -> R:
         scope = self._scope
         request = kind(db=scope.db, session_id=scope.session_id, run_id=self.state.run_id, **fields)  # type: ignore[call-arg]
-        return await self._post.request(scope.keeper, request, on_note)
+        return await self._sender.request(scope.session_actor, request, listener)
 
     async def _wait_for(self, sending: "asyncio.Future[Appended | Exception]") -> Appended | Exception:
-        """A stalled append holds up only the jobs that wait for it. The others are still at work."""
-        with self._watch.listening() as on_note:
-            self._waiters.add(on_note)
+        """A stalled append holds up only the parts of the run that wait for it. The others are still at work."""
+        with self._watch.listening() as listener:
+            self._waiters.add(listener)
             try:
                 if self._stall:
-                    on_note(self._stall)
+                    listener(self._stall)
                 return await asyncio.shield(sending)
             finally:
-                self._waiters.discard(on_note)
+                self._waiters.discard(listener)
 
-    def _tell_waiters(self, note: Note) -> None:
-        self._stall = note if isinstance(note, Stalled) and note.waiting else None
-        for on_note in self._waiters:
-            on_note(note)
+    def _tell_waiters(self, notification: Notification) -> None:
+        self._stall = notification if isinstance(notification, Stalled) and notification.waiting else None
+        for listener in self._waiters:
+            listener(notification)
 
     def _encode(self, event: Event) -> tuple[Event, str]:
         if self.dependency_secrets:
@@ -149,7 +141,7 @@ class Journal:
             raise Superseded
         return reply
 
-    def _batch(self) -> "asyncio.Future[Appended | Exception]":
+    def _next_append(self) -> "asyncio.Future[Appended | Exception]":
         if self._next is None:
             self._next = asyncio.Future()
             if self._sending is None:
@@ -160,32 +152,31 @@ class Journal:
         """One append at a time, so that each can be told from its repeat by its number."""
         while self._next:
             self._sending, self._next = self._next, None
-            batch, self._queued = self._queued, []
+            queued, self._queued = self._queued, []
             reply: Appended | Exception
             try:
-                reply = self._failure or await self._append(batch)
+                reply = self._failure or await self._append(queued)
             except Exception as error:
                 reply = self._failure = error
             self._sending.set_result(reply)
         self._sending = None
 
-    async def _append(self, batch: list[tuple[Event, str, bool]]) -> Appended:
-        reply = await self._send(json_list(text for _, text, _ in batch), self.writer, self._tell_waiters)
+    async def _append(self, queued: list[tuple[Event, str, bool]]) -> Appended:
+        reply = await self._send(json_list(text for _, text, _ in queued), self.writer, self._tell_waiters)
         self._appends += 1
-        self.bundle = reply.bundle
-        for index, (event, _, requested) in enumerate(batch):
+        self.snapshot = reply.snapshot
+        for index, (event, _, requested) in enumerate(queued):
             if reply.superseded or index in reply.denials:
                 continue
             if requested:
                 apply(self.state, event, time.time())
             if self._scope.stream:
-                for heard in narrate(self.state, event):
-                    self._note(Heard(event=heard))
+                for streamed in narrate(self.state, event):
+                    self._notify(Streamed(event=streamed))
         return reply
 
-    async def _send(self, events: str, writer: str, on_note: OnNote | None = None) -> Appended:
+    async def _send(self, events: str, writer: str, listener: Notify | None = None) -> Appended:
         scope = self._scope
-        reply: Appended = await self._request(
-            Append, on_note, epoch=scope.epoch, writer=writer, number=self._appends, events=events, batch=scope.batch
+        return await self._request(
+            Append, listener, epoch=scope.epoch, writer=writer, number=self._appends, events=events, batch=scope.batch
         )
-        return reply

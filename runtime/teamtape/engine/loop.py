@@ -8,13 +8,13 @@ from teamtape.core.budget import needs_grant
 from teamtape.core.merge import same
 from teamtape.core.reuse import recorded_result
 from teamtape.core.state import StepState, unfinished
-from teamtape.engine.asking import ask_member
-from teamtape.engine.blueprint import model_label
 from teamtape.engine.functions import call_function
 from teamtape.engine.hooks import check_input, check_output
 from teamtape.engine.journal import Fenced
+from teamtape.engine.member_step import member_step
+from teamtape.engine.model_step import model_step
 from teamtape.engine.run import Run, describe, halting
-from teamtape.engine.speaking import speak
+from teamtape.engine.spec import model_label
 from teamtape.engine.stopwatch import OutOfTime
 from teamtape.models.base import Model
 from teamtape.schema.errors import TeamtapeError
@@ -26,15 +26,15 @@ from teamtape.tools.gates import Caller, inside_run
 async def drive(run: Run) -> Ended:
     """Take the run from wherever its tape stands to an end, and commit that."""
     seconds = run.state.terms.limits.get("timeout_seconds")
-    blueprint = run.blueprint
-    code = (blueprint.function, blueprint.pre_hooks, blueprint.post_hooks, blueprint.tool_hooks)
+    spec = run.spec
+    code = (spec.function, spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
     try:
         with inside_run(Caller(code, frozenset(run.scope.permissions))):
             async with run.watch.limit(seconds):
                 ended = await halting(_work(run))
     except OutOfTime:
         ended = unfinished("timeout", f"Stopped at timeout_seconds={seconds:g}.", holder=run.state.path)
-        if run.blueprint.post_hooks and run.state.answer_step is not None:
+        if run.spec.post_hooks and run.state.answer_step is not None:
             ended = ended.model_copy(update={"withheld": True})
     except (Fenced, TeamtapeError, asyncio.CancelledError):
         run.journal.push()  # What was paid for is kept, even by a writer that must stop.
@@ -45,7 +45,7 @@ async def drive(run: Run) -> Ended:
         ended = unfinished("error", f"Internal error: {describe(error)}")
     assert ended is not None
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}
-    if ended.status is RunStatus.completed and run.blueprint.function is None:
+    if ended.status is RunStatus.completed and run.spec.function is None:
         closing["state"] = _changes(run)
     run.journal.record(ended.model_copy(update=closing))
     await run.journal.finish()
@@ -55,7 +55,7 @@ async def drive(run: Run) -> Ended:
 
 def _changes(run: Run) -> Delta:
     """A member's team does not know the member's own defaults, and needs them to tell what was added."""
-    changes, defaults = run.state.changes(), run.blueprint.session_state
+    changes, defaults = run.state.changes(), run.spec.session_state
     if not (run.state.path and changes.put.keys() & defaults.keys()):
         return changes
     start = run.state.starting_state()
@@ -64,7 +64,7 @@ def _changes(run: Run) -> Delta:
 
 
 async def _work(run: Run) -> Ended:
-    if run.blueprint.function:
+    if run.spec.function:
         return await call_function(run)
     if refused := await check_input(run):
         return refused
@@ -91,23 +91,23 @@ async def _perform(run: Run, step: StepState) -> Ended | None:
     if recorded := recorded_result(run.state, step):
         run.journal.record(recorded)
         return None
-    return await (ask_member(run, step) if step.is_member else speak(run, step))
+    return await (member_step(run, step) if step.is_member else model_step(run, step))
 
 
 def _rules(run: Run) -> Rules:
-    blueprint = run.blueprint
+    spec = run.spec
 
     def name_model(model: Model) -> str:
-        if (label := model_label(model)) not in blueprint.spare_models:
-            blueprint.spare_models[label] = model.resolved()
+        if (label := model_label(model)) not in spec.spare_models:
+            spec.spare_models[label] = model.resolved()
         return label
 
     return Rules(
-        decide=blueprint.protocol.decide,
-        roster=blueprint.roster,
-        supervised=getattr(blueprint.protocol, "supervised", False),
-        form=run.form,
-        summary_instructions=blueprint.summary_instructions,
+        decide=spec.protocol.decide,
+        roster=spec.roster,
+        supervised=getattr(spec.protocol, "supervised", False),
+        output_schema=run.output_schema,
+        summary_instructions=spec.summary_instructions,
         outer_offers=frozenset(spec.name for spec in run.offers),
         name_model=name_model,
     )

@@ -1,15 +1,13 @@
 """What the engine needs from the place where its actors live."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from teamtape.mail.sender import Transport
+from teamtape.schema.messages import Role
 
 T = TypeVar("T")
-Role = Literal["session", "team", "member"]
-
-
-class Unreachable(Exception):
-    """The actor did not answer. It may be starting, or starting again."""
 
 
 class Packed(str):
@@ -18,10 +16,7 @@ class Packed(str):
     is_stale: Callable[[], bool]
 
 
-class Platform(Protocol):
-    def exchange(self, address: str, sender: str, token: str, number: int, batch: str) -> Awaitable[tuple[str, str]]:
-        """Call `Mailroom.exchange` in the actor at this address. The result may raise `Unreachable`."""
-
+class Platform(Transport, Protocol):
     def pack(self, value: object) -> str:
         """Make the user's objects fit to be mailed. The caller keeps `value` alive while the text is in use."""
 
@@ -30,18 +25,18 @@ class Platform(Protocol):
     async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call something slow without holding up the event loop."""
 
-    async def spawn(self) -> str:
-        """Start one more host, for work that must not share its process."""
+    async def spawn(self, role: Role, like: tuple[str, str] | None = None) -> str:
+        """Start one more actor, for a task that must not share its process.
 
-    async def spawn_like(self, address: str, options: str) -> str:
-        """The same, for work whose host at `address` was started with these packed Ray options."""
+        `like` is the address and the packed `PlacementRequest` of an actor whose Ray options it is to have.
+        """
 
     async def retire(self, address: str) -> None: ...
 
 
 @dataclass(frozen=True)
-class Wish:
-    """What an actor is wanted for. Equal wishes get the same actors."""
+class PlacementRequest:
+    """What an actor is wanted for. Equal requests get the same actors."""
 
     role: Role
     name: str = ""
@@ -69,8 +64,8 @@ class Settings:
 class Runtime(Platform, Protocol):
     """A platform as its driver sees it."""
 
-    async def place(self, wish: Wish) -> tuple[str, ...]:
-        """The addresses that serve the wish, started if need be. It does not wait until they are up."""
+    async def place(self, placement_request: PlacementRequest) -> tuple[str, ...]:
+        """The addresses that serve the request, started if need be. It does not wait until they are up."""
 
     def addresses(self) -> list[str]:
         """The actors that end with this runtime."""

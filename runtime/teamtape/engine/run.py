@@ -1,4 +1,4 @@
-"""A run while it is being driven, and what its host lends it."""
+"""A run while it is being driven, and what its actor lends it."""
 
 import asyncio
 from collections import OrderedDict
@@ -7,26 +7,27 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from teamtape.core.state import RunState, unfinished
-from teamtape.core.structured import Form
-from teamtape.engine.blueprint import Blueprint, Shelf
+from teamtape.core.structured import OutputSchema
 from teamtape.engine.dispatch import Dispatcher
-from teamtape.engine.draft import Draft
 from teamtape.engine.journal import Denied, Journal
 from teamtape.engine.platform import Platform
-from teamtape.engine.post import OnNote, Post
+from teamtape.engine.spec import PayloadCache, Spec
 from teamtape.engine.stopwatch import Stopwatch
+from teamtape.mail.sender import Sender
 from teamtape.models.base import Model
 from teamtape.schema.base import Json
 from teamtape.schema.chat import History, ToolSpec
 from teamtape.schema.errors import StopRun
 from teamtape.schema.events import Ended, RunStatus
-from teamtape.schema.mail import Scope, Seat
-from teamtape.schema.masking import secrets_among
+from teamtape.schema.live import TextDelta, TextDiscarded
+from teamtape.schema.masking import secrets_among, split_masked
+from teamtape.schema.messages import Notify, Placement, Scope, Streamed
 from teamtape.schema.steps import Brief
 from teamtape.tools import Resource, ResourcePool, RunContext
 from teamtape.tools.context import Dependencies
 from teamtape.tools.errors import ForgottenDependency
 from teamtape.tools.references import dependencies_named
+from teamtape.tools.state import TrackedState
 
 T = TypeVar("T")
 
@@ -34,13 +35,13 @@ PAUSED = Ended(status=RunStatus.paused, stop_reason=None)
 
 
 class Services:
-    """What all the runs of one host share."""
+    """What all the runs of one actor share."""
 
     def __init__(self, platform: Platform) -> None:
         self.platform = platform
-        self.post = Post(platform)
-        self.dispatcher = Dispatcher(platform, self.post)
-        self.shelf = Shelf(platform)
+        self.sender = Sender(platform)
+        self.dispatcher = Dispatcher(platform, self.sender)
+        self.cache = PayloadCache(platform)
         self.resources = ResourcePool()
         self.model_classes: set[type[Model]] = set()
         self.executions: OrderedDict[str, asyncio.Task[Any]] = OrderedDict()
@@ -73,21 +74,21 @@ class Services:
         await self.resources.close()
         for kind in self.model_classes:
             await kind.close_connections()
-        self.post.close()
+        self.sender.close()
 
 
 @dataclass(kw_only=True, repr=False)
 class Run:
     services: Services
-    blueprint: Blueprint
-    seat: Seat
-    parcels: dict[str, str]
+    spec: Spec
+    placement: Placement
+    payloads: dict[str, str]
     scope: Scope
     journal: Journal
     watch: Stopwatch
-    note: OnNote
+    notify: Notify
     model: Model | None
-    form: Form | None
+    output_schema: OutputSchema | None
     history: History = ()
     brief: Brief | None = None
     """What a member's run was told."""
@@ -104,11 +105,11 @@ class Run:
     async def context(self, key: str, state: dict[str, Json], extra: dict[str, Resource] | None = None) -> RunContext:
         if self._dependencies is None:
             packed = self.scope.dependencies
-            given = (await self.services.shelf.unpack(packed)).value if packed else {}
-            self._dependencies = self.blueprint.dependencies | given
+            given = (await self.services.cache.unpack(packed)).value if packed else {}
+            self._dependencies = self.spec.dependencies | given
             self.journal.dependency_secrets = list(secrets_among(self._dependencies))
             self.warnings += [
-                f"The dependency {name!r} was not given again, so {self.blueprint.name} used its own of that name."
+                f"The dependency {name!r} was not given again, so {self.spec.name} used its own of that name."
                 for name in self.scope.forgotten
                 if name in self._dependencies
             ]
@@ -124,47 +125,47 @@ class Run:
             permissions=frozenset(self.scope.permissions),
         )
 
-    def draft(self, state: dict[str, Json]) -> Draft:
-        return Draft(self.journal.unmasked(state) if state else state)
+    def tracked_state(self, state: dict[str, Json]) -> TrackedState:
+        return TrackedState(self.journal.unmasked(state) if state else state)
 
     def check_dependencies(self, code: object) -> None:
         """Before the code starts, since once it has, it may not be safe to run again."""
-        forgotten = set(self.scope.forgotten).difference(self.blueprint.dependencies)
+        forgotten = set(self.scope.forgotten).difference(self.spec.dependencies)
         if forgotten and (needed := forgotten & dependencies_named(code)):
             raise ForgottenDependency(min(needed))
 
-    async def together(self, jobs: Sequence[Coroutine[Any, Any, Ended | None]]) -> Ended | None:
-        """Do the jobs at once. One that halts the run lets the others finish, so nothing paid for is lost."""
-        if len(jobs) == 1:
-            return await halting(jobs[0])
-        left = len(jobs)
+    async def together(self, parts: Sequence[Coroutine[Any, Any, Ended | None]]) -> Ended | None:
+        """Do the parts at once. One that halts the run lets the others finish, so nothing paid for is lost."""
+        if len(parts) == 1:
+            return await halting(parts[0])
+        left = len(parts)
 
-        async def one(job: Awaitable[Ended | None]) -> Ended | None:
+        async def one(part: Awaitable[Ended | None]) -> Ended | None:
             nonlocal left
             try:
-                return await halting(job)
+                return await halting(part)
             finally:
                 if left := left - 1:
                     self.watch.add_work(-1)
                     self.journal.push()  # The last one's result goes out with whatever comes next.
 
-        self.watch.add_work(len(jobs) - 1)
-        tasks = [asyncio.create_task(one(job)) for job in jobs]
+        self.watch.add_work(len(parts) - 1)
+        tasks = [asyncio.create_task(one(part)) for part in parts]
         try:
             halts = await asyncio.gather(*tasks)
         except BaseException:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            for job in jobs:
-                job.close()
+            for part in parts:
+                part.close()
             raise
         return gravest(halts)
 
 
-async def halting(job: Awaitable[Ended | None]) -> Ended | None:
+async def halting(part: Awaitable[Ended | None]) -> Ended | None:
     try:
-        return await job
+        return await part
     except Denied as denied:
         return unfinished(denied.denial.reason, denied.denial.message, denied.denial.holder)
     except ForgottenDependency as forgotten:
@@ -181,3 +182,31 @@ def gravest(halts: Sequence[Ended | None]) -> Ended | None:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:4000] if str(error) else type(error).__name__
+
+
+class TextSender:
+    """The tokens of one read from the socket travel as one notification."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._unsent: list[str] = []
+        self._held = ""
+
+    def send(self, text: str) -> None:
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self.flush, False)
+        self._unsent.append(text)
+
+    def flush(self, ended: bool = True) -> None:
+        text, self._held = split_masked(self._held + "".join(self._unsent), self._run.journal.secrets)
+        self._unsent.clear()
+        if ended:
+            text, self._held = text + self._held, ""
+        if text:
+            state = self._run.state
+            self._run.notify(Streamed(event=TextDelta(run_id=state.run_id, member=state.name, content=text)))
+
+    def withdraw(self, reason: str) -> None:
+        self.flush()
+        state = self._run.state
+        self._run.notify(Streamed(event=TextDiscarded(run_id=state.run_id, member=state.name, reason=reason)))

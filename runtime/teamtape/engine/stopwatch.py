@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from teamtape.engine.post import OnNote
-from teamtape.schema.mail import Note, Stalled
+from teamtape.schema.messages import Notification, Notify, Stalled
 
 
 class OutOfTime(Exception):
@@ -13,22 +12,22 @@ class OutOfTime(Exception):
 
 
 class Stopwatch:
-    def __init__(self, elapsed: float, note: OnNote) -> None:
+    def __init__(self, elapsed: float, notify: Notify) -> None:
         self._loop = asyncio.get_running_loop()
         self._banked, self._since = elapsed, self._loop.time()
         self._working = 1
-        self._note = note
+        self._notify = notify
 
     @property
     def elapsed(self) -> float:
         return self._banked + (self._loop.time() - self._since if self._working > 0 else 0)
 
     def add_work(self, count: int) -> None:
-        """Count parallel jobs in and out. The watch runs while any of them is at work."""
+        """Count parallel parts of the run in and out. The watch runs while any of them is at work."""
         self._banked, self._since = self.elapsed, self._loop.time()
         before, self._working = self._working, self._working + count
         if (before > 0) != (self._working > 0):
-            self._note(Stalled(waiting=before > 0))
+            self._notify(Stalled(waiting=before > 0))
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -39,20 +38,20 @@ class Stopwatch:
             self.add_work(1)
 
     @contextmanager
-    def listening(self) -> Iterator[OnNote]:
-        """A listener for one request's notes. Its job waits while that request is stalled. Others are relayed."""
+    def listening(self) -> Iterator[Notify]:
+        """For one request. Its part of the run waits while it is stalled, and other notifications are relayed."""
         waiting = False
 
-        def on_note(note: Note) -> None:
+        def listener(notification: Notification) -> None:
             nonlocal waiting
-            if not isinstance(note, Stalled):
-                self._note(note)
-            elif note.waiting != waiting:
-                waiting = note.waiting
+            if not isinstance(notification, Stalled):
+                self._notify(notification)
+            elif notification.waiting != waiting:
+                waiting = notification.waiting
                 self.add_work(-1 if waiting else 1)
 
         try:
-            yield on_note
+            yield listener
         finally:
             if waiting:
                 self.add_work(1)

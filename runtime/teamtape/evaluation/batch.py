@@ -3,9 +3,10 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from teamtape.engine.client import Lineup
+from teamtape.engine.spec import SpecTree
 from teamtape.evaluation.options import CONCURRENCY, BatchOptions, budget_of, chosen_limits, whole_number
 from teamtape.evaluation.progress import Progress, Watcher, shown
 from teamtape.evaluation.scorers import Scorer
@@ -16,13 +17,14 @@ from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError, RunNotFoundError
 from teamtape.schema.events import Resolution, RunStatus
 from teamtape.schema.limits import Caps
-from teamtape.schema.orders import Branch, GoOn, Order, Start
+from teamtape.schema.messages import Command, Regenerate, Resume, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.stores import evaluations
 from teamtape.stores.evaluation_records import BUDGET, FATAL, NO_SOURCE, PAUSED, EvaluationInfo, Item
+from teamtape.team import calls
 from teamtape.team.connection import current_client
-from teamtape.team.lineup import check_prices
 from teamtape.team.runnable import Runnable
+from teamtape.team.specs import check_prices
 from teamtape.tools import call_user, to_json
 
 logger = logging.getLogger("teamtape")
@@ -37,10 +39,10 @@ class Task:
     """What a pass does for each item."""
 
     team: Runnable[Any]
-    lineup: Lineup
+    tree: SpecTree
     scorers: Mapping[str, Scorer]
-    order: Callable[[Item, Earlier | None, dict[str, Any]], Start | Branch | None]
-    """Given the fields that all orders share. None if there is nothing to do it from."""
+    command: Callable[[Item, Earlier | None, dict[str, Any]], Start | Regenerate | None]
+    """Given the fields that all commands share. None if there is nothing to do it from."""
     dependencies: Callable[[Item], Mapping[str, Any]] | None = None
     earlier_key: str | None = None
     model: Model | None = None
@@ -56,14 +58,16 @@ class Batch:
         if not (self._show is None or isinstance(self._show, bool) or callable(self._show)):
             raise ConfigurationError(f"progress={self._show!r} must be True, False or a function.")
         if "max_cost" in self._budget | self.limits:
-            check_prices(task.lineup, task.model)
-        _warn_of_loose_limits(self.limits, task.lineup)
+            check_prices(task.tree, task.model)
+        _warn_of_loose_limits(self.limits, task.tree)
         self._halted: str | None = None
 
     async def run(self, name: str, resumed: bool) -> EvaluationInfo:
         info = await self._read(name)
         if resumed:
-            await score_from_tape(self._db, info.key, self._task.scorers, self._task.team._typed, self._concurrency)
+            await score_from_tape(
+                self._db, info.key, self._task.scorers, partial(calls.typed, self._task.team), self._concurrency
+            )
         if info.halted:
             await evaluations.set_halted(self._db, info.key, None)
         if info.failed:
@@ -82,19 +86,19 @@ class Batch:
         return info
 
     async def _work_through(self, info: EvaluationInfo, resumed: bool, progress: Progress, watcher: Watcher) -> None:
-        async def work(job: tuple[Item, Start | Branch | None]) -> Item:
-            before, order = job
-            if order is None:
+        async def work(job: tuple[Item, Start | Regenerate | None]) -> Item:
+            before, command = job
+            if command is None:
                 item = before.model_copy(update={"cause": NO_SOURCE, "error": "Its source has no answer."})
             else:
-                item = await self._outcome(before, order, resumed)
+                item = await self._outcome(before, command, resumed)
             progress.replace(before, item)
             watcher(progress)
             return item
 
         await work_through(self._db, info.key, self._jobs(info), work, self._concurrency)
 
-    async def _jobs(self, info: EvaluationInfo) -> AsyncIterator[tuple[Item, Start | Branch | None]]:
+    async def _jobs(self, info: EvaluationInfo) -> AsyncIterator[tuple[Item, Start | Regenerate | None]]:
         task = self._task
         shared = {"batch": info.name, "batch_limits": self._budget, "limits": self.limits}
         async for page in pages_of(self._db, info.key, "failed"):
@@ -106,14 +110,14 @@ class Batch:
                     return
                 # The same in every process, so that a later pass joins this run and does not start another.
                 run_id = f"eval-{info.key}-{item.position:06}-{item.repeat}"
-                yield item, task.order(item, earlier.get((item.id, item.repeat)), shared | {"run_id": run_id})
+                yield item, task.command(item, earlier.get((item.id, item.repeat)), shared | {"run_id": run_id})
 
-    async def _outcome(self, before: Item, order: Start | Branch, resumed: bool) -> Item:
+    async def _outcome(self, before: Item, command: Start | Regenerate, resumed: bool) -> Item:
         task = self._task
         dependencies = await call_user(task.dependencies, before) if task.dependencies else None
         try:
-            run = await self._send(order, dependencies)
-            if resumed and not self._halted and (again := self._going_on(order, run)):
+            run = await self._send(command, dependencies)
+            if resumed and not self._halted and (again := self._going_on(command, run)):
                 run = await self._send(again, dependencies)
         except ConfigurationError:
             raise
@@ -124,29 +128,28 @@ class Batch:
             self._halted = self._halted or run.error
         return item if item.cause else await score_item(item, run, task.scorers)
 
-    async def _send(self, order: Order, dependencies: Mapping[str, Any] | None) -> RunOutput:
+    async def _send(self, command: Command, dependencies: Mapping[str, Any] | None) -> RunOutput:
         task = self._task
-        call = task.team._call(order, task.lineup, dependencies, task.model)
+        call = calls.prepare(task.team, command, task.tree, dependencies, task.model)
         call.cancel_if_left = False
-        run: RunOutput = await task.team._carry_out(call, warn=False)
+        run: RunOutput = await calls.carry_out(task.team, call, warn=False)
         return run
 
-    def _going_on(self, order: Start | Branch, run: RunOutput) -> GoOn | None:
-        """A repeated order returns an ended run as it is. This restarts those that should not stay ended."""
+    def _going_on(self, command: Start | Regenerate, run: RunOutput) -> Resume | None:
+        """A repeated command returns an ended run as it is. This restarts those that should not stay ended."""
         cause = _cause_of(run)
         unknown = [each for each in run.requirements if each.kind == "unknown_outcome" and self._task.retry_unknown]
         settled = run.is_paused and not run.requirements
         if not (cause in (BUDGET, FATAL) or unknown or settled or (self._retry_failed and _broke(run))):
             return None
-        return GoOn(
-            order="go_on",
-            **order.model_dump(include={"run_id", "session_id", "limits", "batch", "batch_limits", "model"}),
+        return Resume(
+            **command.model_dump(include={"run_id", "session_id", "limits", "batch", "batch_limits", "model"}),
             resolutions={each.id: _RETRY for each in unknown},
         )
 
 
-def _warn_of_loose_limits(limits: Caps, lineup: Lineup) -> None:
-    caps = lineup.blueprint.limits.caps()
+def _warn_of_loose_limits(limits: Caps, tree: SpecTree) -> None:
+    caps = tree.spec.limits.caps()
     for name, value in limits.items():
         if (cap := caps.get(name)) is not None and value > cap:
             logger.warning("limits= only tightens, so %s stays at the team's %g.", name, cap)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from teamtape.core.structured import Form
-from teamtape.engine.blueprint import Blueprint
-from teamtape.engine.client import Lineup
-from teamtape.evaluation.lasting import lasting_fingerprints
+from teamtape.core.structured import OutputSchema
+from teamtape.engine.spec import Spec, SpecTree
+from teamtape.evaluation.stable_fingerprint import stable_fingerprints
 from teamtape.schema.events import read_definition
 from teamtape.tools import Tool
 
@@ -14,40 +13,40 @@ Parts = dict[str, dict[str, str]]
 """For each member's path, the digest of each of its parts."""
 
 
-def parts_of(lineup: Lineup, format_1: bool = False) -> Parts:
-    values = {(path, part): value for path, each in _paths(lineup) for part, value in _parts(each).items() if value}
+def parts_of(tree: SpecTree, format_1: bool = False) -> Parts:
+    values = {(path, part): value for path, each in _paths(tree) for part, value in _parts(each).items() if value}
     if format_1:
         values |= {key: value.as_in_format_1() for key, value in values.items() if isinstance(value, Tool)}
     parts: Parts = {}
-    for (path, part), digest in lasting_fingerprints(values).items():
+    for (path, part), digest in stable_fingerprints(values).items():
         parts.setdefault(path, {})[part] = digest
     return parts
 
 
-def _paths(lineup: Lineup, above: str = "") -> Iterator[tuple[str, Blueprint]]:
-    yield (path := above + lineup.blueprint.name), lineup.blueprint
-    for member in lineup.members.values():
+def _paths(tree: SpecTree, above: str = "") -> Iterator[tuple[str, Spec]]:
+    yield (path := above + tree.spec.name), tree.spec
+    for member in tree.members.values():
         yield from _paths(member, f"{path} > ")
 
 
-def _parts(blueprint: Blueprint) -> dict[str, Any]:
+def _parts(spec: Spec) -> dict[str, Any]:
     """These names are stored. Limits are among them since a run that one stopped is never run again."""
-    if blueprint.function is not None:
-        return {"code": [blueprint.function]}
-    definition, roster = read_definition(blueprint.definition), blueprint.roster
-    hooks = (blueprint.pre_hooks, blueprint.post_hooks, blueprint.tool_hooks)
+    if spec.function is not None:
+        return {"code": [spec.function]}
+    definition, roster = read_definition(spec.definition), spec.roster
+    hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
     return {
         "system prompt": definition.system,
-        "model": blueprint.model,
-        "summary_instructions": blueprint.summary_instructions,
-        "session_state": blueprint.session_state,
-        "limits": blueprint.limits.chosen(),
-        "output_schema": blueprint.output_schema and Form.of(blueprint.output_schema).text,
+        "model": spec.model,
+        "summary_instructions": spec.summary_instructions,
+        "session_state": spec.session_state,
+        "limits": spec.limits.chosen(),
+        "output_schema": spec.output_schema and OutputSchema.of(spec.output_schema).text,
         "hooks": any(hooks) and hooks,
-        "protocol": definition.outline.protocol and [blueprint.protocol],
+        "protocol": definition.outline.protocol and [spec.protocol],
         "order of members": list(definition.outline.members),
         "reviewer": roster.reviewer and [roster.reviewer, roster.require_approval],
-        **{f"tool {name}": tool for name, tool in blueprint.tools.items()},
+        **{f"tool {name}": tool for name, tool in spec.tools.items()},
     }
 
 

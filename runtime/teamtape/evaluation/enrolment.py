@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from teamtape.engine.client import Lineup
+from teamtape.engine.spec import SpecTree
 from teamtape.evaluation.cases import Cases
 from teamtape.evaluation.definition import Parts, changes, parts_of
 from teamtape.evaluation.rows import column_key
@@ -29,7 +29,7 @@ class Proposal:
 
     name: str
     team: str
-    lineup: Lineup
+    tree: SpecTree
     parts: Parts
     terms: dict[str, Json]
     """The arguments that shape its answers, by name."""
@@ -83,7 +83,7 @@ def _check_setup(stored: Heading, proposal: Proposal) -> None:
     if found:
         raise _refusal(stored, "; ".join(found), " To go on with the old one, give the arguments that it had.")
     if not proposal.accept_changes and (found := list(changes(stored.setup["parts"], proposal.parts))):
-        if not any(changes(stored.setup["parts"], parts_of(proposal.lineup, format_1=True))):
+        if not any(changes(stored.setup["parts"], parts_of(proposal.tree, format_1=True))):
             logging.getLogger("teamtape").warning(
                 "The evaluation %r began when models were sent only part of a tool's docstring. "
                 "Its remaining items get all of it.",

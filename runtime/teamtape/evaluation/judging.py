@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from teamtape.core.reasoning import without_reasoning
-from teamtape.engine.blueprint import with_fallbacks
+from teamtape.engine.spec import with_fallbacks
 from teamtape.evaluation.scorers import Answered, targets_of, text_of
 from teamtape.models.base import Model
 from teamtape.schema.chat import Message, ModelReply, ModelRequest

@@ -9,19 +9,20 @@ from teamtape.evaluation.batch import Batch, Earlier, Task
 from teamtape.evaluation.cases import Cases, mapping_in
 from teamtape.evaluation.definition import parts_of
 from teamtape.evaluation.enrolment import Proposal, enrol
-from teamtape.evaluation.lasting import lasting_fingerprints
 from teamtape.evaluation.options import BatchOptions
 from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
 from teamtape.evaluation.rows import Row
-from teamtape.evaluation.running import snapshot
+from teamtape.evaluation.running import digests_of
+from teamtape.evaluation.stable_fingerprint import stable_fingerprints
 from teamtape.evaluation.workers import PAGE
 from teamtape.models.base import Model
 from teamtape.schema.base import valid_text
 from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.messages import Regenerate
 from teamtape.schema.names import check_id
-from teamtape.schema.orders import Branch
 from teamtape.stores import evaluations
 from teamtape.stores.evaluation_records import Item
+from teamtape.team import calls
 from teamtape.team.options import check_type
 
 
@@ -32,14 +33,12 @@ class Rewrite:
     steering: str | None
     model: Model | None
 
-    def order(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Branch | None:
+    def command(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Regenerate | None:
         if earlier is None or earlier[2] is not None:
             return None
-        return Branch(
-            order="branch",
+        return Regenerate(
             source=earlier[0],
             session_id=earlier[1],
-            at="regenerate",
             steering=valid_text(self.steering or "") or None,
             model=self.model.id if self.model else None,
             replace=False,
@@ -57,12 +56,12 @@ async def regenerate(
     protocol = info.setup["terms"]["protocol"]
     task = _task(source, rewrite, makings, protocol)
     batch = Batch(task, options)
-    model = rewrite.model and f"{rewrite.model.id} ({lasting_fingerprints({0: rewrite.model})[0][:6]})"
+    model = rewrite.model and f"{rewrite.model.id} ({stable_fingerprints({0: rewrite.model})[0][:6]})"
     proposal = Proposal(
         name=name,
         team=info.team,
-        lineup=task.lineup,
-        parts=parts_of(task.lineup),
+        tree=task.tree,
+        parts=parts_of(task.tree),
         terms={
             "limits": batch.limits,
             "protocol": protocol,
@@ -70,7 +69,7 @@ async def regenerate(
             "model": model,
         },
         repeats=info.repeats,
-        scorers=lasting_fingerprints(task.scorers),
+        scorers=stable_fingerprints(task.scorers),
         regenerated_from=info.name,
         accept_changes=options.get("accept_changes", False),
     )
@@ -85,17 +84,17 @@ def _task(source: Evaluation, rewrite: Rewrite, makings: Makings, protocol: str 
         raise ConfigurationError(f"{source.name!r} was loaded without its team. Pass team= to regenerate.")
     if makings.scorers is None and source.scores:
         raise ConfigurationError(f"Scorers are not stored. Pass scorers= again: {', '.join(source.scores)}.")
-    team = snapshot(makings.team, source.db)
+    team = digests_of(makings.team, source.db)
     if team.name != source.info.team:
         raise ConfigurationError(f"{source.name!r} is an evaluation of {source.info.team!r}, not of {team.name!r}.")
-    lineup = team._lineup(protocol)
-    if not (rewrite.model or lineup.blueprint.model):
+    tree = calls.spec_tree(team, protocol)
+    if not (rewrite.model or tree.spec.model):
         raise ConfigurationError(f"{team.name} has no model to write the answers again. Pass model=.")
     task = Task(
         team=team,
-        lineup=lineup,
+        tree=tree,
         scorers=makings.scorers or {},
-        order=rewrite.order,
+        command=rewrite.command,
         earlier_key=source.info.key,
         model=rewrite.model,
     )

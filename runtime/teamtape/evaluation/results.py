@@ -128,17 +128,24 @@ class Evaluation:
     def get_run(self, item: Item) -> RunOutput | None:
         """The item's run with its transcript and its members' runs, or None if it has none."""
         [run] = wait(runs_of(self.db, [item]))
-        return self._makings.team._typed(run) if run and self._makings.team else run
+        return self._typed(run) if run else None
+
+    def _typed(self, run: RunOutput) -> RunOutput:
+        if self._makings.team:
+            from teamtape.team.calls import typed
+
+            typed(self._makings.team, run)
+        return run
 
     async def arescore(self, scorers: "Scorers", *, concurrency: int = CONCURRENCY) -> Self:
         """Score the recorded answers again, with no team call. Scores under other names stay."""
-        from teamtape.evaluation.lasting import lasting_fingerprints
         from teamtape.evaluation.scoring import by_name, score_from_tape
+        from teamtape.evaluation.stable_fingerprint import stable_fingerprints
 
-        named, team, key = by_name(scorers), self._makings.team, self.info.key
+        named, key = by_name(scorers), self.info.key
         whole_number("concurrency", concurrency)
-        await evaluations.revise(self.db, key, scorers=lasting_fingerprints(named), afresh=True)
-        await at_home(score_from_tape(self.db, key, named, team._typed if team else None, concurrency))
+        await evaluations.revise(self.db, key, scorers=stable_fingerprints(named), afresh=True)
+        await at_home(score_from_tape(self.db, key, named, self._typed, concurrency))
         self.info = await info_or_raise(self.db, self.name)
         self._makings = replace(self._makings, scorers=(self._makings.scorers or {}) | named)
         return self

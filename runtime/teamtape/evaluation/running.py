@@ -8,24 +8,24 @@ from contextlib import closing
 from typing import Any, Literal, Unpack
 
 from teamtape.blocking import at_home, wait
-from teamtape.engine.client import Lineup
+from teamtape.engine.spec import SpecTree
 from teamtape.evaluation.batch import Batch, Earlier, Task
 from teamtape.evaluation.cases import Cases, Column, Columns, mapping_in
 from teamtape.evaluation.datasets import Dataset, read_rows
 from teamtape.evaluation.definition import parts_of
 from teamtape.evaluation.enrolment import Proposal, enrol
-from teamtape.evaluation.lasting import lasting_fingerprints
 from teamtape.evaluation.options import BatchOptions, whole_number
 from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
 from teamtape.evaluation.scoring import Scorers, by_name
+from teamtape.evaluation.stable_fingerprint import stable_fingerprints
 from teamtape.protocols.registry import BUILT_IN, as_protocol
 from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.messages import Start
 from teamtape.schema.names import check_id, nearest, refuse_unknown
-from teamtape.schema.orders import Start
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item
-from teamtape.team.lineup import everyone
+from teamtape.team import calls
 from teamtape.team.options import check_type
 from teamtape.team.runnable import Runnable
 from teamtape.team.team import Team
@@ -107,23 +107,22 @@ class Plan:
         self._team, self._protocol = _variant(team, protocol, options.get("db"))
         if (policy := options.get("on_unknown_outcome")) not in (None, "pause", "retry"):
             raise ConfigurationError(f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.")
-        lineup = self._team._lineup(self._protocol, policy == "retry")
-        if policy == "pause" and (retrying := [each for each in everyone(lineup) if each.blueprint.retry_unknown]):
+        tree = calls.spec_tree(self._team, self._protocol, policy == "retry")
+        if policy == "pause" and (retrying := [each for each in tree.walk() if each.spec.retry_unknown]):
             message = "on_unknown_outcome='pause' has no effect on %s, whose own setting is 'retry'."
-            logging.getLogger("teamtape").warning(message, retrying[0].blueprint.name)
+            logging.getLogger("teamtape").warning(message, retrying[0].spec.name)
         self._repeats = whole_number("repeats", options.get("repeats", 1))
         self._permissions = _names("permissions", options.get("permissions"))
         self._force = _names("force", options.get("force"))
-        _check_force(self._force, lineup, options)
+        _check_force(self._force, tree, options)
         scorers = by_name(options.get("scorers", ()))
         self._task = Task(
-            team=self._team, lineup=lineup, scorers=scorers, order=self._order, retry_unknown=policy == "retry"
+            team=self._team, tree=tree, scorers=scorers, command=self._command, retry_unknown=policy == "retry"
         )
         self._batch = Batch(self._task, options)
 
-    def _order(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Start:
+    def _command(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Start:
         return Start(
-            order="start",
             session_id=shared["run_id"],
             input=item.input,
             state=item.session_state,
@@ -145,11 +144,11 @@ class Plan:
         proposal = Proposal(
             name=self._name,
             team=self._team.name,
-            lineup=task.lineup,
-            parts=parts_of(task.lineup),
+            tree=task.tree,
+            parts=parts_of(task.tree),
             terms=terms | {"reuse": source and source.name, "force": self._force},
             repeats=self._repeats,
-            scorers=lasting_fingerprints(task.scorers),
+            scorers=stable_fingerprints(task.scorers),
             reused_from=source.name if source else None,
             accept_changes=self._options.get("accept_changes", False),
         )
@@ -171,7 +170,7 @@ class Plan:
         return await info_or_raise(self._team.db, name)
 
 
-def snapshot(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
+def digests_of(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
     """A copy, whose definition is worked out afresh, and whose attributes can be set."""
     if not isinstance(team, Runnable):
         raise ConfigurationError(f"An evaluation needs a Team or an Agent, and this is a {type(team).__name__}.")
@@ -183,7 +182,7 @@ def snapshot(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
 
 def _variant(team: Runnable[Any], protocol: Any, db: Db | None) -> tuple[Runnable[Any], str | None]:
     """The team to run, and the name of the allowed protocol that its runs choose."""
-    own = snapshot(team, db)
+    own = digests_of(team, db)
     if protocol is None:
         return own, None
     if not isinstance(own, Team):
@@ -211,10 +210,10 @@ def _names(keyword: str, given: Iterable[str] | str | None) -> tuple[str, ...]:
     return tuple(sorted(set(names)))
 
 
-def _check_force(force: tuple[str, ...], lineup: Lineup, options: DatasetOptions) -> None:
+def _check_force(force: tuple[str, ...], tree: SpecTree, options: DatasetOptions) -> None:
     if force and options.get("reuse") is None:
         raise ConfigurationError("force names the members that reuse= must run again, and there is no reuse=.")
-    known = [each.blueprint.name for each in everyone(lineup)]
+    known = [each.spec.name for each in tree.walk()]
     for name in force:
         if name not in known:
             raise ConfigurationError(f"force names {name!r}, which is not in {known[0]}. {nearest(name, known)}")

@@ -34,7 +34,7 @@ class Tape(Record):
     """JSON text of a list of `Row`."""
 
 
-class Bundle(Record):
+class Snapshot(Record):
     """A run's tape, last, after the tapes that it refers to."""
 
     session_id: str

@@ -23,6 +23,10 @@ class OverloadedError(TeamtapeError):
     """Too many runs are in flight and waiting. Nothing was stored; try again later."""
 
 
+class PayloadMissing(TeamtapeError):
+    """An actor was sent only the hash of a payload that it lacks. The sender then sends it whole."""
+
+
 class SessionNotFoundError(TeamtapeError, LookupError):
     """There is no such session, or it is another user's."""
 

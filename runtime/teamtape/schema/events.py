@@ -84,12 +84,7 @@ class Cut(Record):
 
 
 class Fork(Record):
-    """Where a run comes from. It copies nothing: `base`, folded up to `position`, holds what it keeps.
-
-    - `regenerate` and `branch` keep the steps up to `cut`.
-    - `follow_up` keeps the whole conversation, and starts a new turn.
-    - `rerun` and `reuse` decide from the start, and look each ask up in `base`: by origin, and by content.
-    """
+    """Where a run comes from: `base`, folded up to `position`. `core/forks.py` explains each mode."""
 
     mode: Literal["regenerate", "branch", "follow_up", "rerun", "reuse"]
     base: str

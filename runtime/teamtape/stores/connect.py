@@ -34,7 +34,7 @@ def require_asyncpg() -> None:
         )
 
 
-async def patiently(location: Location, attempt: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]]) -> T:
     loop = asyncio.get_running_loop()
     give_up, pause = loop.time() + location.retry_seconds, 0.005
     while True:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from teamtape.blocking import at_home, blocking
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.schema.errors import ConfigurationError, StorageError
 from teamtape.schema.events import RunStatus
@@ -18,9 +19,9 @@ from teamtape.schema.location import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer, used_files
-from teamtape.stores.connect import connect, patiently, require_asyncpg
+from teamtape.stores.connect import connect, require_asyncpg, with_retries
 from teamtape.stores.lookup import no_session
-from teamtape.stores.rows import SessionRow
+from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.sql import EVERYTHING, Connection
 from teamtape.stores.tapes import Tapes
 
@@ -55,7 +56,7 @@ class Db:
                 await connection.commit()
                 return result
 
-        return await self._where_connections_live(patiently(self._location, attempt))
+        return await self._where_connections_live(with_retries(self._location, attempt))
 
     @asynccontextmanager
     async def _connection(self, write: bool) -> AsyncIterator[Connection | None]:
@@ -113,8 +114,8 @@ class Db:
     ) -> RunOutput | None:
         """A top run or a member's run, or None."""
         check_id(run_id=run_id, session_id=session_id, user_id=user_id)
-        library = await self._transact(lambda tapes: reading.read_library(tapes, run_id, session_id, user_id), None)
-        return output_of(library, library.run(run_id)) if library else None
+        replay = await self._transact(lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
+        return output_of(replay, replay.run(run_id)) if replay else None
 
     async def aexport_session(
         self, session_id: str, path: str | os.PathLike[str], *, user_id: str | None = None
@@ -252,3 +253,15 @@ def _check_page(**numbers: int) -> None:
     for name, number in numbers.items():
         if not isinstance(number, int) or not 0 <= number < 2**62:
             raise ValueError(f"{name}={number!r} must be a whole number, 0 or more.")
+
+
+def location_of(db: Db) -> Location:
+    return db._location
+
+
+async def replay_run(db: Db, run_id: str, session_id: str | None, user_id: str | None) -> ReplayedRuns | None:
+    return await db._transact(lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
+
+
+async def find_running(db: Db, name: str, limit: int) -> list[tuple[SessionRow, RunRow]]:
+    return await db._transact(lambda tapes: reading.find_runs(tapes, RunStatus.running, None, name, 0, limit), [])

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 
 from teamtape.core import transcript
 from teamtape.core.budget import estimate_tokens
+from teamtape.core.forks import is_follow_up
 from teamtape.core.ids import split_id
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns, family
 from teamtape.core.state import RunState
-from teamtape.core.tree import family
 from teamtape.schema.chat import History, Message, Window
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
 from teamtape.schema.events import RunStatus
@@ -40,19 +40,19 @@ def within_reach(session: SessionRow, run: RunRow) -> bool:
     )
 
 
-def is_shown(session: SessionRow, run: RunRow, library: Library) -> bool:
+def is_shown(session: SessionRow, run: RunRow, replay: ReplayedRuns) -> bool:
     """A forked session takes finished runs only."""
-    return run.session == session.key or library.top.status not in UNDER_WAY
+    return run.session == session.key or replay.top.status not in UNDER_WAY
 
 
 async def run_or_raise(
     tapes: Tapes, run_id: str, session_id: str, user_id: str | None
-) -> tuple[SessionRow, RunRow, Library]:
+) -> tuple[SessionRow, RunRow, ReplayedRuns]:
     session, run = await tapes.session(session_id, user_id), await tapes.run(split_id(run_id)[0])
     if session and run and within_reach(session, run):
-        library = Library(await tapes.bundle(session, run))
-        if is_shown(session, run, library) and library.find(run_id):
-            return session, run, library
+        replay = ReplayedRuns(await tapes.snapshot(session, run))
+        if is_shown(session, run, replay) and replay.find(run_id):
+            return session, run, replay
     raise no_run(run_id, session_id)
 
 
@@ -61,7 +61,7 @@ async def history(
     session: SessionRow,
     seen: tuple[int, int],
     window: Window,
-    member: tuple[str, Library] | None = None,
+    member: tuple[str, ReplayedRuns] | None = None,
 ) -> History:
     """The latest whole turns that fit the window, oldest first.
 
@@ -80,32 +80,32 @@ async def history(
 
 
 async def _latest_runs(
-    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: tuple[str, Library] | None
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: tuple[str, ReplayedRuns] | None
 ) -> AsyncIterator[RunState]:
     if member is None:
-        async for library in _answers(tapes, session, seen, page, None):
-            yield library.top
+        async for replay in _answers(tapes, session, seen, page, None):
+            yield replay.top
         return
     name, current = member
     fork: RunState | None = current.top
     while fork and fork.prelude:  # A follow-up's members also remember the turns that it goes on from.
-        if fork.fork and fork.fork.mode == "follow_up" and fork.base:
+        if is_follow_up(fork.fork) and fork.base:
             for run in _runs_of(name, current, fork.base):
                 yield run
         fork = fork.base
-    async for library in _answers(tapes, session, seen, page, MEMBER_LOOKBACK):
-        for run in _runs_of(name, library, library.top):
+    async for replay in _answers(tapes, session, seen, page, MEMBER_LOOKBACK):
+        for run in _runs_of(name, replay, replay.top):
             yield run
 
 
-def _runs_of(member: str, library: Library, top: RunState) -> list[RunState]:
-    below = list(family(library, top))[1:]
+def _runs_of(member: str, replay: ReplayedRuns, top: RunState) -> list[RunState]:
+    below = list(family(replay, top))[1:]
     return [run for run in reversed(below) if run.name == member and run.status is RunStatus.completed]
 
 
 async def _answers(
     tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, most: int | None
-) -> AsyncIterator[Library]:
+) -> AsyncIterator[ReplayedRuns]:
     """The runs that history keeps, latest first."""
     before, position = seen
     searched = 0
@@ -113,6 +113,6 @@ async def _answers(
         run_ids = [run_id for turn in turns for run_id in reversed(turn.run_ids())]
         await tapes.prefetch(run_ids=run_ids)
         rows = [row for run_id in run_ids if (row := await tapes.run(run_id))]
-        for bundle in await tapes.bundles([(session, row) for row in rows]):
-            yield Library(bundle)
+        for snapshot in await tapes.snapshots([(session, row) for row in rows]):
+            yield ReplayedRuns(snapshot)
         before, searched = turns[-1].turn, searched + len(turns)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from teamtape.core.ids import split_id
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import RunStatus
@@ -15,7 +15,7 @@ from teamtape.stores.scan import session_by_key
 from teamtape.stores.sql import fetch_in
 from teamtape.stores.tapes import Tapes
 
-_BUNDLES_AT_ONCE = 200
+_SNAPSHOTS_AT_ONCE = 200
 
 
 def session_info(session: SessionRow) -> SessionInfo:
@@ -35,7 +35,7 @@ async def session_of_run(tapes: Tapes, run_id: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-async def read_library(tapes: Tapes, run_id: str, session_id: str | None, user_id: str | None) -> Library | None:
+async def read_replay(tapes: Tapes, run_id: str, session_id: str | None, user_id: str | None) -> ReplayedRuns | None:
     try:
         if (where := session_id or await session_of_run(tapes, run_id)) is None:
             raise no_run(run_id, session_id)
@@ -48,17 +48,17 @@ async def read_evaluated_run(tapes: Tapes, run_id: str) -> RunOutput | None:
     """An evaluation still sees its runs after their session was deleted."""
     run = await tapes.run(run_id)
     if run and run.batch and (session := await session_by_key(tapes.connection, run.session)):
-        return output_of(Library(await tapes.bundle(session, run)))
+        return output_of(ReplayedRuns(await tapes.snapshot(session, run)))
     return None
 
 
 async def read_outputs(tapes: Tapes, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[RunOutput]:
     outputs = []
-    for start in range(0, len(wanted), _BUNDLES_AT_ONCE):
-        some = wanted[start : start + _BUNDLES_AT_ONCE]
-        for (session, run), bundle in zip(some, await tapes.bundles(some), strict=True):
-            if is_shown(session, run, library := Library(bundle)):
-                outputs.append(output_of(library))
+    for start in range(0, len(wanted), _SNAPSHOTS_AT_ONCE):
+        some = wanted[start : start + _SNAPSHOTS_AT_ONCE]
+        for (session, run), snapshot in zip(some, await tapes.snapshots(some), strict=True):
+            if is_shown(session, run, replay := ReplayedRuns(snapshot)):
+                outputs.append(output_of(replay))
     return outputs
 
 

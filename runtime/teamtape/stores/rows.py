@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from teamtape.core.budget import Account
+from teamtape.core.forks import source_of
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json, json_bytes, read_json
 from teamtape.schema.codec import json_text
@@ -90,7 +91,7 @@ class SessionRow:
 
     def start_turn(self, started: ev.Started, turn: ev.Turn) -> None:
         self.turns = max(self.turns, turn.number)
-        if started.state != "{}" and (started.fork is None or started.fork.mode == "reuse"):
+        if started.state != "{}" and source_of(started.fork) is None:
             state = json.loads(started.state)
             known = json.loads(self.state)
             self.change_state(Delta(put={name: state[name] for name in state if name not in known}), turn=0)
@@ -98,7 +99,7 @@ class SessionRow:
 
 
 @dataclass(slots=True)
-class Book:
+class WriterRecord:
     """What the write transaction checks for one run of a tape."""
 
     account: Account
@@ -137,7 +138,7 @@ class RunRow:
     owner: str | None = None
     command: str = ""
     batch_limits: Caps = field(default_factory=dict)
-    books: dict[str, Book] = field(default_factory=dict)
+    writer_records: dict[str, WriterRecord] = field(default_factory=dict)
 
     @classmethod
     def started(cls, session: SessionRow, event: ev.Started, position: int, at: float) -> Self:
@@ -158,31 +159,31 @@ class RunRow:
     @classmethod
     def read(cls, values: tuple[Any, ...]) -> Self:
         row = cls(*values[:-1])
-        row.command, row.batch_limits, books = read_json(values[-1])
-        for path, (writer, rank, appends, denials, limits, spent, reserved) in books.items():
+        row.command, row.batch_limits, writer_records = read_json(values[-1])
+        for path, (writer, rank, appends, denials, limits, spent, reserved) in writer_records.items():
             account = Account(_renamed(limits, _LONG), _renamed(spent, _LONG), reserved)
-            row.books[path] = Book(account, writer, tuple(rank), appends, denials)
+            row.writer_records[path] = WriterRecord(account, writer, tuple(rank), appends, denials)
         return row
 
     def values(self) -> tuple[Any, ...]:
-        books = {path: book.values() for path, book in self.books.items()}
-        control = json_bytes((self.command, self.batch_limits, books)).decode()
+        writer_records = {path: writer_record.values() for path, writer_record in self.writer_records.items()}
+        control = json_bytes((self.command, self.batch_limits, writer_records)).decode()
         return (
             *(self.run_id, self.session, self.top, self.name, self.user_id, self.turn, self.slot, self.needs),
             *(self.batch, self.created_at, self.status, self.epoch, self.owner, control),
         )
 
-    def book(self, path: str) -> Book:
-        if path not in self.books:
-            self.books[path] = Book(Account())
-        return self.books[path]
+    def writer_record(self, path: str) -> WriterRecord:
+        if path not in self.writer_records:
+            self.writer_records[path] = WriterRecord(Account())
+        return self.writer_records[path]
 
     def note(self, path: str, event: ev.Started | ev.Resumed | ev.Ended) -> None:
         if isinstance(event, ev.Ended):
             if not path:
                 self._end(event)
             return
-        self.book(path).account.limits = event.terms.limits
+        self.writer_record(path).account.limits = event.terms.limits
         if not path:
             self.status, self.command = RunStatus.running.value, event.terms.command
             self.batch_limits = event.terms.batch_limits
@@ -194,8 +195,8 @@ class RunRow:
         if event.status is not RunStatus.cancelled:
             self.owner = None
         if event.status is RunStatus.completed:
-            self.books, self.batch_limits = {"": self.book("")}, {}
-            self.books[""].account = Account()
+            self.writer_records, self.batch_limits = {"": self.writer_record("")}, {}
+            self.writer_records[""].account = Account()
 
 
 class TurnRow(NamedTuple):

@@ -127,7 +127,7 @@ class SqliteConnection:
             await asyncio.sleep(_LOCK_POLL_SECONDS)
 
     async def go_direct(self) -> None:
-        """For a keeper, whose statements take less time than handing each to a thread would.
+        """For the session actor, whose statements take less time than handing each to a thread would.
 
         Only commits, which wait for the disk, still go there. Locks are waited for in `begin`.
         """

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from teamtape.core.budget import Amounts
 from teamtape.core.ids import path_and_ancestors
 from teamtape.schema import events as ev
-from teamtape.schema.codec import Bundle, Tape, encode, json_list, json_text
+from teamtape.schema.codec import Snapshot, Tape, encode, json_list, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import Event, RunStatus
 from teamtape.stores import texts
@@ -105,7 +105,7 @@ class Tapes:
         rows = await self.turns(session, before=turn + 1, limit=1, first=turn)
         return rows[0].slots() if rows else {}
 
-    async def bundles(self, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[Bundle]:
+    async def snapshots(self, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[Snapshot]:
         """Each run as its session shows it, with the tapes that it needs."""
         await self.flush(last=False)
         chains = [[run] for _, run in wanted]
@@ -116,7 +116,7 @@ class Tapes:
                     raise StorageError(f"Run {chain[0].needs} is missing, though run {chain[0].run_id} needs it.")
                 chain.insert(0, needed)
         stored = await self._read_rows({run.run_id for chain in chains for run in chain})
-        bundles = []
+        snapshots = []
         for (session, run), chain in zip(wanted, chains, strict=True):
             replaced, end = run.status == RunStatus.regenerated, None
             if run.session != session.key:
@@ -126,18 +126,18 @@ class Tapes:
                 Tape(run_id=link.run_id, rows=_as_json(stored[link.run_id], end if link is run else None))
                 for link in chain
             ]
-            bundles.append(Bundle(session_id=session.session_id or "", tapes=tuple(tapes), replaced=replaced))
-        return bundles
+            snapshots.append(Snapshot(session_id=session.session_id or "", tapes=tuple(tapes), replaced=replaced))
+        return snapshots
 
-    async def bundle(self, session: SessionRow, run: RunRow) -> Bundle:
-        return (await self.bundles([(session, run)]))[0]
+    async def snapshot(self, session: SessionRow, run: RunRow) -> Snapshot:
+        return (await self.snapshots([(session, run)]))[0]
 
-    def unflushed_bundle(self, session: SessionRow, run: RunRow) -> Bundle | None:
+    def unflushed_snapshot(self, session: SessionRow, run: RunRow) -> Snapshot | None:
         """A run that the latest append began, and that needs no other tape, takes no reading."""
         if run.needs or run not in self._new or session.position != run.top:
             return None
         rows = f'[[{run.top},{run.created_at!r},"",{self._latest}]]'
-        return Bundle(session_id=session.session_id or "", tapes=(Tape(run_id=run.run_id, rows=rows),))
+        return Snapshot(session_id=session.session_id or "", tapes=(Tape(run_id=run.run_id, rows=rows),))
 
     async def end_of(self, run: RunRow) -> int:
         await self.flush(last=False)
@@ -171,6 +171,14 @@ class Tapes:
 
     def renew(self, owner: str, at: float) -> None:
         self._leases[owner] = at
+
+    async def forget_leases(self, before: float) -> None:
+        await self.connection.fetch("DELETE FROM {t}_leases WHERE renewed_at < ?", [before])
+
+    async def cancelled_runs(self, owner: str) -> tuple[tuple[str, int], ...]:
+        """Each with its epoch."""
+        statement = "SELECT run_id, epoch FROM {t}_runs WHERE owner = ? AND status = 'CANCELLED'"
+        return tuple(map(tuple, await self.connection.fetch(statement, [owner])))
 
     async def release(self, run: RunRow) -> None:
         """Only the owner's column is written, since the caller does not hold this session's lock."""
@@ -226,9 +234,9 @@ class Tapes:
         self._changed[run] = None
         if isinstance(event, ev.Started | ev.Resumed | ev.Ended):
             run.note(path, event)
-        elif path in run.books and (amounts := run.books[path].account.charge(event)):
+        elif path in run.writer_records and (amounts := run.writer_records[path].account.charge(event)):
             for holder in path_and_ancestors(path):
-                run.book(holder).account.add(amounts)
+                run.writer_record(holder).account.add(amounts)
             if run.batch:
                 spent = await self.batch_spent(run.batch)
                 spent |= {name: spent.get(name, 0) + amount for name, amount in amounts.items()}

@@ -4,25 +4,24 @@ import json
 from collections.abc import Mapping
 
 from teamtape.core.ids import SEPARATOR, child_id
-from teamtape.core.library import Library
 from teamtape.core.merge import same
+from teamtape.core.replay import ReplayedRuns, requirements_of
 from teamtape.core.state import CallState, RunState
-from teamtape.core.tree import requirements_of
-from teamtape.engine.client import Lineup
+from teamtape.engine.spec import SpecTree
 from teamtape.schema.base import Json
 from teamtape.schema.events import Resolution
 from teamtape.tools import ArgumentError, Tool
 
 
 def with_checked_edits(
-    resolutions: Mapping[str, Resolution], library: Library, lineup: Lineup
+    resolutions: Mapping[str, Resolution], replay: ReplayedRuns, tree: SpecTree
 ) -> dict[str, Resolution]:
     """Each confirmation comes with its requirement's arguments, and keeps them only if they differ from the tape's."""
-    known, checked = requirements_of(library), dict(resolutions)
+    known, checked = requirements_of(replay), dict(resolutions)
     for name, resolution in resolutions.items():
         if resolution.tool_args is not None and name in known:
             run, call, hold = known[name]
-            edit = _edit(call, hold, resolution.tool_args, _tool_of(library, lineup, run, call))
+            edit = _edit(call, hold, resolution.tool_args, _tool_of(replay, tree, run, call))
             checked[name] = resolution.model_copy(update={"tool_args": edit})
     return checked
 
@@ -43,12 +42,12 @@ def _edit(call: CallState, hold: int, arguments: dict[str, Json], tool: Tool | N
     return None if same(arguments, shown) else arguments
 
 
-def _tool_of(library: Library, lineup: Lineup, run: RunState, call: CallState) -> Tool | None:
+def _tool_of(replay: ReplayedRuns, tree: SpecTree, run: RunState, call: CallState) -> Tool | None:
     """None if the team no longer has it, which the session actor reports."""
     above, *numbers = run.run_id.split(SEPARATOR)
     for number in numbers:
-        member = library.run(above).steps[int(number)].plan.member or ""
-        if member not in lineup.members:
+        member = replay.run(above).steps[int(number)].plan.member or ""
+        if member not in tree.members:
             return None
-        above, lineup = child_id(above, int(number)), lineup.members[member]
-    return lineup.blueprint.tools.get(call.call.name)
+        above, tree = child_id(above, int(number)), tree.members[member]
+    return tree.spec.tools.get(call.call.name)

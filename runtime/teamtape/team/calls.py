@@ -1,203 +1,202 @@
-"""The machinery under a team's or agent's calls. All of it runs on the home loop."""
+"""Carrying out the calls of a team or an agent. All of it runs on the home loop."""
 
 import asyncio
 import logging
+import secrets
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from teamtape.core.edits import with_edits
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
-from teamtape.core.structured import Form
-from teamtape.engine.client import Call, Lineup
-from teamtape.engine.post import OnNote
+from teamtape.core.structured import OutputSchema
+from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError, RunNotContinuableError
 from teamtape.schema.events import RunStatus
-from teamtape.schema.mail import Accepted, Note
+from teamtape.schema.messages import Accepted, Command, Notification, Notify, Regenerate, Resume, Start
 from teamtape.schema.names import nearest
-from teamtape.schema.orders import Branch, GoOn, Order, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
-from teamtape.stores import reading
+from teamtape.stores.db import find_running, location_of, replay_run
 from teamtape.stores.lookup import no_run
-from teamtape.stores.rows import RunRow, SessionRow
-from teamtape.team import orders
+from teamtape.team import commands
 from teamtape.team.approvals import with_checked_edits
-from teamtape.team.connection import current_client
-from teamtape.team.lineup import Lineups, check_prices
+from teamtape.team.connection import current_client, using
 from teamtape.team.listening import detach
-from teamtape.team.observers import notify
 from teamtape.team.options import Configured
-from teamtape.team.roster import Member, Organised, member_name
+from teamtape.team.roster import Member, is_team, member_name
+from teamtape.team.specs import check_prices, current_spec_tree
 from teamtape.team.unused import unused_arguments, unused_inline, unused_options
 from teamtape.terminal import safe
+from teamtape_actors.client import Call
 
 logger = logging.getLogger("teamtape")
 
+OBSERVERS: list[Callable[[ReplayedRuns, str], None]] = []
+"""Such as the tracer. When a call returns, each is given the tape and the call's id, in the caller's context."""
+
 _RECOVERED_AT_ONCE = 10_000
-_reviewed: weakref.WeakSet[Lineup] = weakref.WeakSet()
-_reviewed_inline: weakref.WeakSet[Lineup] = weakref.WeakSet()
+_reviewed: weakref.WeakSet[SpecTree] = weakref.WeakSet()
+_reviewed_inline: weakref.WeakSet[SpecTree] = weakref.WeakSet()
 
 
-class Caller(Configured):
-    def __init__(self, default_name: str, **options: Any) -> None:
-        super().__init__(default_name, **options)
-        self._lineups = Lineups()
+def spec_tree(top: Configured, protocol: str | None = None, retry_unknown: bool = False) -> SpecTree:
+    tree = current_spec_tree(top, protocol, _allowed(top, protocol), retry_unknown)
+    _warn_once(_reviewed, tree, unused_options(top, tree))
+    return tree
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lineups": Lineups()}
 
-    def _fingerprinted(self) -> dict[str, Any]:
-        """The attributes that stored fingerprints cover, where a protocol or a tool holds an agent."""
-        return {name: value for name, value in vars(self).items() if name != "_has_window"} | {"_lineups": {}}
+def _warn_once(reviewed: weakref.WeakSet[SpecTree], tree: SpecTree, warnings: Iterable[str]) -> None:
+    if tree not in reviewed:
+        reviewed.add(tree)
+        for warning in warnings:
+            logger.warning("%s", warning)
 
-    def _lineup(self, protocol: str | None = None, retry_unknown: bool = False) -> Lineup:
-        lineup = self._lineups.current(self, protocol, self._allowed(protocol), retry_unknown)
-        if lineup not in _reviewed:
-            _reviewed.add(lineup)
-            for warning in unused_options(self, lineup):
-                logger.warning("%s", warning)
-        return lineup
 
-    def _allowed(self, protocol: str | None) -> Any:
-        if protocol is None:
+def _allowed(top: Configured, protocol: str | None) -> Any:
+    if protocol is None:
+        return None
+    allowed = top.allowed_protocols if is_team(top) else {}
+    for name, chosen in allowed.items():
+        if isinstance(protocol, str) and name.lower() == protocol.lower():
+            return chosen
+    raise ValueError(
+        f"protocol={protocol!r} is not in the allowed_protocols of {top.name}. {nearest(str(protocol), allowed)}"
+    )
+
+
+def prepare(top: Configured, command: Command, tree: SpecTree, dependencies: Any, model: Model | None = None) -> Call:
+    if (
+        command.limits.get("max_cost") is not None
+        or "max_cost" in command.batch_limits
+        or (model and top.limits.max_cost is not None)
+    ):
+        check_prices(tree, model)
+    names = tuple(name for name in dependencies or () if isinstance(name, str))
+    command = command.model_copy(update={"call_id": secrets.token_hex(6), "dependencies": names})
+    call = Call(tree=tree, db=location_of(top.db), command=command, dependencies=dependencies or {})
+    call.model = model.resolved() if model else None
+    if isinstance(command, Regenerate):
+        if not (model or tree.spec.model):
+            raise ConfigurationError(f"{top.name} has no model to write the answer again. Pass model=.")
+        roster = tree.spec.roster
+        call.only = frozenset([roster.reviewer] if roster.reviewer and roster.require_approval else [])
+    return call
+
+
+async def starting(top: Configured, command: Start, options: commands.RunOptions) -> Call:
+    return prepare(top, command, spec_tree(top, command.protocol), options.get("dependencies"))
+
+
+async def continuing(top: Configured, run: RunOutput | None, options: commands.ContinueOptions) -> Call:
+    run_id, session_id = commands.source_of(run, options)
+    command = commands.continue_command(run, run_id, session_id or "", options)
+    protocol, resolutions = None, command.resolutions if isinstance(command, Resume) else {}
+    if session_id is None or resolutions or (is_team(top) and top.allowed_protocols):
+        replay = await read_run(top, run_id, session_id, command.user_id)
+        command = command.model_copy(update={"session_id": replay.snapshot.session_id})
+        protocol = _protocol_of(top, replay)
+        if resolutions:
+            checked = with_checked_edits(resolutions, replay, spec_tree(top, protocol))
+            command = command.model_copy(update={"resolutions": checked})
+    return prepare(top, command, spec_tree(top, protocol), options.get("dependencies"), options.get("model"))
+
+
+def _protocol_of(top: Configured, replay: ReplayedRuns) -> str | None:
+    name = replay.top.started.turn.protocol if replay.top.started.turn else None
+    try:
+        _allowed(top, name)
+    except ValueError:
+        raise RunNotContinuableError(
+            f"Run {replay.top.run_id} used the protocol {name!r}, which is no longer in allowed_protocols."
+        ) from None
+    return name
+
+
+async def read_run(top: Configured, run_id: str, session_id: str | None, user_id: str | None) -> ReplayedRuns:
+    if replay := await replay_run(top.db, run_id, session_id, user_id):
+        return replay
+    raise no_run(run_id, session_id)
+
+
+async def carry_out(top: Configured, call: Call, listener: Notify | None = None, warn: bool = True) -> Any:
+    """The run's output, or None if it was left to a living owner."""
+    if listener:
+        call.stream, call.listener = True, listener
+    client = await current_client()
+    if client.settings.inline:
+        _warn_once(_reviewed_inline, call.tree, unused_inline(call.tree))
+    with using(call.db):
+        if (snapshot := await client.carry_out(call)) is None:
             return None
-        allowed = self.allowed_protocols if isinstance(self, Organised) else {}
-        for name, chosen in allowed.items():
-            if isinstance(protocol, str) and name.lower() == protocol.lower():
-                return chosen
-        raise ValueError(
-            f"protocol={protocol!r} is not in the allowed_protocols of {self.name}. {nearest(str(protocol), allowed)}"
-        )
-
-    def _call(self, order: Order, lineup: Lineup, dependencies: Any, model: Model | None = None) -> Call:
-        if (
-            order.limits.get("max_cost") is not None
-            or "max_cost" in order.batch_limits
-            or (model and self.limits.max_cost is not None)
-        ):
-            check_prices(lineup, model)
-        if dependencies:
-            order = order.model_copy(update={"dependencies": tuple(n for n in dependencies if isinstance(n, str))})
-        call = Call(lineup=lineup, db=self.db._location, order=order, dependencies=dependencies or {})
-        call.model = model.resolved() if model else None
-        if isinstance(order, Branch) and order.at == "regenerate":
-            if not (model or lineup.blueprint.model):
-                raise ConfigurationError(f"{self.name} has no model to write the answer again. Pass model=.")
-            roster = lineup.blueprint.roster
-            call.only = frozenset([roster.reviewer] if roster.reviewer and roster.require_approval else [])
-        return call
-
-    async def _starting(self, order: Start, options: orders.RunOptions) -> Call:
-        return self._call(order, self._lineup(order.protocol), options.get("dependencies"))
-
-    async def _continuing(self, run: RunOutput | None, options: orders.ContinueOptions) -> Call:
-        run_id, session_id = orders.source_of(run, options)
-        order = orders.continue_order(run, run_id, session_id or "", options)
-        protocol, resolutions = None, order.resolutions if isinstance(order, GoOn) else {}
-        if session_id is None or resolutions or getattr(self, "allowed_protocols", None):
-            library = await self._library(run_id, session_id, order.user_id)
-            order = order.model_copy(update={"session_id": library.bundle.session_id})
-            protocol = self._protocol_of(library)
-            if resolutions:
-                checked = with_checked_edits(resolutions, library, self._lineup(protocol))
-                order = order.model_copy(update={"resolutions": checked})
-        return self._call(order, self._lineup(protocol), options.get("dependencies"), options.get("model"))
-
-    def _protocol_of(self, library: Library) -> str | None:
-        name = library.top.started.turn.protocol if library.top.started.turn else None
+    replay = ReplayedRuns(snapshot)
+    for observer in OBSERVERS:
         try:
-            self._allowed(name)
-        except ValueError:
-            raise RunNotContinuableError(
-                f"Run {library.top.run_id} used the protocol {name!r}, which is no longer in allowed_protocols."
-            ) from None
-        return name
-
-    async def _library(self, run_id: str, session_id: str | None, user_id: str | None) -> Library:
-        if library := await self.db._transact(
-            lambda tapes: reading.read_library(tapes, run_id, session_id, user_id), None
-        ):
-            return library
-        raise no_run(run_id, session_id)
-
-    async def _carry_out(self, call: Call, on_note: OnNote | None = None, warn: bool = True) -> Any:
-        """The run's output, or None if it was left to a living owner."""
-        if on_note:
-            call.stream, call.on_note = True, on_note
-        client = await current_client()
-        if client.settings.inline and call.lineup not in _reviewed_inline:
-            _reviewed_inline.add(call.lineup)
-            for warning in unused_inline(call.lineup):
-                logger.warning("%s", warning)
-        if (bundle := await client.carry_out(call)) is None:
-            return None
-        notify(library := Library(bundle), call.command)
-        output = self._typed(output_of(library))
-        log_warnings(output, output.warnings)
-        if warn:
-            limits, granted = call.lineup.blueprint.limits.caps(), library.top.terms.permissions
-            log_warnings(output, unused_arguments(call.order, limits, output, granted))
-            _warn_of_failures(output)
-        return output
-
-    async def _submit(self, call: Call) -> Any:
-        accepted: asyncio.Future[None] = asyncio.Future()
-
-        def on_note(note: Note) -> None:
-            if isinstance(note, Accepted) and not accepted.done():
-                accepted.set_result(None)
-
-        call.acknowledge, call.on_note, call.cancel_if_left = True, on_note, False
-        running = detach(self._carry_out(call))
-        either: list[asyncio.Future[Any]] = [accepted, running]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if running.done():
-            return running.result()
-        return self._typed(output_of(await self._library(call.order.run_id, call.order.session_id, None)))
-
-    async def _recover(self, dependencies: Any) -> list[Any]:
-        found: list[tuple[SessionRow, RunRow]] = await self.db._transact(
-            lambda tapes: reading.find_runs(tapes, RunStatus.running, None, self.name, 0, _RECOVERED_AT_ONCE), []
-        )
-
-        async def one(run_id: str, session_id: str) -> Any:
-            order = GoOn(order="go_on", run_id=run_id, session_id=session_id, join=True, unless_alive=True)
-            try:
-                protocol = None
-                if getattr(self, "allowed_protocols", None):
-                    protocol = self._protocol_of(await self._library(run_id, session_id, None))
-                call = self._call(order, self._lineup(protocol), dependencies)
-                call.cancel_if_left = False
-                return await self._carry_out(call)
-            except RunNotContinuableError as error:
-                return error
-
-        # An evaluation's runs are left to it, since it has their dependencies and their budget.
-        outcomes = await asyncio.gather(
-            *(one(run.run_id, s.session_id or "") for s, run in reversed(found) if not run.batch)
-        )
-        if refusals := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
-            others = sum(isinstance(outcome, RunOutput) for outcome in outcomes)
-            raise RunNotContinuableError(f"{refusals[0]} ({len(refusals)} cannot go on; {others} were recovered.)")
-        return [outcome for outcome in outcomes if outcome]
-
-    def _typed(self, output: RunOutput) -> Any:
-        _instantiate(self, output)
-        return output
+            observer(replay, call.command.call_id)
+        except Exception:
+            logger.exception("An observer failed. The run is not affected.")
+    output = typed(top, output_of(replay))
+    log_warnings(output, output.warnings)
+    if warn:
+        limits, granted = call.tree.spec.limits.caps(), replay.top.terms.permissions
+        log_warnings(output, unused_arguments(call.command, limits, output, granted))
+        _warn_of_failures(output)
+    return output
 
 
-def _instantiate(member: Member | None, output: RunOutput) -> None:
+async def submit(top: Configured, call: Call) -> Any:
+    accepted: asyncio.Future[None] = asyncio.Future()
+
+    def listener(notification: Notification) -> None:
+        if isinstance(notification, Accepted) and not accepted.done():
+            accepted.set_result(None)
+
+    call.command = call.command.model_copy(update={"acknowledge": True})
+    call.listener, call.cancel_if_left = listener, False
+    running = detach(carry_out(top, call))
+    either: list[asyncio.Future[Any]] = [accepted, running]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    if running.done():
+        return running.result()
+    return typed(top, output_of(await read_run(top, call.command.run_id, call.command.session_id, None)))
+
+
+async def recover(top: Configured, dependencies: Any) -> list[Any]:
+    async def one(run_id: str, session_id: str) -> Any:
+        command = Resume(run_id=run_id, session_id=session_id, join=True, unless_alive=True)
+        try:
+            protocol = None
+            if is_team(top) and top.allowed_protocols:
+                protocol = _protocol_of(top, await read_run(top, run_id, session_id, None))
+            call = prepare(top, command, spec_tree(top, protocol), dependencies)
+            call.cancel_if_left = False
+            return await carry_out(top, call)
+        except RunNotContinuableError as error:
+            return error
+
+    found = await find_running(top.db, top.name, _RECOVERED_AT_ONCE)
+    # An evaluation's runs are left to it, since it has their dependencies and their budget.
+    outcomes = await asyncio.gather(
+        *(one(run.run_id, s.session_id or "") for s, run in reversed(found) if not run.batch)
+    )
+    if refusals := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
+        others = sum(isinstance(outcome, RunOutput) for outcome in outcomes)
+        raise RunNotContinuableError(f"{refusals[0]} ({len(refusals)} cannot go on; {others} were recovered.)")
+    return [outcome for outcome in outcomes if outcome]
+
+
+def typed(member: Member | None, output: RunOutput) -> Any:
     """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
     if isinstance(member, Configured) and member.output_schema and output.content is not None:
         with suppress(Exception):
-            output.content = with_edits(Form.of(member.output_schema).instance(output.content), output._edits)
-    if isinstance(member, Organised) and isinstance(output, TeamRunOutput):
+            output.content = with_edits(OutputSchema.of(member.output_schema).instance(output.content), output._edits)
+    if is_team(member) and isinstance(output, TeamRunOutput):
         members = {member_name(each): each for each in member.members}
         for response in output.member_responses:
-            _instantiate(members.get(response.name), response)
+            typed(members.get(response.name), response)
+    return output
 
 
 def log_warnings(output: RunOutput, warnings: Iterable[str]) -> None:

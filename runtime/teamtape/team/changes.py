@@ -18,8 +18,8 @@ from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError
 from teamtape.team.options import Configured
 from teamtape.tools import Tool
-from teamtape.tools.fingerprint import _is_own_module, _names_in, _wrapped_by, is_own_class, is_own_file
-from teamtape.tools.snapshot import COLLECTIONS, Snapshot, attributes_of, in_cells, items_of, values_at
+from teamtape.tools.change_tracking import COLLECTIONS, ChangeTracker, attributes_of, in_cells, items_of, values_at
+from teamtape.tools.fingerprint import is_own_class, is_own_file, is_own_module, names_in, wrapped_by
 
 _MOST_USER_OBJECTS = 1000
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -28,16 +28,16 @@ _NESTED = ("members", "instructions", "session_state", "ray_options", "limits", 
 _CODE = ("tools", "pre_hooks", "post_hooks", "tool_hooks")
 
 
-def snapshot_of(top: Configured) -> Snapshot:
+def tracker_of(top: Configured) -> ChangeTracker:
     walk = _Walk()
-    walk.snapshot.take(values_at, os.environ, ("OPENAI_API_KEY", "OPENAI_BASE_URL"))
+    walk.tracker.take(values_at, os.environ, ("OPENAI_API_KEY", "OPENAI_BASE_URL"))
     walk.visit(top)
-    return walk.snapshot
+    return walk.tracker
 
 
 class _Walk:
     def __init__(self) -> None:
-        self.snapshot = Snapshot()
+        self.tracker = ChangeTracker()
         self._seen: dict[int, object] = {}
         self._waiting: deque[object] = deque()
         self._assigned: set[str] = set()
@@ -70,13 +70,13 @@ class _Walk:
             self._member(value)
         elif isinstance(value, types.FunctionType):
             self._function(value)
-        elif (wrapped := _wrapped_by(value)) is not None:
+        elif (wrapped := wrapped_by(value)) is not None:
             self._waiting += wrapped
         elif isinstance(value, COLLECTIONS):
             if len(value) <= 100:  # It may be a table of functions or of models.
                 self._waiting += [each for each in items_of(value) if callable(each) or isinstance(each, Model)]
         elif kind.__module__.startswith("teamtape."):
-            self._settings(self.snapshot.take(_attributes, value, _cached_in(value)))
+            self._settings(self.tracker.take(_attributes, value, _cached_in(value)))
         elif isinstance(value, Model | Tool) or (
             len(self._objects) < _MOST_USER_OBJECTS and is_own_class(value if isinstance(value, type) else kind)
         ):
@@ -87,12 +87,12 @@ class _Walk:
                 self._waiting += [kind, *attributes_of(value).values()]
 
     def _member(self, member: Configured) -> None:
-        self.snapshot.take(items_of, vars(member))
+        self.tracker.take(items_of, vars(member))
         for name, value in vars(member).items():
             if name in (*_NESTED, *_CODE, "model", "protocol", "output_schema"):
                 self._settings([value])
-            elif isinstance(value, dict | list):
-                self.snapshot.take(items_of, value)
+            elif isinstance(value, dict | list) and name != "_spec_trees":
+                self.tracker.take(items_of, value)
 
     def _settings(self, values: Iterable[Any]) -> None:
         """Collections that no tool changes, to any depth."""
@@ -103,14 +103,14 @@ class _Walk:
             elif isinstance(value, tuple | frozenset):
                 pending += value
             elif self._is_new(value):
-                pending += self.snapshot.take(items_of, value)
+                pending += self.tracker.take(items_of, value)
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__
         self._waiting += in_cells(*function.__closure__ or ())
         if is_own_file(code.co_filename):
             self._functions.append(function)
-            self._named.update(_names_in(code)[1])
+            self._named.update(names_in(code)[1])
             if code.co_name not in ("__init__", "__post_init__"):
                 self._assigned |= _assigned_by(code)
             for namespace, names in _namespaces(function):
@@ -118,20 +118,20 @@ class _Walk:
 
     def _take_variables(self, function: types.FunctionType) -> None:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        self.snapshot.take(_code_and_cells, function, *(cell for name, cell in cells if name not in self._assigned))
+        self.tracker.take(_code_and_cells, function, *(cell for name, cell in cells if name not in self._assigned))
         for namespace, names in _namespaces(function):
             if kept := [name for name in names if name not in self._assigned]:
-                self.snapshot.take(values_at, namespace, kept)
+                self.tracker.take(values_at, namespace, kept)
 
     def _take_attributes(self, value: object) -> None:
         skipped = frozenset() if _runs_as_copy(value) else frozenset(self._assigned)
         if isinstance(value, type):
-            self.snapshot.take(_members, value, skipped)
+            self.tracker.take(_members, value, skipped)
             return
-        self.snapshot.take(_attributes, value, skipped | _cached_in(value))
+        self.tracker.take(_attributes, value, skipped | _cached_in(value))
         for name, item in attributes_of(value).items() if isinstance(value, Model) else ():
             if isinstance(item, dict | list) and (name == "fallbacks" or name not in self._named):
-                self.snapshot.take(items_of, item)
+                self.tracker.take(items_of, item)
 
 
 def _runs_as_copy(value: object) -> bool:
@@ -143,12 +143,12 @@ def _runs_as_copy(value: object) -> bool:
 
 def _namespaces(function: types.FunctionType) -> list[tuple[Mapping[str, Any], list[str]]]:
     """The globals that it reads, and what `helpers.clean` may refer to in the user's modules."""
-    global_names, all_names = _names_in(function.__code__)
+    global_names, all_names = names_in(function.__code__)
     found: list[tuple[Mapping[str, Any], list[str]]] = [(function.__globals__, list(global_names))]
     for namespace, names in found:
         for value in values_at(namespace, names):
             is_new = type(value) is types.ModuleType and not any(vars(value) is each for each, _ in found)
-            if is_new and _is_own_module(value):
+            if is_new and is_own_module(value):
                 found.append((vars(value), [name for name in all_names if name in vars(value)]))
     return found
 

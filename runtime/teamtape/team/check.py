@@ -1,20 +1,130 @@
 """What a launch review would ask of a team, answered without a key, a call or Ray."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from teamtape.engine.blueprint import with_fallbacks
-from teamtape.engine.client import Lineup
+from teamtape.engine.spec import SpecTree, with_fallbacks
 from teamtape.protocols.interface import Roster, Route
 from teamtape.protocols.registry import protocol_name
+from teamtape.schema.base import Record
 from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.events import read_definition
+from teamtape.schema.events import RunKind, read_definition
 from teamtape.schema.limits import Caps, tightened
-from teamtape.team.check_report import MemberReport, ProtocolReport, Report, ToolReport
-from teamtape.team.lineup import Inherited, everyone, lineup_of
 from teamtape.team.options import Configured
-from teamtape.team.roster import Organised
+from teamtape.team.roster import is_team
+from teamtape.team.specs import Inherited, spec_tree_of
 from teamtape.team.unused import unused_options
+from teamtape.terminal import counted, safe
+
+
+class ToolReport(Record):
+    member: str
+    """The path from the top team, such as `desk/researcher`."""
+    name: str
+    idempotent: bool
+    permission: str | None
+    requires_confirmation: bool
+    external_execution: bool
+    retried_blindly: bool
+    """It is not idempotent, and `on_unknown_outcome="retry"` runs it again after a crash all the same."""
+
+    @property
+    def lacks(self) -> list[str]:
+        has = {
+            "idempotency": self.idempotent,
+            "a permission": self.permission is not None,
+            "a confirmation": self.requires_confirmation or self.external_execution,
+        }
+        return [safeguard for safeguard, present in has.items() if not present]
+
+
+class ProtocolReport(Record):
+    name: str
+    routes: list[Route]
+    """Who acts next in each state. Empty if the protocol has no `check`."""
+    rejections: str | None
+    """Where rejected work goes, or None without a reviewer."""
+
+
+class MemberReport(Record):
+    name: str
+    kind: RunKind
+    model: str | None
+    protocol: ProtocolReport | None
+    reviewer: str | None
+    require_reviewer_approval: bool
+    limits: Caps
+    """Those that bind it, its teams' included. A missing name means no limit."""
+    worst_case_model_calls: int | None
+    """With its members' calls and all retries. None if nothing bounds it."""
+    worst_case_tool_calls: int | None
+    members: list["MemberReport"]
+
+
+class Report(MemberReport):
+    """Print it, or assert on its fields in a test."""
+
+    allowed_protocols: dict[str, ProtocolReport]
+    durable: bool
+    db: str | None
+    tools: list[ToolReport]
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        lines = [*_member_lines(self, None)]
+        for name, protocol in self.allowed_protocols.items():
+            lines += ["", f"A request may choose {name!r}: {protocol.name}", *_indented(_protocol_lines(protocol))]
+        tools = "Tools (one that only reads needs no safeguard):" if self.tools else "Tools: none"
+        lines += ["", f"Log: durable, in {self.db}" if self.durable else "Log: temporary, not durable"]
+        lines += ["", tools, *_indented(_columns(map(_tool_row, self.tools)))]
+        if self.warnings:
+            lines += ["", "Warnings:", *_indented(f"- {warning}" for warning in self.warnings)]
+        return safe("\n".join(lines))
+
+
+def _member_lines(member: MemberReport, team: MemberReport | None) -> Iterator[str]:
+    facts = [member.kind, member.protocol.name if member.protocol else None, member.model and f"model {member.model}"]
+    if team and member.name == team.reviewer:
+        facts.append("reviewer, whose approval is required" if team.require_reviewer_approval else "reviewer")
+    yield f"{member.name}: {', '.join(filter(None, facts))}"
+    if member.protocol:
+        yield from _indented(_protocol_lines(member.protocol))
+    if team is None or member.members or not member.limits.items() <= team.limits.items():
+        limits = ", ".join(f"{name}={cap:.15g}" for name, cap in member.limits.items())
+        yield f"  Limits: {limits or 'none'}"
+        yield f"  Worst case: {_worst_case(member)}"
+    if member.members:
+        yield "  Members:"
+        for each in member.members:
+            yield from _indented(_indented(_member_lines(each, member)))
+
+
+def _worst_case(member: MemberReport) -> str:
+    bounds = {"model call": member.worst_case_model_calls, "tool call": member.worst_case_tool_calls}
+    parts = [f"unlimited {noun}s" if most is None else counted(most, noun) for noun, most in bounds.items()]
+    return f"{' and '.join(parts)}, members and retries included"
+
+
+def _protocol_lines(protocol: ProtocolReport) -> Iterator[str]:
+    yield "Routes:" if protocol.routes else "Routes: unknown, since the protocol has no check() that lists them"
+    yield from _indented(_columns((route.when, f"-> {route.then}") for route in protocol.routes))
+    yield f"Rejections: {protocol.rejections or 'none, since there is no reviewer'}"
+
+
+def _tool_row(tool: ToolReport) -> tuple[str, str, str]:
+    gaps = f"lacks {', '.join(tool.lacks)}" if tool.lacks else "has every safeguard"
+    return tool.member, tool.name, gaps + ("; a crash may run it twice" if tool.retried_blindly else "")
+
+
+def _columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
 
 _WORST = ("worst_case_model_calls", "worst_case_tool_calls")
 _LIFTED = {"max_model_calls": "model calls", "max_steps": "steps", "timeout_seconds": "time"}
@@ -23,14 +133,14 @@ _LIFTED = {"max_model_calls": "model calls", "max_steps": "steps", "timeout_seco
 def review(top: Configured) -> Report:
     """Raises `ConfigurationError` for whatever a run would refuse, a missing key aside."""
     offline = Inherited(offline=True)
-    lineup = lineup_of(top, offline)
-    allowed = top.allowed_protocols if isinstance(top, Organised) else {}
-    others = {name: lineup_of(top, offline, protocol) for name, protocol in allowed.items()}
-    caps = lineup.blueprint.limits.caps()
-    report = _member(lineup, caps)
+    tree = spec_tree_of(top, offline)
+    allowed = top.allowed_protocols if is_team(top) else {}
+    others = {name: spec_tree_of(top, offline, protocol) for name, protocol in allowed.items()}
+    caps = tree.spec.limits.caps()
+    report = _member(tree, caps)
     # Another protocol may bring a supervisor, with a model and tools of its own.
     variants = [report, *(_member(other, caps) for other in others.values())]
-    tools = {(tool.member, tool.name): tool for each in (lineup, *others.values()) for tool in _tools(each)}
+    tools = {(tool.member, tool.name): tool for each in (tree, *others.values()) for tool in _tools(each)}
     worst: dict[str, Any] = {name: _largest([getattr(each, name) for each in variants]) for name in _WORST}
     return Report(
         **dict(report) | worst,
@@ -38,9 +148,7 @@ def review(top: Configured) -> Report:
         durable=top._db is not None,
         db=None if top._db is None else repr(top._db),
         tools=list(tools.values()),
-        warnings=list(
-            dict.fromkeys([*_run_warnings(top, caps), *_model_warnings(lineup), *unused_options(top, lineup)])
-        ),
+        warnings=list(dict.fromkeys([*_run_warnings(top, caps), *_model_warnings(tree), *unused_options(top, tree)])),
     )
 
 
@@ -48,29 +156,26 @@ def _largest(bounds: list[int | None]) -> int | None:
     return None if None in bounds else max(bound or 0 for bound in bounds)
 
 
-def _member(lineup: Lineup, caps: Caps) -> MemberReport:
-    blueprint = lineup.blueprint
-    family = [each.blueprint for each in everyone(lineup)]
+def _member(tree: SpecTree, caps: Caps) -> MemberReport:
+    spec = tree.spec
+    family = [each.spec for each in tree.walk()]
     calls_models = any(each.model or each.spare_models for each in family)
     return MemberReport(
-        name=blueprint.name,
-        kind=read_definition(blueprint.definition).outline.kind,
-        model=blueprint.model.id if blueprint.model else None,
-        protocol=_protocol(lineup) if lineup.members else None,
-        reviewer=blueprint.roster.reviewer,
-        require_reviewer_approval=blueprint.roster.require_approval,
+        name=spec.name,
+        kind=read_definition(spec.definition).outline.kind,
+        model=spec.model.id if spec.model else None,
+        protocol=_protocol(tree) if tree.members else None,
+        reviewer=spec.roster.reviewer,
+        require_reviewer_approval=spec.roster.require_approval,
         limits=caps,
         worst_case_model_calls=_bound(caps, "max_model_calls") if calls_models else 0,
         worst_case_tool_calls=_bound(caps, "max_tool_calls") if any(each.tools for each in family) else 0,
-        members=[_member(member, _caps_under(caps, member)) for member in lineup.members.values()],
+        members=[_member(member, _caps_under(caps, member)) for member in tree.members.values()],
     )
 
 
-def _caps_under(caps: Caps, member: Lineup) -> Caps:
-    """A member spends from its team, so only the limits that it spells out bind it further. Rounds are its own."""
-    limits = member.blueprint.limits
-    shared = {name: cap for name, cap in caps.items() if name != "max_rounds"}
-    return tightened(shared, limits.chosen() | ({"max_rounds": limits.max_rounds} if member.members else {}))
+def _caps_under(caps: Caps, member: SpecTree) -> Caps:
+    return tightened({name: cap for name, cap in caps.items() if name != "max_rounds"}, member.spec.member_limits())
 
 
 def _bound(caps: Caps, name: str) -> int | None:
@@ -78,8 +183,8 @@ def _bound(caps: Caps, name: str) -> int | None:
     return int(caps[name]) if name in caps else None
 
 
-def _protocol(lineup: Lineup) -> ProtocolReport:
-    protocol, roster = lineup.blueprint.protocol, lineup.blueprint.roster
+def _protocol(tree: SpecTree) -> ProtocolReport:
+    protocol, roster = tree.spec.protocol, tree.spec.roster
     check: Any = getattr(protocol, "check", lambda _: ())
     routes = [Route(*route) for route in check(roster) or ()]
     rejections = [route.then for route in routes if "reject" in route.when]
@@ -102,9 +207,9 @@ def _rejections(roster: Roster, destinations: list[str], known: bool) -> str | N
     return f"{first}. A rejection that stands {end}."
 
 
-def _tools(lineup: Lineup, above: str = "") -> Iterator[ToolReport]:
-    path = above + lineup.blueprint.name
-    for tool in lineup.blueprint.tools.values():
+def _tools(tree: SpecTree, above: str = "") -> Iterator[ToolReport]:
+    path = above + tree.spec.name
+    for tool in tree.spec.tools.values():
         yield ToolReport(
             member=path,
             name=tool.name,
@@ -112,9 +217,9 @@ def _tools(lineup: Lineup, above: str = "") -> Iterator[ToolReport]:
             permission=tool.permission,
             requires_confirmation=tool.requires_confirmation,
             external_execution=tool.external_execution,
-            retried_blindly=lineup.blueprint.retry_unknown and not (tool.idempotent or tool.external_execution),
+            retried_blindly=tree.spec.retry_unknown and not (tool.idempotent or tool.external_execution),
         )
-    for member in lineup.members.values():
+    for member in tree.members.values():
         yield from _tools(member, f"{path}/")
 
 
@@ -124,9 +229,9 @@ def _run_warnings(top: Configured, caps: Mapping[str, float]) -> Iterator[str]:
     yield from (f"Nothing limits {what}: {name} is lifted." for name, what in _LIFTED.items() if name not in caps)
 
 
-def _model_warnings(lineup: Lineup) -> Iterator[str]:
-    for blueprint in (each.blueprint for each in everyone(lineup)):
-        for first in filter(None, (blueprint.model, *blueprint.spare_models.values())):
+def _model_warnings(tree: SpecTree) -> Iterator[str]:
+    for spec in (each.spec for each in tree.walk()):
+        for first in filter(None, (spec.model, *spec.spare_models.values())):
             for model in with_fallbacks(first):
                 try:
                     model.resolved()

@@ -13,17 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from teamtape.blocking import refuse_at_home, wait, wait_at_most
-from teamtape.engine.client import Call, Client
-from teamtape.engine.keeper.keeper import Keeper
 from teamtape.engine.platform import Runtime, Settings
-from teamtape.schema.codec import Bundle
-from teamtape.schema.errors import ClusterError, ConfigurationError
+from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.location import Location
-from teamtape.schema.mail import KeeperRequest
+from teamtape.schema.messages import Close, R, SessionRequest
 from teamtape.schema.names import refuse_unknown
 from teamtape.stores import used_files
-from teamtape.stores.db import SqliteDb
+from teamtape.stores.db import SqliteDb, location_of
 from teamtape.tools import call_user
+from teamtape_actors import actor_class
+from teamtape_actors.client import Client
 
 logger = logging.getLogger("teamtape")
 
@@ -36,36 +35,11 @@ _clients: dict[int, Client] = {}
 _starting: dict[int, "asyncio.Future[Client]"] = {}
 
 
-class _Client(Client):
-    """Refuses a call once it is closed, or once the call's SQLite file has been replaced."""
-
-    closed = False
-
-    async def carry_out(self, call: Call) -> Bundle | None:
-        with _using(call.db):
-            return await super().carry_out(call)
-
-    async def ask(self, request: KeeperRequest) -> Any:
-        with _using(request.db):
-            return await super().ask(request)
-
-    async def _keepers(self, db: Location) -> tuple[str, ...]:
-        """Every call starts here. One that was queued at disconnect() would wait for actors that are gone."""
-        if not self.closed:
-            keepers = await super()._keepers(db)
-            if not self.closed:
-                return keepers
-        raise ClusterError("teamtape was disconnected before this call could start.")
-
-    async def close(self) -> None:
-        self.closed = True
-        await super().close()
-
-
-def _using(db: Location) -> AbstractContextManager[None]:
+def using(db: Location) -> AbstractContextManager[None]:
+    """Refuses a call whose SQLite file has been replaced."""
     # The system may clear out temporary files, and the user has no way to make that database anew.
     temporary = _temporary_dbs.get(os.getpid())
-    return nullcontext() if temporary and db is temporary._location else used_files.using(db)
+    return nullcontext() if temporary and db is location_of(temporary) else used_files.using(db)
 
 
 def _lock(action: str) -> "threading.RLock":
@@ -150,7 +124,7 @@ def _close(client: Client) -> None:
 def _end_detached(client: Client | None) -> None:
     if client is None or not client.settings.detached:
         raise ConfigurationError("To end detached actors, first connect(detached=True, namespace=...) to them.")
-    from teamtape_actors.runtime import RayRuntime
+    from teamtape_actors.on_ray.runtime import RayRuntime
 
     assert isinstance(client.runtime, RayRuntime)
     client.runtime.end_detached()
@@ -170,14 +144,14 @@ def _connected() -> Client | None:
 def _open(settings: Settings) -> Client:
     runtime: Runtime
     if settings.inline:
-        from teamtape.engine.inline import InlineRuntime
+        from teamtape_actors.inline import InlineRuntime
 
         runtime = InlineRuntime()
     else:
-        from teamtape_actors.runtime import RayRuntime
+        from teamtape_actors.on_ray.runtime import RayRuntime
 
         runtime = RayRuntime(settings)
-    client = _clients[os.getpid()] = _Client(runtime, settings)
+    client = _clients[os.getpid()] = Client(runtime, settings)
     # Registered anew, so that it runs before Ray's own shutdown.
     atexit.unregister(disconnect)
     atexit.register(disconnect)
@@ -200,15 +174,17 @@ async def current_client() -> Client:
     return await asyncio.shield(starting)
 
 
-async def ask_keeper(request: KeeperRequest) -> Any:
-    """Requests that need no owner need no Ray either: the database arbitrates between keepers."""
+async def ask_session_actor(request: SessionRequest[R]) -> R:
+    """Requests that need no owner need no Ray either: the database arbitrates between session actors."""
     if client := _connected():
-        return await client.ask(request)
-    keeper = Keeper(request.db)
+        with using(request.db):
+            return await client.ask(request)
+    actor = actor_class("session")()
     try:
-        return await keeper.handle(request)
+        reply: R = await actor.handle(request, lambda notification: None)
+        return reply
     finally:
-        await keeper.close()
+        await actor.handle(Close(), lambda notification: None)
 
 
 def temporary_db() -> SqliteDb:

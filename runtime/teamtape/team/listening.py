@@ -6,14 +6,13 @@ from typing import Any
 
 from teamtape.blocking import at_home
 from teamtape.core.fold import apply
-from teamtape.core.library import Library
 from teamtape.core.narrate import narrate
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import RunState
-from teamtape.engine.backlog import Backlog
-from teamtape.engine.post import OnNote
+from teamtape.mail.backlog import Backlog
 from teamtape.schema import events as ev
 from teamtape.schema.live import LiveEvent, RunEnded, RunStarted, TextDelta, TextDiscarded
-from teamtape.schema.mail import Heard, Note
+from teamtape.schema.messages import Notification, Notify, Streamed
 from teamtape.schema.outputs import RunOutput
 
 _MAX_BACKLOG_CHARS = 1_000_000
@@ -32,9 +31,9 @@ def detach(work: Coroutine[Any, Any, RunOutput]) -> "asyncio.Task[RunOutput]":
 
 
 class _Listener:
-    """Hears a run's notes, and withdraws the text of any call whose end it did not hear."""
+    """Hears a run's notifications, and withdraws the text of any call whose end it did not hear."""
 
-    def __init__(self, run: Callable[[OnNote], Coroutine[Any, Any, RunOutput]]) -> None:
+    def __init__(self, run: Callable[[Notify], Coroutine[Any, Any, RunOutput]]) -> None:
         self._run = run
         self._backlog: Backlog[LiveEvent] = Backlog(_MAX_BACKLOG_CHARS)
         self._latest: dict[str, LiveEvent] = {}
@@ -43,10 +42,10 @@ class _Listener:
         self.task: asyncio.Task[RunOutput] | None = None
         self.abandoned = False
 
-    def _hear(self, note: Note) -> None:
-        if not isinstance(note, Heard) or self.abandoned:
+    def _hear(self, notification: Notification) -> None:
+        if not isinstance(notification, Streamed) or self.abandoned:
             return
-        event = note.event
+        event = notification.event
         latest = self._latest.pop(event.run_id, None)
         if isinstance(event, RunStarted) and isinstance(latest, TextDelta):
             self._withdraw(latest, "The run was interrupted, and goes on.")
@@ -81,7 +80,7 @@ class _Listener:
 
 
 async def stream(
-    run: Callable[[OnNote], Coroutine[Any, Any, RunOutput]],
+    run: Callable[[Notify], Coroutine[Any, Any, RunOutput]],
 ) -> AsyncGenerator[LiveEvent | RunOutput, None]:
     """Leaving the loop only detaches. Being cancelled while waiting for an event cancels the run."""
     listener = _Listener(run)
@@ -95,26 +94,26 @@ async def stream(
         listener.abandoned = True
 
 
-async def follow(read: Callable[[], Awaitable[Library]]) -> AsyncGenerator[LiveEvent | Library, None]:
+async def follow(read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGenerator[LiveEvent | ReplayedRuns, None]:
     """Replay a run's tape from its start, keep up with it, and last give the tape as it ended."""
     states: dict[str, RunState] = {}
     seen = 0
     while True:
-        library = await read()
-        top = library.top
-        for row in library.rows[top.run_id]:
+        replay = await read()
+        top = replay.top
+        for row in replay.rows[top.run_id]:
             if row.position <= seen:
                 continue
             seen, run_id = row.position, top.run_id + row.path
             for event in row.events:
                 if isinstance(event, ev.Started):
-                    states[run_id] = library.begin(run_id, event, row.at)
+                    states[run_id] = replay.begin(run_id, event, row.at)
                 apply(state := states[run_id], event, row.at)
                 if isinstance(event, ev.Replied) and (text := event.message.content):
                     yield TextDelta(run_id=run_id, member=state.name, content=text)
-                for heard in narrate(state, event):
-                    yield heard
+                for streamed in narrate(state, event):
+                    yield streamed
         if top.ended:
-            yield library
+            yield replay
             return
         await asyncio.sleep(POLL_SECONDS)

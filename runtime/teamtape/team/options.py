@@ -1,11 +1,12 @@
 """What teams and agents are made of."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 from pydantic import BaseModel
 
 from teamtape.engine.hooks import HOOK_PARAMETERS
+from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.limits import Limits
@@ -13,6 +14,7 @@ from teamtape.schema.names import check_id
 from teamtape.stores.db import Db
 from teamtape.team.connection import temporary_db
 from teamtape.tools import ToolSet, as_tools, check_parameters, check_tool_hook
+from teamtape.tools.change_tracking import ChangeTracker
 
 Function = Callable[..., Any]
 
@@ -74,11 +76,19 @@ def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
 
 
 class Configured:
-    """Attributes may be changed after building. The next run sees the change."""
+    """The settings of an agent or a team, as attributes. The next run sees any change to them."""
 
-    def __init__(self, default_name: str, **options: Unpack[Options]) -> None:
+    _kind: ClassVar[Literal["agent", "team"]] = "agent"
+    # Only a team has these.
+    members: "list[Configured | Function]"
+    protocol: Any
+    allowed_protocols: Mapping[str, Any]
+    reviewer: str | None
+    require_reviewer_approval: bool
+
+    def __init__(self, **options: Unpack[Options]) -> None:
         _check(options)
-        self.name = options.get("name") or default_name
+        self.name = options.get("name") or self._kind
         self.role = options.get("role")
         self.description = options.get("description")
         self.instructions = options.get("instructions")
@@ -100,6 +110,7 @@ class Configured:
         self.ray_options = dict(options.get("ray_options") or {})
         self.replicas = options.get("replicas")
         self._has_window = options.get("num_history_runs") is not None
+        self._spec_trees: dict[object, tuple[ChangeTracker, SpecTree]] = {}
 
     @property
     def db(self) -> Db:
@@ -109,6 +120,14 @@ class Configured:
     @db.setter
     def db(self, db: Db | None) -> None:
         self._db = db
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spec_trees": {}}
+
+    def _fingerprinted(self) -> dict[str, Any]:
+        """The attributes that stored fingerprints cover, where a protocol or a tool holds an agent."""
+        added = ("_has_window", "_spec_trees")
+        return {name: value for name, value in vars(self).items() if name not in added} | {"_lineups": {}}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r})"

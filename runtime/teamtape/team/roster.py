@@ -1,8 +1,8 @@
 """Who is in a team, and whether they can work together."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeGuard
 
 from teamtape.engine.functions import brief_parameter
 from teamtape.protocols.interface import Roster
@@ -16,32 +16,27 @@ from teamtape.tools import check_parameters, name_of
 Member = Configured | Function
 
 
-class Organised(Configured):
-    """The part of a team that says how its members work together."""
+def is_team(member: object) -> TypeGuard[Configured]:
+    return isinstance(member, Configured) and member._kind == "team"
 
-    members: list[Member]
-    protocol: Any
-    allowed_protocols: Mapping[str, Any]
-    reviewer: str | None
-    require_reviewer_approval: bool
 
-    def roster(self, has_model: bool) -> Roster:
-        """Raises `ConfigurationError` if the members cannot be a team."""
-        members = _by_name(self.name, self.members)
-        if self.reviewer is not None and self.reviewer not in members:
-            raise ConfigurationError(
-                f"The reviewer {self.reviewer!r} is not a member of {self.name}. {nearest(self.reviewer, members)}"
-            )
-        if self.require_reviewer_approval and self.reviewer is None:
-            raise ConfigurationError(f"{self.name} requires a reviewer's approval, but has none. Pass reviewer=.")
-        return Roster(
-            members=tuple(members),
-            reviewer=self.reviewer,
-            require_approval=self.require_reviewer_approval,
-            has_model=has_model,
-            roles={name: role_of(member) for name, member in members.items()},
-            kinds={name: kind_of(member) for name, member in members.items()},
+def roster_of(team: Configured, has_model: bool) -> Roster:
+    """Raises `ConfigurationError` if the members cannot be a team."""
+    members = _by_name(team.name, team.members)
+    if team.reviewer is not None and team.reviewer not in members:
+        raise ConfigurationError(
+            f"The reviewer {team.reviewer!r} is not a member of {team.name}. {nearest(team.reviewer, members)}"
         )
+    if team.require_reviewer_approval and team.reviewer is None:
+        raise ConfigurationError(f"{team.name} requires a reviewer's approval, but has none. Pass reviewer=.")
+    return Roster(
+        members=tuple(members),
+        reviewer=team.reviewer,
+        require_approval=team.require_reviewer_approval,
+        has_model=has_model,
+        roles={name: role_of(member) for name, member in members.items()},
+        kinds={name: kind_of(member) for name, member in members.items()},
+    )
 
 
 def member_name(member: Member) -> str:
@@ -49,9 +44,7 @@ def member_name(member: Member) -> str:
 
 
 def kind_of(member: Member) -> RunKind:
-    if isinstance(member, Configured):
-        return "team" if isinstance(member, Organised) else "agent"
-    return "function"
+    return member._kind if isinstance(member, Configured) else "function"
 
 
 def role_of(member: Member) -> str:

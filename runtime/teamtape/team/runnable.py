@@ -3,30 +3,36 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
-from typing import Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
 
 from teamtape.blocking import at_home, blocking, each, wait
-from teamtape.core.checkpoint import checkpoints_of
-from teamtape.core.library import Library
-from teamtape.core.report import output_of
-from teamtape.engine.client import Call
-from teamtape.engine.post import OnNote
-from teamtape.schema import mail
-from teamtape.schema.live import LiveEvent
+from teamtape.core.replay import ReplayedRuns
+from teamtape.core.report import checkpoints_of, output_of
+from teamtape.schema import messages
+from teamtape.schema.live import LiveEvent, RunEvent
+from teamtape.schema.messages import Notify
 from teamtape.schema.names import check_id
 from teamtape.schema.outputs import Checkpoint, RunOutput, Session
-from teamtape.team import listening
-from teamtape.team.calls import Caller, log_warnings
-from teamtape.team.connection import ask_keeper
-from teamtape.team.orders import ContinueOptions, RunOptions, check_top_run, start_order
+from teamtape.stores.db import location_of
+from teamtape.team import calls, listening
+from teamtape.team.check import Report, review
+from teamtape.team.commands import ContinueOptions, RunOptions, check_top_run, start_command
+from teamtape.team.connection import ask_session_actor
+from teamtape.team.options import Configured
+from teamtape_actors.client import Call
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from teamtape.team.printing import Progress
 
 Out = TypeVar("Out", bound=RunOutput)
 
 
-class Runnable(Caller, Generic[Out]):
+class Runnable(Configured, Generic[Out]):
     def _later(self, prepare: Callable[[], Coroutine[Any, Any, Call]], stream: bool) -> Any:
-        async def carry_out(on_note: OnNote | None = None) -> Any:
-            return await self._carry_out(await prepare(), on_note)
+        async def carry_out(listener: Notify | None = None) -> Any:
+            return await calls.carry_out(self, await prepare(), listener)
 
         async def awaited() -> Any:
             return await at_home(carry_out())
@@ -43,8 +49,8 @@ class Runnable(Caller, Generic[Out]):
     ) -> AsyncIterator[LiveEvent | Out]: ...
     def arun(self, input: Any, *, stream: bool = False, **options: Unpack[RunOptions]) -> Any:
         """Answer a question. Await it, or with `stream=True`, iterate over its events and last its output."""
-        order = start_order(input, options)
-        return self._later(lambda: self._starting(order, options), stream)
+        command = start_command(input, options)
+        return self._later(lambda: calls.starting(self, command, options), stream)
 
     @overload
     def run(self, input: Any, *, stream: Literal[False] = False, **options: Unpack[RunOptions]) -> Out: ...
@@ -70,7 +76,7 @@ class Runnable(Caller, Generic[Out]):
         self, run_response: RunOutput | None = None, *, stream: bool = False, **options: Unpack[ContinueOptions]
     ) -> Any:
         """Go on with a run, or fork it: `regenerate=True`, `rerun=`, `outputs=`, `continue_from=`, `input=`."""
-        return self._later(lambda: self._continuing(run_response, options), stream)
+        return self._later(lambda: calls.continuing(self, run_response, options), stream)
 
     @overload
     def continue_run(
@@ -94,8 +100,8 @@ class Runnable(Caller, Generic[Out]):
 
     async def asubmit(self, input: Any, **options: Unpack[RunOptions]) -> Out:
         """Start a run, and return it as soon as it is on the tape. See `wait_run` and `watch`."""
-        call = await self._starting(start_order(input, options), options)
-        output: Out = await at_home(self._submit(call))
+        call = await calls.starting(self, start_command(input, options), options)
+        output: Out = await at_home(calls.submit(self, call))
         return output
 
     async def awatch(
@@ -103,8 +109,8 @@ class Runnable(Caller, Generic[Out]):
     ) -> AsyncIterator[LiveEvent | Out]:
         """Any run's events from its start, and last its output. It reads the tape, so text comes reply by reply."""
         check_top_run(run_id)
-        async for item in listening.follow(lambda: self._library(run_id, session_id, user_id)):
-            yield self._typed(output_of(item)) if isinstance(item, Library) else item
+        async for item in listening.follow(lambda: calls.read_run(self, run_id, session_id, user_id)):
+            yield calls.typed(self, output_of(item)) if isinstance(item, ReplayedRuns) else item
 
     def watch(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
@@ -118,37 +124,36 @@ class Runnable(Caller, Generic[Out]):
         """Wait until a run has ended or paused, whoever started it. Giving up leaves the run alone."""
         check_top_run(run_id)
         async with asyncio.timeout(timeout):
-            while (library := await self._library(run_id, session_id, user_id)).top.ended is None:
+            while (replay := await calls.read_run(self, run_id, session_id, user_id)).top.ended is None:
                 await asyncio.sleep(listening.POLL_SECONDS)
-        output: Out = self._typed(output_of(library))
+        output: Out = calls.typed(self, output_of(replay))
         return output
 
     async def arecover(self, *, dependencies: Mapping[str, Any] | None = None) -> list[Out]:
         """Finish every interrupted run of this name. One whose owner is alive is left alone."""
-        return await at_home(self._recover(dependencies))
+        return await at_home(calls.recover(self, dependencies))
 
     async def acancel_run(self, run_id: str, *, session_id: str | None = None, user_id: str | None = None) -> bool:
         """Cancel a running or paused run, from any process. False if it had already ended."""
-        return (await self._ask_about(mail.Cancel, run_id, session_id, user_id)).changed
+        return (await self._ask_about(messages.Cancel, run_id, session_id, user_id)).changed
 
     async def aselect_run(self, run_id: str, *, session_id: str | None = None, user_id: str | None = None) -> Out:
         """Make this the one answer to its turn that history keeps."""
-        done = await self._ask_about(mail.Select, run_id, session_id, user_id)
-        assert done.bundle is not None
-        output: Out = self._typed(output_of(Library(done.bundle)))
+        done = await self._ask_about(messages.Select, run_id, session_id, user_id)
+        assert done.snapshot is not None
+        output: Out = calls.typed(self, output_of(ReplayedRuns(done.snapshot)))
         output.warnings += done.warnings
-        log_warnings(output, done.warnings)
+        calls.log_warnings(output, done.warnings)
         return output
 
     async def _ask_about(
-        self, kind: type[mail.Cancel | mail.Select], run_id: str, session_id: str | None, user_id: str | None
-    ) -> mail.Done:
+        self, kind: type[messages.Cancel | messages.Select], run_id: str, session_id: str | None, user_id: str | None
+    ) -> messages.Done:
         check_top_run(run_id)
         check_id(session_id=session_id, user_id=user_id)
-        session_id = session_id or (await self._library(run_id, None, user_id)).bundle.session_id
-        request = kind(db=self.db._location, session_id=session_id, run_id=run_id, user_id=user_id)
-        done: mail.Done = await at_home(ask_keeper(request))
-        return done
+        session_id = session_id or (await calls.read_run(self, run_id, None, user_id)).snapshot.session_id
+        request = kind(db=location_of(self.db), session_id=session_id, run_id=run_id, user_id=user_id)
+        return await at_home(ask_session_actor(request))
 
     async def afork_session(
         self,
@@ -162,15 +167,15 @@ class Runnable(Caller, Generic[Out]):
         check_id(source_session_id=source_session_id, new_session_id=new_session_id, user_id=user_id)
         if up_to_run_id is not None:
             check_top_run(up_to_run_id)
-        request = mail.ForkSession(
-            db=self.db._location,
+        request = messages.ForkSession(
+            db=location_of(self.db),
             session_id=source_session_id,
             new_session_id=new_session_id or str(uuid.uuid4()),
             named=new_session_id is not None,
             up_to_run_id=up_to_run_id,
             user_id=user_id,
         )
-        await at_home(ask_keeper(request))
+        await at_home(ask_session_actor(request))
         return request.new_session_id
 
     async def acheckpoints(
@@ -178,22 +183,54 @@ class Runnable(Caller, Generic[Out]):
     ) -> list[Checkpoint]:
         """Where a run can be forked, and what a fork there would keep."""
         check_top_run(run_id)
-        return checkpoints_of(await self._library(run_id, session_id, user_id))
+        return checkpoints_of(await calls.read_run(self, run_id, session_id, user_id))
 
     async def aget_run_output(
         self, run_id: str, session_id: str | None = None, *, user_id: str | None = None
     ) -> Out | None:
         """A run as it stands, or None."""
         output = await self.db.aget_run(run_id, session_id=session_id, user_id=user_id)
-        return self._typed(output) if output and output.name == self.name else output  # type: ignore[return-value]
+        return calls.typed(self, output) if output and output.name == self.name else output  # type: ignore[return-value]
 
     async def aget_session(self, session_id: str, *, user_id: str | None = None) -> Session | None:
         """A whole session, or None."""
         session = await self.db.aget_session(session_id, user_id=user_id)
         for run in session.runs if session else ():
             if run.name == self.name and run.parent_run_id is None:
-                self._typed(run)
+                calls.typed(self, run)
         return session
+
+    # The two differ in their loop alone. Printing stays on the caller's thread, so a slow terminal holds up no run.
+
+    def print_response(
+        self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
+    ) -> Out:
+        """Run, show each member's work as it happens, and print the answer. `stream=False` prints only the end."""
+        with _progress(console) as progress:
+            for item in self.run(input, stream=True, **options):
+                if not isinstance(item, RunEvent):
+                    run = item
+                elif stream:
+                    progress.hear(item)
+        progress.end_with(run)
+        return run
+
+    async def aprint_response(
+        self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
+    ) -> Out:
+        """Run, show each member's work as it happens, and print the answer. `stream=False` prints only the end."""
+        with _progress(console) as progress:
+            async for item in self.arun(input, stream=True, **options):
+                if not isinstance(item, RunEvent):
+                    run = item
+                elif stream:
+                    progress.hear(item)
+        progress.end_with(run)
+        return run
+
+    def check(self) -> Report:
+        """Routes, limits, the worst case, the log and the tools' safeguards. It needs no key, and starts no Ray."""
+        return review(self)
 
     submit = blocking(asubmit)
     wait_run = blocking(await_run)
@@ -204,3 +241,12 @@ class Runnable(Caller, Generic[Out]):
     checkpoints = blocking(acheckpoints)
     get_run_output = blocking(aget_run_output)
     get_session = blocking(aget_session)
+
+
+def _progress(console: "Console | None") -> "Progress":
+    # Rich is imported here, so that a program which prints nothing does not load it.
+    from rich.console import Console
+
+    from teamtape.team.printing import Progress
+
+    return Progress(console or Console())

@@ -1,22 +1,25 @@
+"""A team: what it is built from. Its calls, which an agent shares, are in `runnable.py`."""
+
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
+from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import refuse_unknown
 from teamtape.schema.outputs import TeamRunOutput
-from teamtape.team.check import review
-from teamtape.team.check_report import Report
 from teamtape.team.options import Options, check_type
-from teamtape.team.printing.responses import Printable
-from teamtape.team.roster import Member, Organised, member_name
+from teamtape.team.roster import Member, member_name, roster_of
+from teamtape.team.runnable import Runnable
 
 _OWN_KEYWORDS = ("members", "protocol", "mode", "allowed_protocols", "reviewer", "require_reviewer_approval")
 
 
-class Team(Printable[TeamRunOutput], Organised):
+class Team(Runnable[TeamRunOutput]):
     """Members that produce, and a protocol that organises them. Building one starts no process."""
+
+    _kind = "team"
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class Team(Printable[TeamRunOutput], Organised):
         check_type("require_reviewer_approval", require_reviewer_approval, bool, "True or False")
         if protocol is not None and mode is not None:
             raise ConfigurationError("mode is agno's word for protocol. Pass one of them.")
-        super().__init__("team", **options)
+        super().__init__(**options)
         self.members = list(members)
         self.protocol = as_protocol(protocol or mode or "coordinate")
         allowed = allowed_protocols or {}
@@ -60,6 +63,6 @@ class Team(Printable[TeamRunOutput], Organised):
         refuse_unknown("Team", keywords, [*_OWN_KEYWORDS, *Options.__annotations__])
         return team_from_file(cls, path, keywords)
 
-    def check(self) -> Report:
-        """Routes, limits, the worst case, the log and the tools' safeguards. It needs no key, and starts no Ray."""
-        return review(self)
+    def roster(self, has_model: bool) -> Roster:
+        """Raises `ConfigurationError` if the members cannot be a team."""
+        return roster_of(self, has_model)

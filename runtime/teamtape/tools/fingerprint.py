@@ -80,7 +80,7 @@ def _bound_to(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
         inner = (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, tuple | frozenset):
         inner = value
-    elif (wrapped := _wrapped_by(value)) is not None:
+    elif (wrapped := wrapped_by(value)) is not None:
         inner = wrapped
     elif _is_frozen(value):
         inner = _attributes(value).values()
@@ -138,8 +138,8 @@ class Walk:
             names = (value.co_name, value.co_names, value.co_varnames, value.co_freevars)
             return self.digests(value.co_code, value.co_exceptiontable, value.co_consts, layout, names)
         if isinstance(value, types.ModuleType):
-            return ["module", "" if _is_own_module(value) else value.__name__]
-        if (wrapped := _wrapped_by(value)) is not None:
+            return ["module", "" if is_own_module(value) else value.__name__]
+        if (wrapped := wrapped_by(value)) is not None:
             return [type(value).__name__, *self.digests(*wrapped)]
         return self.of_data(value)
 
@@ -189,7 +189,7 @@ class Walk:
             name = f"{function.__module__}.{code.co_qualname}"
             return [name, *closure, *self.digests(code if function is self._root else None)]
         parts = [*self.digests(code, function.__defaults__, function.__kwdefaults__), *closure]
-        global_names, all_names = _names_in(code)
+        global_names, all_names = names_in(code)
         used = [function.__globals__[name] for name in global_names if name in function.__globals__]
         reachable = [*used, *map(cell_contents, function.__closure__ or ())]
         return [*parts, *map(self._global, [*used, *_module_members(reachable, all_names)])]
@@ -241,7 +241,7 @@ def cell_contents(cell: types.CellType) -> Any:
         return None
 
 
-def _wrapped_by(value: Any) -> tuple[Any, ...] | None:
+def wrapped_by(value: Any) -> tuple[Any, ...] | None:
     """What a method, partial or similar wrapper is made of."""
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
@@ -279,13 +279,13 @@ def _is_written(name: str, member: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that the code reads, and all its names, attributes included."""
     global_names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     all_names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner_globals, inner_names = _names_in(constant)
+            inner_globals, inner_names = names_in(constant)
             global_names.update(inner_globals)
             all_names.update(inner_names)
     return tuple(sorted(global_names)), tuple(sorted(all_names))
@@ -298,7 +298,7 @@ def _module_members(values: list[Any], names: tuple[str, ...]) -> list[Any]:
     pending = list(values)
     while pending:
         module = pending.pop()
-        if isinstance(module, types.ModuleType) and id(module) not in visited and _is_own_module(module):
+        if isinstance(module, types.ModuleType) and id(module) not in visited and is_own_module(module):
             visited.add(id(module))
             members = [vars(module)[name] for name in names if name in vars(module)]
             found += members
@@ -310,7 +310,7 @@ def is_own_file(path: str) -> bool:
     return not (path.startswith((_STANDARD_LIBRARY, _TEAMTAPE)) or _INSTALLED.search(path))
 
 
-def _is_own_module(module: types.ModuleType) -> bool:
+def is_own_module(module: types.ModuleType) -> bool:
     path = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
     return path is not None and is_own_file(path)
 
@@ -318,7 +318,7 @@ def _is_own_module(module: types.ModuleType) -> bool:
 def is_own_class(kind: type) -> bool:
     # In an actor, `__main__` is Ray's, and the module of a class that was pickled by value may be missing.
     module = sys.modules.get(kind.__module__)
-    return kind.__module__ == "__main__" or module is None or _is_own_module(module)
+    return kind.__module__ == "__main__" or module is None or is_own_module(module)
 
 
 def serial_name(value: Any) -> str:

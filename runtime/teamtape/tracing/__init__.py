@@ -8,16 +8,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.schema.errors import ConfigurationError
-from teamtape.team.observers import OBSERVERS
+from teamtape.team.calls import OBSERVERS
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
 __all__ = ["instrument", "uninstrument"]
 
-_installed: list[Callable[[Library, str], None]] = []
+_installed: list[Callable[[ReplayedRuns, str], None]] = []
 
 
 def instrument(tracer_provider: "TracerProvider | None" = None, capture_content: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Spans' attributes, after OpenTelemetry's GenAI conventions. None of these holds anything that was said."""
 
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.state import CallState, RunState
 from teamtape.schema.events import Ended
@@ -13,15 +13,15 @@ _PROVIDERS = {"OpenAIChat": "openai", "OpenAIResponses": "openai", "AzureOpenAI"
 _SETTINGS = {"temperature": "temperature", "top_p": "top_p", "seed": "seed", "max_output_tokens": "max_tokens"}
 
 
-def of_run(library: Library, run: RunState, ended: Ended | None) -> Attributes:
+def of_run(replay: ReplayedRuns, run: RunState, ended: Ended | None) -> Attributes:
     """Usage is on the model calls alone, so that a sum over a trace counts each token once."""
     outline, fork = run.definition.outline, run.fork
-    reused = output_of(library, run).metrics.reused if fork else None
+    reused = output_of(replay, run).metrics.reused if fork else None
     return _present(
         {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": run.name,
-            "gen_ai.conversation.id": library.bundle.session_id,
+            "gen_ai.conversation.id": replay.snapshot.session_id,
             "gen_ai.provider.name": _provider(run) or "teamtape",
             "gen_ai.request.model": (run.definition.model or {}).get("id"),
             "teamtape.run.id": run.run_id,
@@ -40,14 +40,14 @@ def of_run(library: Library, run: RunState, ended: Ended | None) -> Attributes:
     )
 
 
-def of_model_call(library: Library, run: RunState, call: Activity) -> Attributes:
+def of_model_call(replay: ReplayedRuns, run: RunState, call: Activity) -> Attributes:
     model, own, replied = model_of(run, call), run.definition.model or {}, call.replied
     # Only the settings of the run's own model are on the tape, and not those of a fallback.
     settings = own if own.get("id") == model else {}
     return _present(
         {
             "gen_ai.operation.name": "chat",
-            "gen_ai.conversation.id": library.bundle.session_id,
+            "gen_ai.conversation.id": replay.snapshot.session_id,
             "gen_ai.provider.name": _provider(run) or "unknown",
             "gen_ai.request.model": model,
             **{f"gen_ai.request.{theirs}": settings.get(ours) for ours, theirs in _SETTINGS.items()},

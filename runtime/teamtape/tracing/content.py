@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from teamtape.core import transcript
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import CallState, RunState
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.chat import Image, Message, Text, ToolCall
@@ -22,8 +22,8 @@ def of_run(run: RunState, ended: Ended | None) -> Attributes:
     return said
 
 
-def of_model_call(library: Library, call: Activity) -> Attributes:
-    request = request_of(library, call)
+def of_model_call(replay: ReplayedRuns, call: Activity) -> Attributes:
+    request = request_of(replay, call)
     said = _input(request.messages)
     if request.tools:
         said["gen_ai.tool.definitions"] = json_text([{"type": "function", **dict(spec)} for spec in request.tools])

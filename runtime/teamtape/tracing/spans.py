@@ -7,7 +7,7 @@ from collections import defaultdict
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
 from teamtape.core.ids import parent_id
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.schema import events as ev
 from teamtape.tracing import attributes, content
 from teamtape.tracing.activity import Activity, activities
@@ -17,15 +17,15 @@ from teamtape.tracing.requests import model_of
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_]\w*(?=: |$)")
 
 
-def emit_spans(tracer: Tracer, capture_content: bool, library: Library, command: str) -> None:
-    if done := _done_by(library, command):
-        _Trace(tracer, capture_content, library, done).run(library.top.run_id, None)
+def emit_spans(tracer: Tracer, capture_content: bool, replay: ReplayedRuns, command: str) -> None:
+    if done := _done_by(replay, command):
+        _Trace(tracer, capture_content, replay, done).run(replay.top.run_id, None)
 
 
-def _done_by(library: Library, command: str) -> list[Activity]:
+def _done_by(replay: ReplayedRuns, command: str) -> list[Activity]:
     """Other calls trace their own parts of the run, so that nothing is counted twice."""
-    top = library.top.run_id
-    everything = activities(top, library.rows[top])
+    top = replay.top.run_id
+    everything = activities(top, replay.rows[top])
     owners = {
         each.position: each.opening.terms.command
         for each in everything
@@ -36,9 +36,9 @@ def _done_by(library: Library, command: str) -> list[Activity]:
 
 
 class _Trace:
-    def __init__(self, tracer: Tracer, capture_content: bool, library: Library, done: list[Activity]) -> None:
-        self._tracer, self._capture, self._library = tracer, capture_content, library
-        self._tape_ends = library.rows[library.top.run_id][-1].at
+    def __init__(self, tracer: Tracer, capture_content: bool, replay: ReplayedRuns, done: list[Activity]) -> None:
+        self._tracer, self._capture, self._replay = tracer, capture_content, replay
+        self._tape_ends = replay.rows[replay.top.run_id][-1].at
         self._done: defaultdict[str, list[Activity]] = defaultdict(list)
         self._members: defaultdict[str | None, list[str]] = defaultdict(list)
         for activity in done:
@@ -51,9 +51,9 @@ class _Trace:
         return [activity for activity in self._done[run_id] if activity.kind == "run"]
 
     def run(self, run_id: str, parent: Span | None) -> None:
-        run, stretches = self._library.run(run_id), self._stretches(run_id)
+        run, stretches = self._replay.run(run_id), self._stretches(run_id)
         ended = stretches[-1].closing if isinstance(stretches[-1].closing, ev.Ended) else None
-        about = attributes.of_run(self._library, run, ended)
+        about = attributes.of_run(self._replay, run, ended)
         span = self._start(f"invoke_agent {run.name}", SpanKind.INTERNAL, about, stretches[0], parent)
         if span.is_recording():
             if self._capture:
@@ -68,15 +68,15 @@ class _Trace:
         self._end(span, stretches[-1])
 
     def _model_call(self, call: Activity, parent: Span) -> None:
-        run = self._library.run(call.run_id)
-        about = attributes.of_model_call(self._library, run, call)
+        run = self._replay.run(call.run_id)
+        about = attributes.of_model_call(self._replay, run, call)
         span = self._start(f"chat {model_of(run, call)}", SpanKind.CLIENT, about, call, parent)
         if self._capture:
-            span.set_attributes(content.of_model_call(self._library, call))
+            span.set_attributes(content.of_model_call(self._replay, call))
         self._end(span, call)
 
     def _tool_call(self, activity: Activity, parent: Span) -> None:
-        call = self._library.run(activity.run_id).steps[activity.step].calls[activity.call]
+        call = self._replay.run(activity.run_id).steps[activity.step].calls[activity.call]
         about = attributes.of_tool_call(call)
         if activity.kind == "wait" or not activity.made:
             name = "teamtape.tool.held" if activity.kind == "wait" else "teamtape.tool.not_run"

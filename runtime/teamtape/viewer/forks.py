@@ -4,6 +4,7 @@ import re
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from teamtape.core.forks import source_of
 from teamtape.core.report import output_of
 from teamtape.schema.base import Json
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
@@ -25,12 +26,12 @@ class Piece(NamedTuple):
 
 async def diff_view(tapes: Tapes, query: Query) -> Json:
     second = await find_run(tapes, query.text("id"), query.optional("session"))
-    fork = second.library.top.fork
+    fork = second.replay.top.fork
     if (other := query.optional("against") or (fork.source or fork.base if fork else None)) is None:
         raise NotFound("This run is no fork, so it has no source to be compared with.")
-    in_same_session = fork is not None and fork.mode != "reuse" and not query.optional("against")
+    in_same_session = source_of(fork) is not None and not query.optional("against")
     first = await find_run(tapes, other, second.session.session_id if in_same_session else None)
-    before, after = output_of(first.library), output_of(second.library)
+    before, after = output_of(first.replay), output_of(second.replay)
     return {
         "sides": [await _side(tapes, first, before), await _side(tapes, second, after)],
         "answer": difference(shown(before.content) or "", shown(after.content) or ""),
@@ -40,7 +41,7 @@ async def diff_view(tapes: Tapes, query: Query) -> Json:
 
 async def _side(tapes: Tapes, found: Found, output: RunOutput) -> Json:
     about = await summary(tapes, found, output)
-    return about | {"timeline": timeline_of(found.library, placed_activities(found.library), about["status"])}
+    return about | {"timeline": timeline_of(found.replay, placed_activities(found.replay), about["status"])}
 
 
 def _members(before: RunOutput, after: RunOutput) -> list[Json]:

@@ -3,7 +3,7 @@
 import json
 
 from teamtape.core.ids import parent_id, split_id
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.reuse import request_digest
 from teamtape.core.state import RunState
 from teamtape.schema import events as ev
@@ -21,24 +21,24 @@ from teamtape.viewer.timeline import bar, placed_activities
 
 async def activity_view(tapes: Tapes, query: Query) -> Json:
     found, wanted = await find_run(tapes, query.text("id"), query.optional("session")), query.text("pick")
-    library = found.library
-    if (placed := next((each for each in placed_activities(library) if each.activity.id == wanted), None)) is None:
+    replay = found.replay
+    if (placed := next((each for each in placed_activities(replay) if each.activity.id == wanted), None)) is None:
         raise NotFound("This run has no such step.")
     activity = placed.activity
-    run = library.run(activity.run_id)
+    run = replay.run(activity.run_id)
     if activity.kind == "model":
         details = await _model_call(tapes, found, run, activity)
     elif activity.kind == "run":
-        details = _member_run(run, activity) | _briefing(library, run)
+        details = _member_run(run, activity) | _briefing(replay, run)
     else:
         details = _tool_call(run, activity)
     source = split_id(run.fork.base if run.fork and activity.kind == "model" and not activity.made else run.run_id)[0]
-    about = bar(library, placed, await status_of(tapes, found.row, library.top.status))
+    about = bar(replay, placed, await status_of(tapes, found.row, replay.top.status))
     return about | details | {"error": activity.error, "source": source if placed.reused else None}
 
 
 async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity) -> dict[str, Json]:
-    request = request_of(found.library, call, await _history(tapes, found, run, call))
+    request = request_of(found.replay, call, await _history(tapes, found, run, call))
     replied, model = call.replied, run.definition.model
     return {
         "request": {
@@ -59,14 +59,14 @@ async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity)
 
 async def _history(tapes: Tapes, found: Found, run: RunState, call: Activity) -> History:
     """The earlier turns as the call saw them, in the session where it was made."""
-    top = found.library.run(split_id(run.run_id)[0])
+    top = found.replay.run(split_id(run.run_id)[0])
     wanted, turn = turns_sent(call) - len(run.prelude), top.started.turn
     if wanted <= 0 or turn is None or (row := await tapes.run(top.run_id)) is None:
         return ()
     [values] = await tapes.connection.fetch(
         f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE key = ?", [row.session]
     )
-    member = (run.name, found.library) if run.path else None
+    member = (run.name, found.replay) if run.path else None
     return await history(tapes, SessionRow(*values), turn.history, Window(runs=wanted), member)
 
 
@@ -101,12 +101,12 @@ def _member_run(run: RunState, activity: Activity) -> dict[str, Json]:
     return details
 
 
-def _briefing(library: Library, run: RunState) -> dict[str, Json]:
+def _briefing(replay: ReplayedRuns, run: RunState) -> dict[str, Json]:
     """What else a function was told. An agent's input is a prompt, which already holds it."""
-    parent, plan = parent_id(run.run_id), asked_by(library, run)
+    parent, plan = parent_id(run.run_id), asked_by(replay, run)
     if parent is None or plan is None or run.definition.outline.kind != "function":
         return {}
-    steps = library.run(parent).public_steps()
+    steps = replay.run(parent).public_steps()
     seen = {steps[number].member: shown(steps[number].output) for number in plan.sees if steps[number].ok}
     return {"feedback": plan.feedback, "seen": list(seen.items())}
 

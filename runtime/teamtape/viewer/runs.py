@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from teamtape.core.budget import Account
 from teamtape.core.ids import path_and_ancestors, split_id
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns, children, family
 from teamtape.core.report import output_of
 from teamtape.core.state import RunState, StepState
-from teamtape.core.tree import children, family
 from teamtape.schema.base import Json
 from teamtape.schema.limits import Limits
 from teamtape.schema.outputs import Requirement
@@ -21,20 +20,20 @@ from teamtape.viewer.timeline import Placed, placed_activities, timeline_of
 
 
 async def run_view(tapes: Tapes, query: Query) -> Json:
-    session, row, library = found = await find_run(tapes, query.text("id"), query.optional("session"))
-    output, placed = output_of(library), placed_activities(library)
+    session, row, replay = found = await find_run(tapes, query.text("id"), query.optional("session"))
+    output, placed = output_of(replay), placed_activities(replay)
     about = await summary(tapes, found, output)
     return about | {
-        "protocol": library.top.definition.outline.protocol,
+        "protocol": replay.top.definition.outline.protocol,
         "input": shown(output.input),
         "answer": shown(output.content),
         "partial": shown(output.partial),
         "error": output.error,
         "state": shown(output.session_state or None),
         "requirements": [_requirement(each) for each in output.requirements],
-        "timeline": timeline_of(library, placed, about["status"]),
-        "decisions": list(_decisions(library, library.top, _bars_of_steps(placed))),
-        "budgets": _budgets(library),
+        "timeline": timeline_of(replay, placed, about["status"]),
+        "decisions": list(_decisions(replay, replay.top, _bars_of_steps(placed))),
+        "budgets": _budgets(replay),
         "attempts": (await read_turns(tapes, session, row.turn, row.turn))[0],
     }
 
@@ -58,17 +57,17 @@ def _bars_of_steps(placed: list[Placed]) -> dict[object, str]:
     return bars
 
 
-def _decisions(library: Library, run: RunState, bars: dict[object, str], depth: int = 0) -> Iterator[Json]:
+def _decisions(replay: ReplayedRuns, run: RunState, bars: dict[object, str], depth: int = 0) -> Iterator[Json]:
     """A run's asks, refusals and stops. A nested team's follow the ask that started it."""
-    members = {step.id: child for step, child in children(library, run)}
-    for step in output_of(library, run).steps:
+    members = {step.id: child for step, child in children(replay, run)}
+    for step in output_of(replay, run).steps:
         about = _decision(run, step) | {"depth": depth}
         if step.kind == "ask":
             about |= _result(run, run.steps[step.id], members.get(step.id), bars)
-            about["reused"] = split_id(run.steps[step.id].origin.run_id)[0] != library.top.run_id
+            about["reused"] = split_id(run.steps[step.id].origin.run_id)[0] != replay.top.run_id
         yield about
         if (child := members.get(step.id)) and child.definition.outline.kind == "team":
-            yield from _decisions(library, child, bars, depth + 1)
+            yield from _decisions(replay, child, bars, depth + 1)
 
 
 def _decision(run: RunState, step: Step) -> dict[str, Json]:
@@ -90,17 +89,17 @@ def _result(run: RunState, step: StepState, child: RunState | None, bars: dict[o
     return {"bar": bars.get(key), "corrected": bool(step.result and step.result.corrected)}
 
 
-def _budgets(library: Library) -> list[Json]:
+def _budgets(replay: ReplayedRuns) -> list[Json]:
     """The run's limits, and those that its members set themselves, with the use that the engine counted."""
-    top = library.top
+    top = replay.top
     # The index forgets a run's accounts once it completes, so they are added up again.
     accounts: defaultdict[str, Account] = defaultdict(Account)
-    for row in library.rows[top.run_id]:
+    for row in replay.rows[top.run_id]:
         for event in row.events:
             amounts = accounts[row.path].charge(event)
             for holder in path_and_ancestors(row.path):
                 accounts[holder].add(amounts)
-    own = [run for run in family(library, top) if split_id(run.run_id)[0] == top.run_id]
+    own = [run for run in family(replay, top) if split_id(run.run_id)[0] == top.run_id]
     return [_budget(run, accounts[run.path]) for run in own if run is top or run.terms.limits]
 
 

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from teamtape.core.ids import split_id
-from teamtape.core.library import Library
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.schema.base import Json
 from teamtape.schema.codec import decode_events
@@ -92,9 +92,9 @@ async def read_turns(tapes: Tapes, session: SessionRow, first: int, last: int, p
         attempts = list(group)
         some = attempts[::-1][page.offset : page.offset + page.size][::-1]
         runs = []
-        for row, bundle in zip(some, await tapes.bundles([(session, row) for row in some]), strict=True):
-            if is_shown(session, row, library := Library(bundle)):
-                about = await summary(tapes, Found(session, row, library), output_of(library))
+        for row, snapshot in zip(some, await tapes.snapshots([(session, row) for row in some]), strict=True):
+            if is_shown(session, row, replay := ReplayedRuns(snapshot)):
+                about = await summary(tapes, Found(session, row, replay), output_of(replay))
                 runs.append(about | {"kept": row.run_id in kept.get(number, ())})
         turns.append({"number": number, "total": len(attempts), "runs": runs})
     return turns

@@ -4,11 +4,11 @@ import time
 from typing import NamedTuple
 
 from teamtape.core.ids import split_id
-from teamtape.core.library import Library
-from teamtape.engine.keeper.opening import LEASE_SECONDS
+from teamtape.core.replay import ReplayedRuns
 from teamtape.schema.base import Json
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput
+from teamtape.session.opening import LEASE_SECONDS
 from teamtape.stores.lookup import no_run, run_or_raise
 from teamtape.stores.reading import session_of_run
 from teamtape.stores.rows import RunRow, SessionRow
@@ -19,7 +19,7 @@ from teamtape.viewer.query import snippet
 class Found(NamedTuple):
     session: SessionRow
     row: RunRow
-    library: Library
+    replay: ReplayedRuns
 
 
 async def find_run(tapes: Tapes, run_id: str, session_id: str | None = None) -> Found:
@@ -53,12 +53,12 @@ async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Js
         "answer": snippet(output.content),
         "error": snippet(output.error),
         "metrics": output.metrics.model_dump(),
-        "fork": _fork(found.library),
+        "fork": _fork(found.replay),
     }
 
 
-def _fork(library: Library) -> Json:
-    if (fork := library.top.fork) is None:
+def _fork(replay: ReplayedRuns) -> Json:
+    if (fork := replay.top.fork) is None:
         return None
     return {
         "mode": fork.mode,

@@ -1,0 +1,193 @@
+"""The driver's side: it places a team on actors, sends commands and waits."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from teamtape.engine.dispatch import HERE, CrashLoop, Dispatcher, pick
+from teamtape.engine.platform import Packed, PlacementRequest, Runtime, Settings
+from teamtape.engine.spec import Payload, SpecTree
+from teamtape.mail.sender import Sender
+from teamtape.models.base import Model
+from teamtape.schema.base import digest
+from teamtape.schema.codec import Snapshot
+from teamtape.schema.errors import ClusterError, ConfigurationError, OverloadedError, TeamtapeError
+from teamtape.schema.location import Location
+from teamtape.schema.messages import (
+    Cancel,
+    Close,
+    Command,
+    Done,
+    Notify,
+    Placement,
+    R,
+    Scope,
+    SessionRequest,
+    Stop,
+    Task,
+)
+
+logger = logging.getLogger("teamtape")
+
+_STOP_SECONDS = 4
+_CLOSE_SECONDS = 12
+
+
+@dataclass(repr=False)
+class _Placed:
+    """A spec tree as it was packed and placed."""
+
+    placement: Placement = field(init=False)
+    payloads: dict[str, str] = field(default_factory=dict)
+    values: list[object] = field(default_factory=list)
+    warned: bool = False
+
+    def add(self, runtime: Runtime, value: object) -> str:
+        packed = runtime.pack(value)
+        self.values.append(value)
+        self.payloads.setdefault(key := digest(packed), packed)
+        return key
+
+    def is_stale(self) -> bool:
+        return any(isinstance(packed, Packed) and packed.is_stale() for packed in self.payloads.values())
+
+
+@dataclass(kw_only=True, repr=False)
+class Call:
+    """A command, and all that travels with it but is never stored."""
+
+    tree: SpecTree
+    db: Location
+    command: Command
+    dependencies: Mapping[str, Any] = field(default_factory=dict)
+    model: Model | None = None
+    only: frozenset[str] | None = None
+    """The members that may be needed, if not all. No actor is started for the others."""
+    stream: bool = False
+    cancel_if_left: bool = True
+    """Whether a caller who stops waiting cancels the run, or leaves it to be resumed."""
+    listener: Notify = lambda notification: None
+
+
+class Client:
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
+        self.runtime, self.settings = runtime, settings
+        self.sender = Sender(runtime)
+        self._dispatcher = Dispatcher(runtime, self.sender)
+        self._places = asyncio.Semaphore(settings.max_in_flight)
+        self._session_addresses: set[str] = set()
+        self._closed = False
+        self.calls = 0
+
+    async def carry_out(self, call: Call) -> Snapshot | None:
+        """The run's tape once it has ended, or None if it was left to a living owner."""
+        async with self._admitted():
+            # Held here until the call ends, since an inline runtime packs by reference.
+            dependencies, model, command = Payload(dict(call.dependencies)), Payload(call.model), call.command
+            session_actors = await self._session_actors(call.db)
+            placed = await self._placed(call.tree, call.only)
+            scope = Scope(
+                session_actor=pick(session_actors, command.session_id),
+                limiter=session_actors[0],
+                db=call.db,
+                session_id=command.session_id,
+                dependencies=self.runtime.pack(dependencies) if call.dependencies else None,
+                stream=call.stream,
+            )
+            task = Task(scope=scope, placement=placed.placement, model=self.runtime.pack(model) if call.model else None)
+            return (await self._send(call, task, placed.payloads)).snapshot
+
+    async def _send(self, call: Call, task: Task, payloads: dict[str, str]) -> Done:
+        command, run_id = call.command, call.command.run_id
+        try:
+            return await self._dispatcher.send(command, task, payloads, call.listener)
+        except CrashLoop as crashes:
+            return await self.ask(Cancel(db=call.db, session_id=command.session_id, run_id=run_id, error=str(crashes)))
+        except asyncio.CancelledError:
+            stop = Stop(
+                scope=task.scope,
+                call_id=command.call_id,
+                run_id=run_id,
+                user_id=command.user_id,
+                cancel=call.cancel_if_left,
+            )
+            with suppress(TeamtapeError, TimeoutError):
+                await asyncio.wait_for(self.sender.request(pick(task.placement.addresses, run_id), stop), _STOP_SECONDS)
+            raise
+
+    async def ask(self, request: SessionRequest[R]) -> R:
+        return await self.sender.request(pick(await self._session_actors(request.db), request.session_id), request)
+
+    async def _session_actors(self, db: Location) -> tuple[str, ...]:
+        """Every call starts here. One that was queued at disconnect() would wait for actors that are gone."""
+        addresses = (
+            () if self._closed else await self.runtime.place(PlacementRequest("session", local=db.kind == "sqlite"))
+        )
+        self._session_addresses.update(addresses)
+        if self._closed:
+            raise ClusterError("teamtape was disconnected before this call could start.")
+        return addresses
+
+    @asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[None]:
+        if self.calls >= self.settings.max_in_flight + self.settings.max_queued:
+            raise OverloadedError(
+                f"{self.settings.max_in_flight:,} runs are in flight and {self.settings.max_queued:,} are waiting. "
+                "Try again later, or raise max_in_flight or max_queued in connect()."
+            )
+        self.calls += 1
+        try:
+            async with self._places:
+                yield
+        finally:
+            self.calls -= 1
+
+    async def _placed(self, tree: SpecTree, only: frozenset[str] | None) -> _Placed:
+        known: dict[object, _Placed] = tree.placed.setdefault(self, {})
+        if (earlier := known.get(only)) and not earlier.is_stale():
+            return earlier
+        placed = _Placed()
+        # An agent that runs alone and has no Ray options of its own needs no actor of its own.
+        request = tree.placement_request if tree.placement_request.options else PlacementRequest("team")
+        try:
+            placed.placement = await self._place(tree, await self.runtime.place(request), placed, only)
+        except ConfigurationError as error:
+            if earlier is None:
+                raise
+            # Such as a toolkit that was called in the driver, and now holds a connection.
+            if not earlier.warned:
+                logger.warning("%s has changed, but runs as it was before. %s", tree.spec.name, error)
+            earlier.warned = True
+            return earlier
+        known[only] = placed
+        return placed
+
+    async def _place(
+        self, tree: SpecTree, addresses: tuple[str, ...], placed: _Placed, only: frozenset[str] | None = None
+    ) -> Placement:
+        key = placed.add(self.runtime, tree.spec)
+        spare = tree.spec.spare_models.items()
+        models = {label: placed.add(self.runtime, Payload(model)) for label, model in spare}
+        options = placed.add(self.runtime, Payload(tree.placement_request)) if tree.placement_request.options else None
+        members = {}
+        for name, member in tree.members.items():
+            if only is None or name in only:
+                nested = member.placement_request.role == "team" and not member.placement_request.options
+                members[name] = await self._place(
+                    member, (HERE,) if nested else await self.runtime.place(member.placement_request), placed
+                )
+        return Placement(key=key, addresses=addresses, members=members, models=models, options=options)
+
+    async def close(self) -> None:
+        """The session actors go last, since the others have last words for the tape."""
+        self._closed = True
+        addresses = set(self.runtime.addresses())
+        for group in (addresses - self._session_addresses, addresses & self._session_addresses):
+            closing = [self.sender.request(address, Close(), resend=False) for address in group]
+            with suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SECONDS)
+        self.sender.close()
+        await self.runtime.close()

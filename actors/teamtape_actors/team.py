@@ -1,0 +1,144 @@
+"""The team actor owns top runs: it runs the protocol, asks the members, and writes the summary.
+
+It takes `Start`, `Resume`, `Regenerate`, `Branch` and `Stop` from a driver. For each command it asks the session actor
+to open a run, and then drives that run with the one loop, under a lease. It never touches the database.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from teamtape.core.replay import ReplayedRuns
+from teamtape.engine.journal import Fenced
+from teamtape.engine.loop import drive
+from teamtape.engine.platform import Platform
+from teamtape.schema import messages as m
+from teamtape.schema.codec import Snapshot
+from teamtape.schema.errors import RunNotFoundError
+from teamtape.schema.live import RunStarted
+from teamtape_actors.leases import Leases
+from teamtape_actors.member import MemberActor
+from teamtape_actors.worker import LoadedTask, this_task
+
+_ALIVE_SECONDS = 4
+"""How long another owner must go on renewing to count as alive. Actors outlast their killed driver by a moment."""
+
+
+class TeamActor(MemberActor):
+    """It takes `AskMember` too, since a team may be a member of another."""
+
+    def __init__(self, process: Callable[[Any], Platform]) -> None:
+        super().__init__(process)
+        self._leases = Leases(self.services)
+        self._calls: dict[str, asyncio.Task[Any]] = {}
+
+    @m.Start.handler
+    async def start(self, command: m.Start, notify: m.Notify) -> m.Done:
+        return await self._carry_out(command, m.StartRun, notify)
+
+    @m.Resume.handler
+    async def resume(self, command: m.Resume, notify: m.Notify) -> m.Done:
+        return await self._carry_out(command, m.ResumeRun, notify)
+
+    @m.Regenerate.handler
+    async def regenerate(self, command: m.Regenerate, notify: m.Notify) -> m.Done:
+        """The session actor forks the run just before its answer, so the loop has only the summary left to do."""
+        return await self._carry_out(command, m.ForkRun, notify)
+
+    @m.Branch.handler
+    async def branch(self, command: m.Branch, notify: m.Notify) -> m.Done:
+        return await self._carry_out(command, m.ForkRun, notify)
+
+    @m.Stop.handler
+    async def stop(self, message: m.Stop, notify: m.Notify) -> m.Done:
+        scope, run_id = message.scope, message.run_id
+        if call := self._calls.get(message.call_id):
+            call.cancel()
+            await asyncio.wait([call])
+        if message.cancel:
+            with suppress(RunNotFoundError):
+                cancel = m.Cancel(db=scope.db, session_id=scope.session_id, run_id=run_id, user_id=message.user_id)
+                await self.services.sender.request(scope.session_actor, cancel)
+        elif self._leases.drive_of(scope.db, run_id) is None:
+            await self._leases.release(scope, run_id)
+        return m.Done()
+
+    async def _carry_out(self, command: m.Command, kind: type[m.Open], notify: m.Notify) -> m.Done:
+        loaded = await self.load(command.task, notify)
+        while earlier := self._calls.get(command.call_id):
+            await asyncio.wait([earlier])  # The same message twice. The tape will show what became of the first.
+        request = kind(
+            db=loaded.task.scope.db,
+            session_id=command.session_id,
+            command=command.model_copy(update={"task": None}),
+            deaths=loaded.task.deaths,
+            owner=self._leases.owner,
+            writer=self.new_writer(),
+            definition=loaded.spec.definition,
+            limits=loaded.spec.limits.caps(),
+            defaults=loaded.spec.session_state,
+            window=loaded.spec.window,
+        )
+        self._calls[command.call_id] = this_task()
+        try:
+            return m.Done(snapshot=await self._drive_or_wait(loaded, request))
+        finally:
+            del self._calls[command.call_id]
+
+    async def _drive_or_wait(self, loaded: LoadedTask, request: m.Open) -> Snapshot | None:
+        """Drive the run if the session actor makes it ours, and wait for it while it is another's."""
+        command, scope = request.command, loaded.task.scope
+        recovering = isinstance(command, m.Resume) and command.unless_alive
+        first_lease, pause = None, 0.02
+        while True:
+            opened = await self.services.sender.request(scope.session_actor, request)
+            if command.acknowledge and not request.joined:
+                loaded.notify(m.Accepted())
+            if opened.epoch is not None:
+                if snapshot := await self._drive(loaded, request, opened):
+                    return snapshot
+                request = request.model_copy(update={"writer": self.new_writer()})
+            elif opened.lease is None:
+                return None if recovering and first_lease else opened.snapshot
+            elif recovering and first_lease and opened.lease - first_lease >= _ALIVE_SECONDS:
+                return None
+            elif not recovering and (local := self._leases.drive_of(scope.db, command.run_id)):
+                await asyncio.wait([local])
+            else:
+                first_lease = first_lease or opened.lease
+                await asyncio.sleep(pause := min(2 * pause, 0.3))
+            request = request.model_copy(update={"joined": True})
+
+    async def _drive(self, loaded: LoadedTask, request: m.Open, opened: m.Opened) -> Snapshot | None:
+        """The finished run, or None if it was cancelled or taken over."""
+        assert opened.snapshot is not None
+        state = ReplayedRuns(opened.snapshot).top
+        turn = state.started.turn
+        assert turn is not None
+        shared = {"user_id": turn.user_id, "metadata": turn.metadata, "permissions": state.terms.permissions}
+        shared["forgotten"] = tuple(set(state.terms.dependencies).difference(request.command.dependencies))
+        scope = loaded.task.scope.model_copy(update=shared | {"epoch": opened.epoch, "batch": turn.batch})
+        run = self.new_run(loaded, scope, state, request.writer)
+        run.history = opened.history
+        if scope.stream:
+            loaded.notify(m.Streamed(event=RunStarted(run_id=state.run_id, member=state.name)))
+        driving = asyncio.create_task(drive(run))
+        with self._leases.holding(scope, state.run_id, driving):
+            try:
+                await driving
+            except Fenced:
+                return None
+            except asyncio.CancelledError:
+                if this_task().cancelling():
+                    raise
+                return None
+        return run.journal.snapshot
+
+    async def finish_writing(self) -> None:
+        await super().finish_writing()
+        await self._leases.release_ended()
+
+
+class AgentActor(TeamActor):
+    """For an agent with Ray options of its own. It holds them once, whether it is asked as a member or run alone."""

@@ -1,0 +1,231 @@
+"""All that differs between kinds of fork. No other module looks at a fork's `mode`.
+
+A fork is one `Started` event that refers to another run, its base, at a position on the tape. It copies nothing:
+folding the fork folds its base first, and `inherit` then takes what this kind of fork keeps.
+
+| mode       | keeps                          | then                                     | steering goes to       |
+|------------|--------------------------------|------------------------------------------|------------------------|
+| regenerate | the steps before the answer    | only the summary runs                    | the summary            |
+| branch     | the steps up to a checkpoint   | the protocol goes on                     | the transcript         |
+| follow_up  | the conversation               | a new turn starts                        |                        |
+| rerun      | results, looked up by origin   | the protocol decides from the start      | the members named      |
+| reuse      | results, looked up by content  | the same, in a session of its own        |                        |
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from teamtape.core import checkpoint, transcript
+from teamtape.core.reuse import corrected
+from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
+from teamtape.core.structured import Mismatch
+from teamtape.schema.base import Json
+from teamtape.schema.errors import RunNotContinuableError
+from teamtape.schema.events import Cut, Fork, RunStatus, Started
+from teamtape.schema.names import nearest
+from teamtape.schema.steps import SELF, SUPERVISOR
+
+if TYPE_CHECKING:  # Reading a tape needs no messages.
+    from teamtape.schema.messages import Branch, Regenerate, StepRequest
+
+
+class Runs(Protocol):
+    def find(self, run_id: str, position: int | None = None) -> RunState | None: ...
+
+    def position(self, run_id: str) -> int: ...
+
+
+# Making a fork.
+
+
+def fork_for(command: "Regenerate | Branch", source: RunState, position: int, owner_lives: bool) -> Fork:
+    """Raises if the source cannot be forked so."""
+    if owner_lives or (command.t == "regenerate" and source.status in (RunStatus.running, RunStatus.paused)):
+        raise RunNotContinuableError(
+            f"Run {source.run_id} is still {source.status.name}. Let it finish or cancel it, and then go back."
+        )
+    fork = _regeneration(source, position) if command.t == "regenerate" else _branch(command, source, position)
+    return fork.model_copy(update={"steering": command.steering, "model": command.model})
+
+
+def _regeneration(source: RunState, position: int) -> Fork:
+    index, cut = checkpoint.before_answer(source)
+    fork, changes = only_summary(source, position, cut), dict[str, Any](message_index=index)
+    if (earlier := source.fork) and is_regeneration(earlier):
+        # Regenerating a regeneration keeps nothing of it, so refer past it and let no chain build up.
+        changes |= {"source": source.run_id, "base": earlier.base, "position": earlier.position, "cut": earlier.cut}
+    return fork.model_copy(update=changes)
+
+
+def only_summary(source: RunState, position: int, cut: Cut) -> Fork:
+    return Fork(mode="regenerate", base=source.run_id, position=position, cut=cut)
+
+
+def _branch(command: "Branch", source: RunState, position: int) -> Fork:
+    base, completed = source.run_id, source.status is RunStatus.completed
+    if command.at == "rerun":
+        _check_members(source, [*command.rerun, *command.outputs])
+        _check_corrections(source, command)
+        return Fork(mode="rerun", base=base, position=position, rerun=command.rerun, outputs=command.outputs)
+    if command.at != "end":
+        index, cut = checkpoint.at_index(source, command.at)
+        return Fork(mode="branch", base=base, position=position, cut=cut, message_index=index)
+    end = len(transcript.messages(source)) if completed else None
+    if not command.follow_up:
+        return Fork(mode="branch", base=base, position=position, cut=Cut(steps=len(source.steps)), message_index=end)
+    if not completed:
+        raise RunNotContinuableError(
+            f"Run {source.run_id} is {source.status.name}, and a follow-up needs a completed run. "
+            "Go on with it first, or steer a fork of it with fork=True and additional_instructions=."
+        )
+    return Fork(mode="follow_up", base=base, position=position, message_index=end)
+
+
+def _check_members(source: RunState, names: list[str]) -> None:
+    asked = list(dict.fromkeys(step.plan.member or "" for step in source.steps if step.is_member))
+    for name in names:
+        if name not in asked:
+            known = [member for member in asked if member != SUPERVISOR]
+            raise ValueError(f"Run {source.run_id} did not ask a member named {name!r}. {nearest(name, known)}")
+
+
+def _check_corrections(source: RunState, command: "Branch") -> None:
+    """A person's output must have the form that the member was asked for."""
+    for name, output in command.outputs.items():
+        plan = next(step.plan for step in reversed(source.steps) if step.plan.member == name)
+        try:
+            corrected(source, plan, output)
+        except Mismatch as mismatch:
+            raise ValueError(f"The correction of {name} does not have the form asked of it: {mismatch}.") from None
+
+
+def reusing(base: str, position: int, force: tuple[str, ...]) -> Fork:
+    return Fork(mode="reuse", base=base, position=position, rerun=force)
+
+
+def member_fork(started: Started, ask: "StepRequest", runs: Runs) -> tuple[Started, RunState | None]:
+    """A member's run takes up the unfinished run that it resumes, or else draws on the one that it may reuse."""
+    begun = next((place for place in ask.resumes if runs.find(*place)), None)
+    if (source := begun or ask.reuse) is None or (base := runs.find(*source)) is None:
+        return started, None
+    position = source[1] or runs.position(base.run_id)
+    if not begun:
+        return started.model_copy(update={"fork": reusing(base.run_id, position, ask.force)}), base
+    # Whatever is new in the brief, such as the error of the attempt before, follows the work that is kept.
+    brief, asked = ask.brief, str(base.started.input)
+    news = "\n\n".join(text for text in (brief.feedback, brief.instructions) if text and text not in asked)
+    last = base.steps[-1] if base.steps else None
+    half_done = last and not last.is_member and not (last.result and last.result.error is None)
+    cut = Cut(steps=len(base.steps), exchanges=len(last.exchanges) if last and half_done else None)
+    fork = Fork(mode="branch", base=base.run_id, position=position, cut=cut, steering=news or None)
+    return started.model_copy(update={"fork": fork, "input": base.started.input}), base
+
+
+def request_of(command: "Regenerate | Branch") -> dict[str, Json]:
+    """What makes two calls the same. Its digest is stored, so these keys never change."""
+    fields = {"source", "at", "steering", "follow_up", "model", "rerun", "outputs", "replace"}
+    regeneration: dict[str, Json] = {"at": "regenerate", "follow_up": None, "rerun": [], "outputs": {}}
+    return regeneration | command.model_dump(mode="json", include=fields)
+
+
+# What a fork is.
+
+
+def is_regeneration(fork: Fork | None) -> bool:
+    return fork is not None and fork.mode == "regenerate"
+
+
+def is_follow_up(fork: Fork | None) -> bool:
+    return fork is not None and fork.mode == "follow_up"
+
+
+def source_of(fork: Fork | None) -> str | None:
+    """The run of the same conversation that the user went back to. Drawing on another session's is not that."""
+    return fork.source or fork.base if fork and fork.mode != "reuse" else None
+
+
+def needs_same_team(fork: Fork) -> bool:
+    """Whether today's protocol and members go on from steps that were recorded under an earlier definition."""
+    return fork.mode in ("branch", "rerun")
+
+
+def steers_named_members(fork: Fork | None) -> bool:
+    return fork is not None and fork.mode == "rerun"
+
+
+def steering_for(run: RunState, step: StepState) -> str | None:
+    """A rerun steers the members named. Other forks steer the leader, or where none relays it, every member."""
+    if run.fork is None or run.regenerating:
+        return None
+    if steers_named_members(run.fork):
+        return run.steering if step.plan.member in run.fork.rerun else None
+    if run.steering is None and (source := run.looks_up):
+        return source.fork.steering if step.plan.member in source.fork.rerun else None
+    return run.steering if step.plan.decided_by != SELF else None
+
+
+# What a fork keeps.
+
+
+def inherit(run: RunState, fork: Fork, base: RunState) -> None:
+    run.steering = fork.steering
+    if fork.mode != "reuse":
+        run.prelude = (*base.prelude, transcript.turn_messages(base)) if fork.mode == "follow_up" else base.prelude
+    if fork.mode in ("rerun", "reuse"):
+        run.looks_up = Lookup(fork, base, by_content=fork.mode == "reuse")
+    elif fork.mode in ("regenerate", "branch"):
+        _keep_steps(run, fork, base)
+
+
+def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
+    cut = fork.cut
+    run.regenerating = fork.mode == "regenerate" or any(step.plan.summary for step in base.steps[: cut.steps])
+    run.steers_transcript = not run.regenerating
+    if fork.mode == "branch" and fork.message_index is None:
+        run.looks_up = base.looks_up  # A fork of an unfinished rerun carries it on.
+    for step in base.steps[: cut.steps]:
+        origin = step.origin.pinned(fork)
+        kept = cut.exchanges if step.id == cut.steps - 1 else None
+        if kept is None and not step.outstanding and (run.regenerating or not step.abandoned):
+            run.steps.append(replace(step, origin=origin, _public=None))
+        elif fork.mode == "regenerate":
+            kept_step = StepState(step.id, step.group, step.plan, origin, step.exchanges[:kept], abandoned=True)
+            run.steps.append(kept_step)
+        else:
+            run.steps.append(_taken_up(run, step, origin, kept))
+    if fork.mode == "branch" and cut == Cut(steps=len(base.steps)) and base.ended and run.steps:
+        run.finishing = base.finishing if fork.steering is None else None
+        if base.ended.stop_reason in ("error", "aborted") and fork.message_index is None:
+            reopen_failures(run)
+    run.inherited = next((step.id for step in run.steps if step.outstanding), len(run.steps))
+
+
+def reopen_failures(run: RunState) -> None:
+    """Going on after a failure means trying the steps that failed last once more."""
+    for step in run.steps[run.steps[-1].group :]:
+        # Once the protocol has finished, a member's failure is one that it chose to live with.
+        settled = run.finishing is not None and step.plan.decided_by != transcript.ENGINE
+        if step.result and step.result.error is not None and not settled:
+            if step.origin.run_id != run.run_id:
+                run.steps[step.id] = _taken_up(run, step, step.origin, len(step.exchanges))
+            else:
+                step.reopened, step.discards = step.reopened + 1, 0
+                step.settle(None)
+
+
+def _taken_up(run: RunState, step: StepState, origin: Origin, exchanges: int | None) -> StepState:
+    """An unfinished step as the fork's own. Its waiting calls get new keys, and need new confirmations."""
+    own = StepState(step.id, step.group, step.plan, Origin(run.run_id, step.id))
+    if step.is_member:
+        own.resumes = (origin, *step.resumes)
+    for exchange in step.exchanges[:exchanges]:
+        calls = [call if call.ended else _own_call(run, call) for call in exchange.calls]
+        own.exchanges.append(replace(exchange, calls=calls))
+    return own
+
+
+def _own_call(run: RunState, call: CallState) -> CallState:
+    own = CallState(call.call, call.number, run.run_id, call.step)
+    if call.open:
+        own.open, own.inherited_key, own.edited = True, call.idempotency_key, call.edited
+    return own

@@ -1,1 +1,0 @@
-"""The session actor's work: every write to the tape, checked inside its transaction."""

@@ -1,0 +1,74 @@
+"""A member's step: asking it, and what its answer means for the step."""
+
+from teamtape.core.briefing import brief_for
+from teamtape.core.reuse import counterpart
+from teamtape.core.state import StepState, unfinished
+from teamtape.engine.dispatch import CrashLoop
+from teamtape.engine.run import PAUSED, Run
+from teamtape.models.base import Model
+from teamtape.schema.errors import ClusterError, ConfigurationError
+from teamtape.schema.events import Answered, Ended, RunStatus
+from teamtape.schema.messages import AskMember, Supervise, Task
+from teamtape.schema.steps import SUPERVISOR
+
+
+async def member_step(run: Run, step: StepState) -> Ended | None:
+    await run.journal.commit()
+    try:
+        ended = await _outcome(run, step)
+    except (CrashLoop, ClusterError, ConfigurationError) as error:
+        ended = unfinished("error", str(error))
+    if ended.status is RunStatus.paused:
+        return PAUSED
+    if is_held_up(ended, f"{run.state.path}~{step.id}", in_batch=run.scope.batch is not None):
+        return unfinished(ended.stop_reason or "error", ended.error or "", ended.holder, ended.fatal)
+    if ended.status is RunStatus.completed:
+        run.journal.record(Answered(step=step.id, output=ended.output, moves=ended.moves, state=ended.state))
+    else:
+        run.journal.record(Answered(step=step.id, error=ended.error or str(ended.stop_reason)))
+    return None
+
+
+def is_held_up(ended: Ended, path: str, in_batch: bool) -> bool:
+    """Whether the run stopped through no fault of its own, so that its step stays open to go on with later.
+
+    In a batch that includes a spent quota or a bad key, which must stop the batch and not be scored as failures.
+    """
+    return ended.status is RunStatus.paused or ended.holder not in (None, path) or (ended.fatal and in_batch)
+
+
+def planned_model(run: Run, step: StepState) -> Model | None:
+    label = step.plan.model
+    if label and label not in run.spec.spare_models:
+        raise ConfigurationError(f"The protocol chose the model {label}, which the team no longer has.")
+    return run.spec.spare_models[label] if label else None
+
+
+async def _outcome(run: Run, step: StepState) -> Ended:
+    plan, state = step.plan, run.state
+    placement = run.placement.members[plan.member or ""]
+    model = run.payloads[run.placement.models[plan.model or ""]] if planned_model(run, step) else None
+    resumes = (*step.resumes, *(() if plan.resumes is None else [state.steps[plan.resumes].origin]))
+    reuse = counterpart(state, step)
+    ask = (Supervise if plan.member == SUPERVISOR else AskMember)(
+        run_id=step.origin.child,
+        brief=brief_for(state, step, run.brief),
+        reviewing=plan.reviews is not None,
+        output_schema=plan.output_schema,
+        enforce=plan.enforce,
+        offers=plan.offers,
+        attempt=step.reopened,
+        resumes=tuple((origin.child, origin.position) for origin in resumes),
+        reuse=(reuse.child, reuse.position) if reuse else None,
+        force=state.fork.rerun if reuse and state.fork else (),
+    )
+    deaths = 0
+    while True:
+        task = Task(scope=run.scope, placement=placement, model=model, deaths=deaths)
+        with run.watch.listening() as listener:
+            outcome = await run.services.dispatcher.send(ask, task, run.payloads, listener)
+        if outcome.ended:
+            return outcome.ended
+        # The member lost its right to go on. Unless this run has too, it was late mail that took it.
+        await run.journal.commit(check=True)
+        deaths += 1

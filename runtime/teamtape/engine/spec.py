@@ -1,0 +1,145 @@
+"""A team, agent or function as its actor needs it. Members have specs of their own."""
+
+import asyncio
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel
+
+from teamtape.engine.platform import PlacementRequest, Platform
+from teamtape.models.base import Model
+from teamtape.protocols.interface import Roster
+from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import Window
+from teamtape.schema.errors import ConfigurationError, PayloadMissing, TeamtapeError
+from teamtape.schema.limits import Limits
+from teamtape.schema.messages import Placement, Task
+from teamtape.tools import Tool
+
+Hook = Callable[..., Any]
+
+_MOST_CACHED = 256
+
+
+@dataclass(kw_only=True, repr=False)
+class Spec:
+    name: str
+    definition: str
+    function: Callable[..., Any] | None = None
+    protocol: Any = None
+    roster: Roster = field(default_factory=lambda: Roster(members=()))
+    model: Model | None = None
+    spare_models: dict[str, Model] = field(default_factory=dict)
+    """The models that the protocol may name in an ask, by label."""
+    tools: dict[str, Tool] = field(default_factory=dict)
+    output_schema: type[BaseModel] | None = None
+    pre_hooks: tuple[Hook, ...] = ()
+    post_hooks: tuple[Hook, ...] = ()
+    tool_hooks: tuple[Hook, ...] = ()
+    dependencies: dict[str, Any] = field(default_factory=dict)
+    session_state: dict[str, Json] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    window: Window | None = None
+    summary_instructions: str | None = None
+    retry_unknown: bool = False
+    secrets: tuple[str, ...] = ()
+
+    def member_limits(self) -> dict[str, float | None]:
+        """A member spends from its team, so only the limits that it spells out bind it further. Rounds are its own."""
+        return self.limits.chosen() | ({"max_rounds": self.limits.max_rounds} if self.roster.members else {})
+
+
+@dataclass(eq=False, repr=False)
+class SpecTree:
+    """A spec, where it wants to run, and the same for its members."""
+
+    spec: Spec
+    placement_request: PlacementRequest
+    members: dict[str, "SpecTree"] = field(default_factory=dict)
+    placed: "weakref.WeakKeyDictionary[Any, Any]" = field(default_factory=weakref.WeakKeyDictionary)
+    """What each client made of it. That holds the user's objects, which may hold their team, so it must go with it."""
+
+    def walk(self) -> Iterator["SpecTree"]:
+        yield self
+        for member in self.members.values():
+            yield from member.walk()
+
+
+@dataclass(repr=False)
+class Payload:
+    """A value that is packed for one call, such as its dependencies or its model."""
+
+    value: Any
+
+
+def model_label(model: Model) -> str:
+    return f"{model.id}#{digest(model.describe(), model.endpoint)[:8]}"
+
+
+def with_fallbacks(model: Model) -> list[Model]:
+    return [model, *(each for fallback in model.fallbacks for each in with_fallbacks(fallback))]
+
+
+class PayloadCache:
+    """The payloads that an actor has been sent. A message carries a hash, and the payload only if that is unknown."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._packed: OrderedDict[str, str] = OrderedDict()
+        self._opening: dict[str, asyncio.Future[Spec]] = {}
+        # Inline, a spec is the driver's own, and must go when its team does.
+        is_inline = getattr(platform, "shares_memory", False)
+        self._opened: MutableMapping[str, Spec] = weakref.WeakValueDictionary() if is_inline else {}
+
+    def payloads_for(self, task: Task) -> dict[str, str]:
+        """Those of the task and its members, for the run to hold on to. Raises `PayloadMissing`."""
+        self._packed.update(task.payloads)
+        keys = task.placement.all_keys()
+        if not keys <= self._packed.keys():
+            raise PayloadMissing
+        for key in keys:
+            self._packed.move_to_end(key)
+        payloads = {key: self._packed[key] for key in keys}
+        while len(self._packed) > max(_MOST_CACHED, len(keys)):
+            self._opened.pop(self._packed.popitem(last=False)[0], None)
+        return payloads
+
+    def discard(self, is_dead: Callable[[str], bool]) -> None:
+        """Drop the payloads whose packed text passes this test."""
+        for key in [key for key, packed in self._packed.items() if is_dead(packed)]:
+            del self._packed[key]
+            self._opened.pop(key, None)
+
+    def ready(self, placement: Placement) -> Spec | None:
+        return self._opened.get(placement.key)
+
+    async def open(self, placement: Placement, payloads: Mapping[str, str]) -> Spec:
+        if (opening := self._opening.get(key := placement.key)) is None:
+            opening = self._opening[key] = asyncio.ensure_future(self._open(payloads[key]))
+            opening.add_done_callback(lambda _: self._keep(key))
+        return await asyncio.shield(opening)
+
+    def _keep(self, key: str) -> None:
+        opening = self._opening.pop(key)
+        if not opening.cancelled() and not opening.exception() and key in self._packed:
+            self._opened[key] = opening.result()
+
+    async def _open(self, packed: str) -> Spec:
+        spec: Spec = await self.unpack(packed)
+        for model in with_fallbacks(spec.model) if spec.model else ():
+            await self._platform.offload(model.warm_up)
+        return spec
+
+    async def unpack(self, packed: str) -> Any:
+        try:
+            return await self._platform.offload(self._platform.unpack, packed)  # It may import the user's modules.
+        except TeamtapeError:
+            raise
+        except Exception as error:
+            raise ConfigurationError(
+                f"The team's code cannot be loaded in its actor ({type(error).__name__}: {error}). "
+                "Everything that its tools import must be installed on every node."
+            ) from None

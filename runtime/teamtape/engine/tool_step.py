@@ -1,0 +1,193 @@
+"""Tool calls: checked, confirmed, announced on the tape, and only then made."""
+
+import asyncio
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from teamtape.core.state import CallState, StepState
+from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
+from teamtape.schema.base import Json, as_text
+from teamtape.schema.chat import Image
+from teamtape.schema.errors import StopRun
+from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
+from teamtape.schema.masking import is_masked
+from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_RESULT_CHARS
+from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
+from teamtape.tools.errors import ForgottenDependency
+from teamtape.tools.references import may_touch_state
+from teamtape.tools.state import TrackedState
+
+_GRACE_SECONDS = 30
+"""How long an async write may go on once its run has stopped. Cutting it off would lose its outcome."""
+_REMEMBERED = 10_000
+
+Execution = asyncio.Task[tuple[ToolEnded, Exception | None]]
+
+
+async def settle_calls(run: Run, step: StepState, calls: Sequence[CallState], offered: set[str]) -> Ended | None:
+    """Calls that can see the session's state go one after the other, so that each sees the last one's changes."""
+    tools, hooked = run.spec.tools, any(map(may_touch_state, run.spec.tool_hooks))
+    stateful = [call for call in calls if (tool := tools.get(call.call.name)) and (hooked or tool.takes_context)]
+    parts = [_settle(run, step, call, offered) for call in calls if not any(call is other for other in stateful)]
+    return await run.together([*parts, _in_order(run, step, stateful, offered)] if stateful else parts)
+
+
+async def _in_order(run: Run, step: StepState, calls: Sequence[CallState], offered: set[str]) -> Ended | None:
+    """One that waits for a confirmation lets the others by. One that may still be running does not."""
+    halts: list[Ended | None] = []
+    for call in sorted(calls, key=lambda call: not call.open):
+        halts.append(await halting(_settle(run, step, call, offered)))
+        if halts[-1] not in (None, PAUSED) or call.open:
+            break
+    return gravest(halts)
+
+
+async def _settle(run: Run, step: StepState, call: CallState, offered: set[str]) -> Ended | None:
+    def close(**result: Json) -> Ended | None:
+        run.journal.record(ToolEnded(step=step.id, call=call.number, attempt=0, **result))
+        return None
+
+    if (tool := run.spec.tools.get(call.call.name)) is None:
+        known = ", ".join([*run.spec.tools, *sorted(offered)]) or "none"
+        return close(error=f"there is no tool named {call.call.name!r}. The tools are: {known}.")
+    try:
+        arguments = tool.check(call.call.arguments if call.edited is None else as_text(call.edited))
+    except ArgumentError as error:
+        return close(error=str(error))
+    decided = call.resolution if call.resolved_kind else None
+    if decided and decided.decision == "provided":
+        return close(output=decided.result)
+    if decided and decided.decision == "rejected":
+        unsure = " An earlier attempt may have taken effect." if call.open else ""
+        return close(
+            error=f"a person rejected this call.{unsure}" + (f" Their note: {decided.note}" if decided.note else "")
+        )
+    if call.held:
+        return PAUSED
+    if call.open and (earlier := run.services.executions.get(call.idempotency_key)):
+        return await _await_outcome(run, call, tool, arguments, earlier)
+    if call.open and not (tool.idempotent or run.spec.retry_unknown or call.resolved_kind == "unknown_outcome"):
+        return _hold(run, call, "unknown_outcome", arguments, "It was running when its run was interrupted.")
+    if tool.permission and tool.permission not in run.scope.permissions:
+        unsure = " An earlier attempt may have taken effect." if call.open else ""
+        return close(error=f"this run does not have the permission {tool.permission!r}.{unsure}")
+    if tool.requires_confirmation and call.confirmed != arguments:
+        return _hold(run, call, "confirmation", arguments)
+    if tool.external_execution:
+        return _hold(run, call, "external_execution", arguments)
+    if is_masked(as_text(run.journal.unmasked(arguments))):
+        return close(error="its arguments held a model's key, which is not stored, and which this run no longer has.")
+    return await _execute(run, step, call, tool, arguments)
+
+
+def _hold(run: Run, call: CallState, kind: RequirementKind, arguments: dict[str, Json], reason: str = "") -> Ended:
+    run.journal.record(ToolHeld(step=call.step, call=call.number, kind=kind, arguments=arguments, reason=reason))
+    return PAUSED
+
+
+async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, arguments: dict[str, Json]) -> Ended | None:
+    hooks, context = run.spec.tool_hooks, RunContext(permissions=frozenset(run.scope.permissions))
+    if tool.takes_context or tool.resources or hooks:
+        run.check_dependencies((tool.function, hooks))
+        state = run.tracked_state(run.state.session_state(step.group, *step.deltas()))
+        try:
+            context = await run.context(call.idempotency_key, state, dict(tool.resources))
+        except Exception as error:
+            run.journal.record(ToolEnded(step=step.id, call=call.number, attempt=0, error=describe(error)))
+            return None
+    await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
+    execution = asyncio.create_task(_call(run, step, call, tool, arguments, context))
+    return await _await_outcome(run, call, tool, arguments, execution)
+
+
+async def _call(
+    run: Run, step: StepState, call: CallState, tool: Tool, arguments: dict[str, Json], context: RunContext
+) -> tuple[ToolEnded, Exception | None]:
+    fields: dict[str, Any] = {"step": call.step, "call": call.number, "attempt": call.attempts}
+    tracked = context.session_state
+    images: list[Image] = []
+    try:
+        given = run.journal.unmasked(copy.deepcopy(arguments))
+        output = await tool.call(given, context, run.spec.tool_hooks, images)
+    except Exception as error:
+        return ToolEnded(**fields, error=describe(error)), error
+    if isinstance(tracked, TrackedState):
+        try:
+            tracked.adopt(context)
+            change = tracked.changes()
+        except Exception as error:
+            return ToolEnded(**fields, error=f"the tool ran, but none of its changes is kept. {describe(error)}"), None
+        if change is not NO_CHANGE:
+            order = 1 + max((other.ended.order for other in step.calls if other.ended), default=0)
+            fields |= {"state": change, "order": order}
+        fields["warnings"] = tuple(f"{tool.name}: {warning}" for warning in tracked.warnings)
+    if problem := _too_large(output, images):
+        return ToolEnded(**fields, error=f"the tool ran, but {problem}"), None
+    return ToolEnded(**fields, output=output, images=tuple(images)), None
+
+
+def _too_large(output: Json, images: Sequence[Image]) -> str | None:
+    if (size := len(as_text(output))) > MAX_RESULT_CHARS:
+        return f"its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}."
+    if (size := sum(len(image.url) for image in images) * 3 // 4) > MAX_IMAGE_BYTES:
+        return f"its images have {size:,} bytes, and the limit is {MAX_IMAGE_BYTES:,}."
+    return None
+
+
+async def _await_outcome(
+    run: Run, call: CallState, tool: Tool, arguments: dict[str, Json], execution: Execution
+) -> Ended | None:
+    repeatable = tool.idempotent or run.spec.retry_unknown
+    try:
+        await asyncio.wait([execution], timeout=tool.timeout)
+    except asyncio.CancelledError:
+        _leave(run, call, tool, execution, grace=0 if repeatable else _GRACE_SECONDS)
+        raise
+    if not execution.done():
+        late = f"did not finish within {tool.timeout:g} s"
+        if not repeatable:
+            _leave(run, call, tool, execution, grace=0)
+            return _hold(run, call, "unknown_outcome", arguments, f"It {late}.")
+        execution.cancel()
+        run.journal.record(
+            ToolEnded(step=call.step, call=call.number, attempt=call.attempts, error=f"the tool {late}.")
+        )
+        return None
+    run.services.executions.pop(call.idempotency_key, None)
+    if execution.cancelled():
+        return None  # An earlier attempt that was cut off. Whether to call again is decided afresh.
+    ended, error = execution.result()
+    if isinstance(error, ForgottenDependency):
+        if repeatable:
+            raise error
+        return _hold(run, call, "unknown_outcome", arguments, f"It stopped part of the way. {error}")
+    if isinstance(error, OutcomeUnknown) and not repeatable:
+        return _hold(run, call, "unknown_outcome", arguments, str(error))
+    run.journal.record(ended.model_copy(update={"attempt": call.attempts}))
+    if isinstance(error, StopRun):
+        raise error
+    return None
+
+
+def _leave(run: Run, call: CallState, tool: Tool, execution: Execution, grace: float) -> None:
+    """Stop waiting. A call that goes on is remembered, so it is not made again, and its outcome is recorded."""
+    if not tool.blocking and not grace:
+        execution.cancel()
+        run.services.executions.pop(call.idempotency_key, None)
+        return
+    executions = run.services.executions
+    if call.idempotency_key in executions:
+        return
+    executions[call.idempotency_key] = execution
+    if len(executions) > _REMEMBERED:
+        for key in [key for key, task in executions.items() if task.done()][: _REMEMBERED // 2]:
+            del executions[key]
+
+    async def record_when_done() -> None:
+        async with asyncio.timeout(None if tool.blocking else grace):
+            ended, error = await execution
+        if not isinstance(error, OutcomeUnknown | ForgottenDependency):
+            await run.journal.record_late(ended)
+
+    run.services.keep(asyncio.create_task(record_when_done()))

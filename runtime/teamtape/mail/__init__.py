@@ -1,0 +1,1 @@
+"""Messages between actors, many to a call, over whatever transport reaches them."""

@@ -1,0 +1,161 @@
+"""The receiving side of the mail. Each request is handled in a task of its own, and fails alone."""
+
+import asyncio
+import contextvars
+import functools
+import json
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from teamtape.mail.backlog import Backlog
+from teamtape.schema.base import Record
+from teamtape.schema.codec import encode, json_list
+from teamtape.schema.messages import Failure, Notify, Streamed, envelopes
+
+Handler = Callable[[Any, Notify], Awaitable[Record]]
+
+logger = logging.getLogger("teamtape")
+
+_HOLD_SECONDS = 5
+_GONE_SECONDS = 10
+_STALLED_SECONDS = 300
+"""Where work goes on without its sender, waiting longer costs only the room of its notifications."""
+_CANCEL_SECONDS = 2
+_MAX_QUEUED_CHARS = 32_000_000
+
+
+@dataclass(slots=True)
+class _Peer:
+    """One sender's requests, and what waits for it."""
+
+    token: str
+    seen: float
+    latest_call: int = -1
+    held: "asyncio.Future[None] | None" = None
+    outgoing: Backlog[str] = field(default_factory=lambda: Backlog(_MAX_QUEUED_CHARS))
+    handlers: dict[int, "asyncio.Task[None]"] = field(default_factory=dict)
+    gone: bool = False
+
+    def release(self) -> None:
+        if self.held and not self.held.done():
+            self.held.set_result(None)
+
+    def put(self, number: int, message: Record) -> None:
+        if self.gone:
+            return
+        if isinstance(message, Streamed):
+            self.outgoing.put_event(number, message.event)
+        else:
+            self.outgoing.put(number, encode(message)[1])
+        self.release()
+
+    def take(self) -> str:
+        return json_list(
+            f"[{number},{item if isinstance(item, str) else encode(Streamed(event=item))[1]}]"
+            for number, item in self.outgoing.take()
+        )
+
+
+class Mailbox:
+    def __init__(self, handler: Handler, outlive_senders: bool) -> None:
+        """With `outlive_senders`, work goes on after whoever asked for it has gone."""
+        self._handler, self._outlive_senders = handler, outlive_senders
+        self._incarnation = secrets.token_hex(6)
+        self._peers: dict[str, _Peer] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._next_sweep = 0.0
+        self.context = contextvars.Context()
+        """Each handler starts from this. Mail arrives in its first sender's context, which others must not see."""
+
+    async def exchange(self, sender: str, token: str, number: int, mail: str) -> tuple[str, str]:
+        """Take mail, and return with the replies that are ready. Mail for another incarnation is not read."""
+        loop = asyncio.get_running_loop()
+        peer = self._peer_of(sender, loop.time())
+        if token != peer.token:
+            return peer.token, ""
+        self._accept(peer, mail)
+        if number <= peer.latest_call:
+            return token, ""
+        peer.latest_call = number
+        peer.release()
+        if not peer.outgoing:
+            peer.held = held = loop.create_future()
+            timer = loop.call_later(_HOLD_SECONDS, peer.release)
+            try:
+                await held
+            finally:
+                timer.cancel()
+                peer.seen = loop.time()
+        if peer.latest_call != number or not peer.outgoing:
+            return token, ""
+        return token, peer.take()
+
+    def _peer_of(self, sender: str, now: float) -> _Peer:
+        if (peer := self._peers.get(sender)) is None:
+            peer = self._peers[sender] = _Peer(f"{self._incarnation}/{secrets.token_hex(3)}", now)
+        peer.seen = now
+        if now >= self._next_sweep:
+            self._next_sweep = now + 1
+            patience = _HOLD_SECONDS + (_STALLED_SECONDS if self._outlive_senders else _GONE_SECONDS)
+            for name, other in list(self._peers.items()):
+                idle = now - other.seen
+                # An idle peer costs little, and dropping it costs its sender a greeting.
+                if idle > (patience if other.handlers or other.outgoing else 3600):
+                    self._drop(self._peers.pop(name))
+        return peer
+
+    def _drop(self, peer: _Peer) -> None:
+        peer.gone = True
+        if not self._outlive_senders:
+            for task in peer.handlers.values():
+                task.cancel()
+
+    def _accept(self, peer: _Peer, mail: str) -> None:
+        for number, message in self._read(peer, mail):
+            if message is None:
+                if task := peer.handlers.pop(number, None):
+                    task.cancel()
+            elif number not in peer.handlers:
+                task = asyncio.create_task(self._handle(peer, number, message), context=self.context.copy())
+                peer.handlers[number] = task
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+    def _read(self, peer: _Peer, mail: str) -> list[tuple[int, Any]]:
+        try:
+            return envelopes().validate_json(mail)
+        except ValidationError:
+            read: list[tuple[int, Any]] = []
+        for envelope in json.loads(mail):
+            try:
+                read += envelopes().validate_json(json.dumps([envelope]))
+            except ValidationError as error:
+                problem = error.errors(include_input=False)[0]["msg"]
+                peer.put(envelope[0], Failure(kind="ValueError", message=f"This request cannot be read: {problem}."))
+        return read
+
+    async def _handle(self, peer: _Peer, number: int, message: Record) -> None:
+        try:
+            peer.put(number, await self._handler(message, functools.partial(peer.put, number)))
+        except Exception as error:
+            failure = Failure.of(error)
+            if not failure.kind:
+                logger.exception("Unexpected error while handling %s", type(message).__name__)
+            peer.put(number, failure)
+        finally:
+            peer.handlers.pop(number, None)
+
+    async def close(self) -> None:
+        """Cancel every handler but the one that calls this. Their senders get no reply."""
+        others = self._tasks - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        for peer in self._peers.values():
+            peer.release()
+        if others:
+            await asyncio.wait(others, timeout=_CANCEL_SECONDS)

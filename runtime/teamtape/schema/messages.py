@@ -1,0 +1,435 @@
+"""The messages that actors exchange.
+
+    driver ── Start, Resume, Regenerate, Branch ──▶ TeamActor ── AskMember ──▶ MemberActor
+                                                        │     └─ Supervise ──▶ SupervisorActor
+                                                        └── StartRun, ResumeRun, ForkRun, Append ──▶ SessionActor
+
+A request gets any number of notifications and then one reply, whose type is its parameter: `Request[Done]`.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import cache, reduce
+from operator import or_
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+
+from pydantic import Field, TypeAdapter, field_serializer
+
+from teamtape.schema import errors
+from teamtape.schema.base import Json, Record
+from teamtape.schema.chat import History, Image, Window
+from teamtape.schema.codec import Snapshot
+from teamtape.schema.events import Ended, Resolution
+from teamtape.schema.limits import Caps, Denial
+from teamtape.schema.live import LiveEvent
+from teamtape.schema.location import Location
+from teamtape.schema.steps import Brief
+
+A = TypeVar("A")
+R = TypeVar("R", bound=Record)
+Role = Literal["session", "team", "member", "supervisor", "agent"]
+
+# Notifications.
+
+
+class Streamed(Record):
+    t: Literal["streamed"] = "streamed"
+    event: LiveEvent
+
+    @field_serializer("event")
+    def _with_tag(self, event: LiveEvent) -> dict[str, Json]:
+        return event.model_dump()  # Mail leaves defaults out, and the tag is one.
+
+
+class Stalled(Record):
+    """The work waits for a queue or an actor, or no longer does. That time is not the run's."""
+
+    t: Literal["stalled"] = "stalled"
+    waiting: bool
+
+
+class Accepted(Record):
+    """The run is on the tape, or the place at an endpoint is held."""
+
+    t: Literal["accepted"] = "accepted"
+
+
+Notification = Streamed | Stalled | Accepted
+Notify = Callable[[Notification], None]
+
+# Replies.
+
+
+class Done(Record):
+    t: Literal["done"] = "done"
+    changed: bool = True
+    warnings: tuple[str, ...] = ()
+    snapshot: Snapshot | None = None
+
+
+class Outcome(Record):
+    """How a member's run ended, or with no `ended`, that it lost its right to go on."""
+
+    t: Literal["outcome"] = "outcome"
+    ended: Ended | None = None
+
+
+class Opened(Record):
+    t: Literal["opened"] = "opened"
+    snapshot: Snapshot | None = None
+    epoch: int | None = None
+    """Set if the sender is to drive the run."""
+    lease: float | None = None
+    """Set if someone else drives it: when they last renewed their lease."""
+    history: History = ()
+
+
+class Appended(Record):
+    t: Literal["appended"] = "appended"
+    denials: dict[int, Denial] = Field(default_factory=dict)
+    fenced: bool = False
+    """The writer may start nothing more."""
+    superseded: bool = False
+    """The run has another writer, and only tools' outcomes were stored."""
+    finished: bool = False
+    """This append ended a top run, whose tape is in `snapshot`."""
+    snapshot: Snapshot | None = None
+
+
+class HistoryRead(Record):
+    t: Literal["history_read"] = "history_read"
+    history: History = ()
+
+
+class Renewed(Record):
+    t: Literal["renewed"] = "renewed"
+    cancelled: tuple[tuple[str, int], ...] = ()
+
+
+class Failure(Record):
+    """An exception, as data: the originals do not all survive pickling. The sender raises it again."""
+
+    t: Literal["failure"] = "failure"
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if type(error) is ValueError:
+            return cls(kind="ValueError", message=str(error))
+        if isinstance(error, errors.TeamtapeError):
+            public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+            return cls(kind=public.__name__, message=str(error))
+        return cls(kind="", message=f"Internal error: {type(error).__name__}: {error}")
+
+    def exception(self) -> Exception:
+        kind = ValueError if self.kind == "ValueError" else getattr(errors, self.kind, errors.TeamtapeError)
+        return kind(self.message)
+
+
+class Request(Record, Generic[R]):
+    @classmethod
+    def handler(cls, method: Callable[[A, Self, Notify], Awaitable[R]]) -> Callable[[A, Self, Notify], Awaitable[R]]:
+        """Marks an actor's method as the one that takes this message. mypy checks its reply."""
+        vars(method)["takes"] = cls
+        return method
+
+
+class Close(Request[Done]):
+    """To any actor that is about to end: close resources and connections."""
+
+    t: Literal["close"] = "close"
+
+
+# What travels with the messages that start or take up a run. None of it is stored.
+
+
+class Placement(Record):
+    """Which payload holds the spec of a team, agent or function, and which actors drive its runs."""
+
+    key: str
+    addresses: tuple[str, ...]
+    members: dict[str, "Placement"] = Field(default_factory=dict)
+    models: dict[str, str] = Field(default_factory=dict)
+    """The payloads of the models that the protocol may name in an ask, by label."""
+    options: str | None = None
+    """The payload of its Ray options, for an actor of its own if it needs one."""
+
+    def all_keys(self) -> set[str]:
+        own = {self.key, *self.models.values(), self.options or self.key}
+        return own.union(*(member.all_keys() for member in self.members.values()))
+
+
+class Scope(Record):
+    """What a top run shares with its descendants."""
+
+    session_actor: str
+    limiter: str
+    """The session actor that counts the requests open at model endpoints."""
+    db: Location
+    session_id: str
+    dependencies: str | None = Field(default=None, repr=False)
+    stream: bool = False
+    epoch: int = 0
+    user_id: str | None = None
+    metadata: dict[str, Json] = Field(default_factory=dict)
+    permissions: tuple[str, ...] = ()
+    forgotten: tuple[str, ...] = ()
+    """The dependencies that an earlier call of this run gave, and this one did not."""
+    batch: str | None = None
+
+
+class Task(Record):
+    scope: Scope
+    placement: Placement
+    payloads: dict[str, str] = Field(default_factory=dict, repr=False)
+    """Sent only once the actor has said that it lacks one."""
+    model: str | None = Field(default=None, repr=False)
+    """A packed model to use in place of the run's own."""
+    deaths: int = 0
+    """How many actors died with this task."""
+
+
+class RunRequest(Request[R], Generic[R]):
+    role: ClassVar[Role]
+    """The kind of actor that takes it."""
+    run_id: str
+    task: Task | None = None
+    """Added when it is sent."""
+
+
+# From the driver to the team actor.
+
+
+class Command(RunRequest[Done]):
+    role = "team"
+    session_id: str
+    call_id: str = ""
+    """Tells a message that has come twice from a second call."""
+    acknowledge: bool = False
+    """Send `Accepted` once the run is on the tape."""
+    user_id: str | None = None
+    limits: dict[str, float | None] = Field(default_factory=dict)
+    """These only tighten."""
+    permissions: tuple[str, ...] | None = None
+    dependencies: tuple[str, ...] = ()
+    """The names of those that the call gives."""
+    model: str | None = None
+    """The id of a model that stands in for the team's own."""
+    batch: str | None = None
+    batch_limits: Caps = Field(default_factory=dict)
+
+
+class Start(Command):
+    t: Literal["start"] = "start"
+    input: Json
+    images: tuple[Image, ...] = ()
+    state: dict[str, Json] = Field(default_factory=dict)
+    metadata: dict[str, Json] = Field(default_factory=dict)
+    protocol: str | None = None
+    reuse: str | None = None
+    """A run whose results this one may take, wherever definition and content are the same."""
+    force: tuple[str, ...] = ()
+    """Members that run again all the same."""
+
+
+class Resume(Command):
+    t: Literal["resume"] = "resume"
+    resolutions: dict[str, Resolution] = Field(default_factory=dict)
+    extend_limits: dict[str, float | None] = Field(default_factory=dict)
+    join: bool = False
+    """Wait for the run, and take it over if its owner is gone, but do not restart one that has ended."""
+    unless_alive: bool = False
+    """Leave the run alone once its owner is seen to renew its lease."""
+
+
+class ForkCommand(Command):
+    source: str
+    """The run to fork. The fork is `run_id`."""
+    steering: str | None = None
+    replace: bool = True
+
+
+class Regenerate(ForkCommand):
+    """Write the answer of `source` again, from the members' results that it holds."""
+
+    t: Literal["regenerate"] = "regenerate"
+
+
+class Branch(ForkCommand):
+    """Any other way of going back: to a checkpoint, to a member, or to a follow-up."""
+
+    t: Literal["branch"] = "branch"
+    at: Literal["rerun", "last_user", "end"] | int
+    follow_up: tuple[Json] | None = None
+    rerun: tuple[str, ...] = ()
+    outputs: dict[str, Json] = Field(default_factory=dict)
+
+
+class Stop(Request[Done]):
+    """The caller no longer waits for a command. Its run is cancelled, or only let go of."""
+
+    t: Literal["stop"] = "stop"
+    scope: Scope
+    call_id: str
+    run_id: str
+    user_id: str | None = None
+    cancel: bool
+
+
+# From the team actor to a member or the supervisor.
+
+
+class StepRequest(RunRequest[Outcome]):
+    """Do one step of the team's run, as a run of your own."""
+
+    brief: Brief
+    reviewing: bool = False
+    output_schema: str | None = None
+    enforce: bool = True
+    offers: str | None = None
+    attempt: int = 0
+    """How many times the step was reopened after failing."""
+    resumes: tuple[tuple[str, int | None], ...] = ()
+    """Runs, each with a position on its tape. This one takes up the work of the first that exists."""
+    reuse: tuple[str, int | None] | None = None
+    force: tuple[str, ...] = ()
+
+
+class AskMember(StepRequest):
+    role = "member"
+    t: Literal["ask_member"] = "ask_member"
+
+
+class Supervise(StepRequest):
+    """Decide what the team does next."""
+
+    role = "supervisor"
+    t: Literal["supervise"] = "supervise"
+
+
+# To the session actor.
+
+
+class SessionRequest(Request[R], Generic[R]):
+    db: Location
+    session_id: str
+
+
+class Open(SessionRequest[Opened]):
+    """Put a command on the tape, and make the sender the run's owner if there is work to do."""
+
+    command: Command
+    deaths: int = 0
+    owner: str
+    writer: str
+    definition: str
+    limits: Caps
+    defaults: dict[str, Json] = Field(default_factory=dict)
+    window: Window | None = None
+    joined: bool = False
+    """This command has already found the run in other hands."""
+
+
+class StartRun(Open):
+    t: Literal["start_run"] = "start_run"
+    command: Start
+
+
+class ResumeRun(Open):
+    t: Literal["resume_run"] = "resume_run"
+    command: Resume
+
+
+class ForkRun(Open):
+    t: Literal["fork_run"] = "fork_run"
+    command: Branch | Regenerate = Field(union_mode="left_to_right")
+
+
+class Claim(SessionRequest[Opened]):
+    """Become the writer of a member's run."""
+
+    t: Literal["claim"] = "claim"
+    run_id: str
+    epoch: int
+    writer: str
+    deaths: int = 0
+
+
+class Append(SessionRequest[Appended]):
+    t: Literal["append"] = "append"
+    run_id: str
+    epoch: int
+    writer: str
+    number: int
+    """Counts this writer's appends from 0, so that a repeated one is stored once."""
+    events: str
+    batch: str | None = None
+
+
+class ReadRun(SessionRequest[Done]):
+    t: Literal["read_run"] = "read_run"
+    run_id: str
+
+
+class ReadHistory(SessionRequest[HistoryRead]):
+    """A member's own history."""
+
+    t: Literal["read_history"] = "read_history"
+    run_id: str
+    name: str
+    window: Window
+
+
+class Cancel(SessionRequest[Done]):
+    t: Literal["cancel"] = "cancel"
+    run_id: str
+    user_id: str | None = None
+    error: str | None = None
+    """If given, the run fails with it, and can go on later."""
+
+
+class Select(SessionRequest[Done]):
+    t: Literal["select"] = "select"
+    run_id: str
+    user_id: str | None = None
+
+
+class ForkSession(SessionRequest[Done]):
+    t: Literal["fork_session"] = "fork_session"
+    new_session_id: str
+    named: bool = False
+    """The caller chose the new id, so finding it taken is a clash."""
+    up_to_run_id: str | None = None
+    user_id: str | None = None
+
+
+class Renew(SessionRequest[Renewed]):
+    t: Literal["renew"] = "renew"
+    owner: str
+    released: tuple[tuple[str, int], ...] = ()
+    """Runs that the owner no longer drives, each with its epoch, or 0 for any."""
+    first: bool = False
+
+
+class Acquire(Request[Done]):
+    """Wait for one of an endpoint's places, and hold it until this request is withdrawn."""
+
+    t: Literal["acquire"] = "acquire"
+    endpoint: str
+    limit: int
+
+
+class RateLimited(Request[Done]):
+    """The endpoint answered 429."""
+
+    t: Literal["rate_limited"] = "rate_limited"
+    endpoint: str
+
+
+@cache
+def envelopes() -> TypeAdapter[list[tuple[int, Any]]]:
+    """Reads mail: each request's number with a message about it, or with None if it is withdrawn."""
+    here = [each for each in globals().values() if isinstance(each, type) and each.__module__ == __name__]
+    tagged: list[Any] = [each for each in here if issubclass(each, Record) and "t" in each.model_fields]
+    message: Any = Annotated[reduce(or_, tagged), Field(discriminator="t")]
+    return TypeAdapter(list[tuple[int, message | None]])

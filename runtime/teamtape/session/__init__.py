@@ -1,0 +1,1 @@
+"""What the session actor does inside a transaction."""

@@ -1,0 +1,138 @@
+"""Conditional appends: who may write, what may start, and how a completed run becomes its turn's answer."""
+
+from teamtape.core.budget import BATCH, Account, needs_grant
+from teamtape.core.ids import path_and_ancestors, split_id
+from teamtape.core.merge import MISSING, Clash, merge_values, same, written
+from teamtape.core.replay import ReplayedRuns
+from teamtape.schema import events as ev
+from teamtape.schema.base import Json
+from teamtape.schema.codec import decode_events, encode, json_list
+from teamtape.schema.errors import RunNotFoundError
+from teamtape.schema.events import Delta, Ended, Event, RunStatus, Selected
+from teamtape.schema.limits import Denial
+from teamtape.schema.messages import Append, Appended, Claim, Opened
+from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.tapes import Tapes
+
+
+async def owned_rows(tapes: Tapes, session_id: str, run_id: str) -> tuple[SessionRow, RunRow]:
+    session, run = await tapes.session(session_id), await tapes.run(split_id(run_id)[0])
+    if session is None or run is None or run.session != session.key:
+        raise session_deleted(session_id, run_id)
+    return session, run
+
+
+def session_deleted(session_id: str, run_id: str) -> RunNotFoundError:
+    return RunNotFoundError(f"Session {session_id!r} was deleted while run {run_id} was under way.")
+
+
+def is_fenced(run: RunRow, epoch: int) -> bool:
+    return run.epoch != epoch or run.status != RunStatus.running
+
+
+async def append(tapes: Tapes, request: Append, now: float) -> Appended:
+    session, run = await owned_rows(tapes, request.session_id, request.run_id)
+    path, events = split_id(request.run_id)[1], decode_events(request.events)
+    fenced = is_fenced(run, request.epoch)
+    if path not in run.writer_records and not fenced and events and isinstance(events[0], ev.Started):
+        run.writer_record(path).take(request.writer, (request.epoch, 0))
+    record = run.writer_records.get(path)
+    stale_owner = not path and run.epoch != request.epoch
+    if record is None or not request.writer or record.writer != request.writer or stale_owner:
+        # Whoever called a tool may always say what came of it.
+        if outcomes := [event for event in events if isinstance(event, ev.ToolEnded) and event.attempt]:
+            await tapes.append(session, run, path, outcomes, now)
+        return Appended(superseded=True, fenced=fenced)
+    if request.number == record.appends:
+        record.denials = await _admit(tapes, session, run, path, events, request.events, fenced, now)
+        record.appends += 1
+        tapes.changed(run)
+    denials = {int(index): Denial(**denial) for index, denial in record.denials.items()}
+    finished = not path and run.status != RunStatus.running
+    return Appended(finished=True) if finished else Appended(denials=denials, fenced=fenced)
+
+
+async def _admit(
+    tapes: Tapes, session: SessionRow, run: RunRow, path: str, events: list[Event], text: str, fenced: bool, now: float
+) -> dict[str, object]:
+    """Store what has happened, and of what is about to, only what the epoch and the budgets allow."""
+    kept, denials = [], {}
+    for index, event in enumerate(events):
+        if needs_grant(event) and (denial := _FENCED if fenced else await _refusal(tapes, run, path, event)):
+            denials[str(index)] = denial.model_dump()
+            continue
+        kept.append(event)
+        await tapes.index(session, run, path, event, session.position + 1, now)
+    if denials:
+        text = json_list(encode(event)[1] for event in kept)
+    last = kept[-1] if kept else None
+    if not path and isinstance(last, ev.Ended) and last.status is RunStatus.completed:
+        # In the commit that completes it, so that nothing is ever replaced by a run that failed.
+        selected = await selection(tapes, session, run, last)
+        await tapes.index(session, run, path, selected, session.position + 1, now)
+        text = f"{text[:-1]},{encode(selected)[1]}]"
+    if kept:
+        tapes.store(session, run, path, text, now)
+    return dict(denials)
+
+
+_FENCED = Denial(reason="cancelled", holder="", message="The run has ended, or has another owner.")
+
+
+async def _refusal(tapes: Tapes, run: RunRow, path: str, event: Event) -> Denial | None:
+    if run.batch and run.batch_limits:
+        batch = Account(run.batch_limits, await tapes.batch_spent(run.batch))
+        if denial := batch.refusal(event, BATCH):
+            return denial
+    for holder in path_and_ancestors(path):
+        if denial := run.writer_record(holder).account.refusal(event, holder):
+            return denial
+    return None
+
+
+async def claim(tapes: Tapes, request: Claim, now: float) -> Opened:
+    session, run = await owned_rows(tapes, request.session_id, request.run_id)
+    if is_fenced(run, request.epoch):
+        return Opened()
+    record, rank = run.writer_record(split_id(request.run_id)[1]), (request.epoch, request.deaths)
+    if record.writer != request.writer:
+        if rank < record.rank:
+            return Opened()
+        record.take(request.writer, rank)
+        tapes.changed(run)
+    return Opened(snapshot=await tapes.snapshot(session, run), epoch=run.epoch)
+
+
+async def selection(tapes: Tapes, session: SessionRow, run: RunRow, ended: Ended, only: bool = False) -> Selected:
+    """Other turns may have written the same keys since this run started. No write is lost without a warning."""
+    delta = ended.state
+    selected = Selected(turn=run.turn, run_id=run.run_id, slot=run.slot, only=only, by=ended.by, state=delta)
+    if not (delta.put or delta.drop) or session.turns == 1:
+        return selected
+    answers = await tapes.answers(session, run.turn)
+    replaced = await tapes.run(answers.get(run.slot) or answers[max(answers)]) if answers else None
+    known = ReplayedRuns(await tapes.snapshot(session, replaced or run)).top
+    expected = known.session_state() if replaced else known.starting_state()
+    current, writers = session.current_state(), session.writers()
+    skipped, warnings = set(), []
+    merged: dict[str, Json] = {}
+    for key in (*delta.put, *delta.drop):
+        before, theirs, ours = expected.get(key, MISSING), current.get(key, MISSING), written(delta, key)
+        if key not in writers or (same(before, theirs) and writers[key] <= run.turn):
+            continue
+        if replaced and same(before, ours):
+            skipped.add(key)  # The session has this change already, and more on top of it.
+            continue
+        before = delta.defaults.get(key, MISSING) if before is MISSING else before
+        try:
+            if replaced:
+                raise Clash
+            if (value := merge_values([(before, theirs), (before, ours)])) is not MISSING:
+                merged[key] = value
+                skipped.add(key)
+        except Clash:
+            kept = "The session keeps that value" if writers[key] > run.turn else "This run's value replaces that"
+            warnings.append(f"Another turn changed session_state[{key!r}] without this run seeing it. {kept}.")
+    put = {key: value for key, value in delta.put.items() if key not in skipped}
+    state = Delta(put=put, drop=tuple(key for key in delta.drop if key not in skipped))
+    return selected.model_copy(update={"state": state, "merged": merged, "warnings": tuple(warnings)})

@@ -1,0 +1,288 @@
+"""Starting, forking and going on with top runs, and deciding who owns each."""
+
+import random
+import time
+
+from teamtape.core import forks
+from teamtape.core.changes import obstacles
+from teamtape.core.fold import begin
+from teamtape.core.replay import ReplayedRuns, family, requirements_of
+from teamtape.core.state import RunState, unfinished
+from teamtape.schema import events as ev
+from teamtape.schema.base import digest
+from teamtape.schema.codec import json_text
+from teamtape.schema.errors import RunNotContinuableError
+from teamtape.schema.events import RunStatus, read_definition
+from teamtape.schema.limits import Caps, extended, tightened
+from teamtape.schema.messages import Branch, ForkRun, Open, Opened, Regenerate, Resume, ResumeRun, Start, StartRun
+from teamtape.session.appends import session_deleted
+from teamtape.stores import lookup
+from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.tapes import Tapes
+
+LEASE_SECONDS = 10
+
+_last_key = 0
+
+
+def new_session_key() -> int:
+    """Unique without asking the database, and rising, so that new rows land together in every index."""
+    global _last_key
+    _last_key = max(_last_key + 1, time.time_ns() // 1000 << 11 | random.SystemRandom().getrandbits(11))
+    return _last_key
+
+
+async def start_run(tapes: Tapes, request: StartRun, now: float) -> Opened:
+    opening = _Opening(tapes, request, now)
+    return await opening.repeated() or await opening.start(request.command)
+
+
+async def fork_run(tapes: Tapes, request: ForkRun, now: float) -> Opened:
+    opening = _Opening(tapes, request, now)
+    return await opening.repeated() or await opening.fork(request.command)
+
+
+async def resume_run(tapes: Tapes, request: ResumeRun, now: float) -> Opened:
+    return await _Opening(tapes, request, now).resume(request.command)
+
+
+class _Opening:
+    """Every check comes before the first write, so a refused command stores nothing."""
+
+    def __init__(self, tapes: Tapes, request: Open, now: float) -> None:
+        self.tapes, self.request, self.command, self.now = tapes, request, request.command, now
+
+    async def repeated(self) -> Opened | None:
+        """A run id is an idempotency key: the same call joins the first."""
+        command, row = self.command, await self.tapes.run(self.command.run_id)
+        if self.request.joined and not (row and await self.tapes.session(command.session_id)):
+            raise session_deleted(command.session_id, command.run_id)
+        if row is None:
+            return None
+        session = await self.tapes.session(command.session_id, command.user_id)
+        if session and session.key == row.session:
+            replay = ReplayedRuns(await self.tapes.snapshot(session, row))
+            turn = replay.top.started.turn
+            if turn and turn.request == self._digest():
+                return await self._attach(session, row, replay, restart=False)
+        raise ValueError(f"The run id {row.run_id!r} was already used for another request. Use a new one.")
+
+    def _digest(self) -> str:
+        command, name = self.command, read_definition(self.request.definition).outline.name
+        if isinstance(command, Regenerate | Branch):
+            return digest(name, forks.request_of(command))
+        assert isinstance(command, Start)
+        return digest(name, command.input, [image.url for image in command.images], command.protocol)
+
+    def _terms(self, limits: Caps, before: ev.Terms | None = None) -> ev.Terms:
+        """A command can only narrow the permissions that the run had `before`."""
+        wanted, dependencies = self.command.permissions, set(self.command.dependencies)
+        if before is not None:
+            wanted = tuple(name for name in before.permissions if wanted is None or name in wanted)
+            dependencies.update(before.dependencies)
+        return ev.Terms(
+            limits=tightened(limits, self.command.limits),
+            permissions=wanted or (),
+            batch_limits=self.command.batch_limits,
+            command=self.request.command.call_id,
+            attempt=self.request.deaths,
+            dependencies=tuple(sorted(dependencies)),
+        )
+
+    async def start(self, command: Start) -> Opened:
+        tapes, fork = self.tapes, None
+        session = await tapes.session(command.session_id)
+        if session and command.user_id not in (None, session.user_id):
+            raise lookup.no_session(command.session_id)
+        if command.reuse and (reused := await tapes.run(command.reuse)):
+            fork = forks.reusing(command.reuse, await tapes.end_of(reused), command.force)
+        if session is None:
+            opened = ev.SessionOpened(session_id=command.session_id, user_id=command.user_id)
+            session = tapes.open_session(new_session_key(), opened, self.now)
+        before = await tapes.turns(session, session.turns + 1, limit=1)
+        turn = ev.Turn(
+            run_id=command.run_id,
+            number=session.turns + 1,
+            history=(session.turns + 1, session.position),
+            previous=before[0].member if before else None,
+            user_id=session.user_id,
+            metadata=command.metadata,
+            given=tuple(command.state),
+            request=self._digest(),
+            protocol=command.protocol,
+            batch=command.batch,
+        )
+        started = ev.Started(
+            definition=self.request.definition,
+            input=command.input,
+            images=command.images,
+            state=json_text(self.request.defaults | session.current_state() | command.state),
+            terms=self._terms(self.request.limits),
+            turn=turn,
+            fork=fork,
+        )
+        return await self._begin(session, started)
+
+    async def fork(self, command: Regenerate | Branch) -> Opened:
+        session, row, replay = await lookup.run_or_raise(
+            self.tapes, command.source, command.session_id, command.user_id
+        )
+        source = replay.top
+        self._check_name(source)
+        under_way = source.status in lookup.UNDER_WAY
+        owner_lives = under_way and await self._live_lease(row) is not None
+        fork = forks.fork_for(command, source, replay.position(source.run_id), owner_lives)
+        started = self._forked(session, source, fork, command, await self._slot(session, row, source, command))
+        base = replay.run(fork.base, fork.position)
+        if forks.needs_same_team(fork):
+            self._check_definition(replay, begin(command.run_id, started, self.now, base), source)
+        calls = (call for run in family(replay, source) for step in run.outstanding() for call in step.calls)
+        waiting = source.status is not RunStatus.completed and (
+            under_way or any(c.holds and not c.ended for c in calls)
+        )
+        if waiting and row.session == session.key and source.status is not RunStatus.cancelled:
+            # Or else source and fork could both be approved, and both act.
+            await end_run(self.tapes, session, row, unfinished("cancelled", f"Forked as {command.run_id}."), self.now)
+        return await self._begin(session, started)
+
+    async def _slot(self, session: SessionRow, row: RunRow, source: RunState, command: Regenerate | Branch) -> int:
+        if not command.replace:
+            return session.position + 1
+        answers = await self.tapes.answers(session, row.turn)
+        # The source's own place may be gone, if another answer was selected as the only one.
+        return (
+            min(answers) if answers and row.slot not in answers and source.status is RunStatus.completed else row.slot
+        )
+
+    def _forked(
+        self, session: SessionRow, source: RunState, fork: ev.Fork, command: Regenerate | Branch, slot: int
+    ) -> ev.Started:
+        assert source.started.turn is not None
+        turn: dict[str, object] = {
+            "run_id": command.run_id,
+            "request": self._digest(),
+            "batch": command.batch,
+            "given": (),
+        }
+        changes = {"definition": self.request.definition, "fork": fork}
+        changes["terms"] = self._terms(self.request.limits, source.terms)
+        if isinstance(command, Branch) and command.follow_up:
+            turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
+            changes |= {"input": command.follow_up[0], "images": (), "state": json_text(source.session_state())}
+        else:
+            turn["slot"] = slot
+        return source.started.model_copy(update=changes | {"turn": source.started.turn.model_copy(update=turn)})
+
+    async def _begin(self, session: SessionRow, started: ev.Started) -> Opened:
+        row = await self.tapes.append(session, None, "", [started], self.now)
+        assert row is not None
+        self._own(row)
+        return await self._hand_over(session, row, started)
+
+    async def resume(self, command: Resume) -> Opened:
+        session, row, replay = await lookup.run_or_raise(
+            self.tapes, command.run_id, command.session_id, command.user_id
+        )
+        run = replay.top
+        self._check_name(run)
+        first_time = not self.request.joined and row.command != self.request.command.call_id
+        if first_time and not command.join and run.status is RunStatus.cancelled:
+            raise RunNotContinuableError(
+                f"Run {run.run_id} was cancelled ({run.ended and run.ended.error}) "
+                "To go on from what it finished, pass fork=True."
+            )
+        if row.session != session.key:
+            if run.status is RunStatus.completed:
+                return Opened(snapshot=replay.snapshot)
+            raise RunNotContinuableError(
+                f"Run {run.run_id} belongs to the session that {command.session_id!r} was forked from. Pass fork=True."
+            )
+        if first_time and command.resolutions:
+            if run.status is not RunStatus.completed:
+                self._check_definition(replay, run, run)
+            replay = await self._settle(session, row, replay, command)
+        # Someone who settled a requirement while the run was in other hands still wants it acted on.
+        restart = (first_time and not command.join) or (bool(command.resolutions) and run.status is RunStatus.paused)
+        return await self._attach(session, row, replay, restart and row.command != self.request.command.call_id)
+
+    async def _settle(self, session: SessionRow, row: RunRow, replay: ReplayedRuns, command: Resume) -> ReplayedRuns:
+        known, settled = requirements_of(replay), []
+        for name, resolution in command.resolutions.items():
+            if name not in known:
+                raise ValueError(f"Run {row.run_id} has no requirement {name!r}.")
+            run, call, hold = known[name]
+            if hold == call.holds and call.held:
+                settled.append((run.path, ev.Settled(step=call.step, call=call.number, resolution=resolution)))
+            elif (
+                hold == call.resolved_hold
+                and (first := call.resolution)
+                and first.model_dump(exclude={"by", "note"}) != resolution.model_dump(exclude={"by", "note"})
+            ):
+                by = f" by {first.by}" if first.by else ""
+                how = " with other arguments" if first.decision == resolution.decision == "confirmed" else ""
+                raise RunNotContinuableError(f"The call to {call.call.name} was already {first.decision}{by}{how}.")
+        for path, event in settled:
+            await self.tapes.append(session, row, path, [event], self.now)
+        return ReplayedRuns(await self.tapes.snapshot(session, row)) if settled else replay
+
+    async def _attach(self, session: SessionRow, row: RunRow, replay: ReplayedRuns, restart: bool) -> Opened:
+        run, request = replay.top, self.request
+        if run.status is RunStatus.running:
+            record, mine = row.writer_record(""), row.command == request.command.call_id
+            if mine and record.writer == request.writer and row.owner == request.owner:
+                return await self._hand_over(session, row, run.started)
+            # A command comes again with more deaths only when its sender saw the owner die.
+            orphaned = mine and request.deaths > run.terms.attempt
+            if not orphaned and (lease := await self._live_lease(row)) is not None:
+                return Opened(lease=lease)
+        elif not restart or run.status in (RunStatus.completed, RunStatus.cancelled):
+            return Opened(snapshot=replay.snapshot)
+        self._check_definition(replay, run, run)
+        self._check_model(run)
+        raised = self.command.extend_limits if isinstance(self.command, Resume) else {}
+        terms = self._terms(extended(run.terms.limits, raised), run.terms)
+        await self.tapes.append(session, row, "", [ev.Resumed(definition=request.definition, terms=terms)], self.now)
+        self._own(row)
+        return await self._hand_over(session, row, run.started)
+
+    async def _live_lease(self, row: RunRow) -> float | None:
+        renewed = await self.tapes.lease(row.owner) if row.owner and row.status == RunStatus.running else None
+        return renewed if renewed is not None and self.now - renewed < LEASE_SECONDS else None
+
+    def _own(self, row: RunRow) -> None:
+        row.owner = self.request.owner
+        row.writer_record("").take(self.request.writer, (row.epoch, 0))
+        self.tapes.renew(self.request.owner, self.now)
+
+    async def _hand_over(self, session: SessionRow, row: RunRow, started: ev.Started) -> Opened:
+        assert started.turn is not None
+        window = self.request.window
+        history = await lookup.history(self.tapes, session, started.turn.history, window) if window else ()
+        snapshot = self.tapes.unflushed_snapshot(session, row) or await self.tapes.snapshot(session, row)
+        return Opened(snapshot=snapshot, epoch=row.epoch, history=history)
+
+    def _check_name(self, run: RunState) -> None:
+        if run.name != (name := read_definition(self.request.definition).outline.name):
+            raise RunNotContinuableError(f"Run {run.run_id} was made by {run.name!r}, and this is {name!r}.")
+
+    def _check_definition(self, replay: ReplayedRuns, run: RunState, recorded: RunState) -> None:
+        now = read_definition(self.request.definition)
+        if found := list(obstacles(replay, run, recorded.definition.outline, now.outline)):
+            raise RunNotContinuableError(
+                f"Run {recorded.run_id} cannot go on, because {'; '.join(found)}. Restore that, or start a new run."
+            )
+
+    def _check_model(self, run: RunState) -> None:
+        wanted = run.fork.model if run.fork else None
+        own = (read_definition(self.request.definition).model or {}).get("id")
+        if wanted and wanted != own and not self.command.model:
+            raise RunNotContinuableError(
+                f"Run {run.run_id} was forked with the model {wanted!r}. "
+                "Give it again: continue_run(run_id=..., model=...)."
+            )
+
+
+async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, ended: ev.Ended, now: float) -> None:
+    """End a run over its owner's head."""
+    await tapes.append(session, row, "", [ended], now)
+    row.writer_record("").writer = ""

@@ -1,0 +1,254 @@
+"""From the arguments of a call to a command. Wrong ones raise here, before anything is stored."""
+
+import base64
+import logging
+import mimetypes
+import os
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from teamtape.core.ids import SEPARATOR, parent_id
+from teamtape.models.base import Model
+from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.chat import Image
+from teamtape.schema.events import Resolution
+from teamtape.schema.limits import Limits
+from teamtape.schema.messages import Branch, Regenerate, Resume, Start
+from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.outputs import Requirement, RunOutput
+from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_INPUT_CHARS
+from teamtape.team.options import as_limits, check_type
+from teamtape.tools import to_json
+from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators
+from teamtape.tools.state import stored_state
+
+
+class CallOptions(TypedDict, total=False):
+    session_id: str | None
+    user_id: str | None
+    run_id: str | None
+    dependencies: Mapping[str, Any] | None
+    permissions: Iterable[str] | None
+    limits: Limits | Mapping[str, Any] | None
+
+
+class RunOptions(CallOptions, total=False):
+    """The keywords of `run`."""
+
+    metadata: Mapping[str, Any] | None
+    session_state: Mapping[str, Any] | None
+    images: Sequence[Image | str | os.PathLike[str]] | None
+    protocol: str | None
+
+
+class ContinueOptions(CallOptions, total=False):
+    """The keywords of `continue_run`."""
+
+    regenerate: bool
+    continue_from: Literal["end", "last_user"] | int
+    fork: bool
+    rerun: str | Sequence[str] | None
+    outputs: Mapping[str, Any] | None
+    input: Any
+    additional_instructions: str | None
+    model: Model | None
+    replace_original: bool | None
+    new_run_id: str | None
+    requirements: Sequence[Requirement] | None
+    extend_limits: Limits | Mapping[str, Any] | None
+
+
+def start_command(input: object, options: RunOptions) -> Start:
+    refuse_unknown("run", options, [*RunOptions.__annotations__, "stream"])
+    check_type("protocol", options.get("protocol"), str, "one of the names in allowed_protocols")
+    run_id, session_id = _new_id("run_id", options.get("run_id")), options.get("session_id")
+    return Start(
+        run_id=run_id,
+        # Derived, so that repeating a call with its run_id also repeats its session.
+        session_id=str(uuid.UUID(digest(run_id) + digest(run_id, 1)[:12])) if session_id is None else session_id,
+        input=_input(input),
+        images=tuple(map(_image, _listed("images", options.get("images")))),
+        state=_state(options.get("session_state")),
+        metadata=_mapping("metadata", options.get("metadata"), lenient=True),
+        protocol=options.get("protocol"),
+        **_shared(options),
+    )
+
+
+def source_of(run: RunOutput | None, options: ContinueOptions) -> tuple[str, str | None]:
+    """The ids of the run to go on with, and of its session if that is known."""
+    refuse_unknown("continue_run", options, [*ContinueOptions.__annotations__, "run_response", "stream"])
+    if run is not None and not isinstance(run, RunOutput):
+        raise ValueError(f"continue_run takes a run's output, or run_id=. It was given a {type(run).__name__}.")
+    run_id = options.get("run_id") or (run.run_id if run else None)
+    if run_id is None:
+        raise ValueError("Say which run to continue: pass its output, or run_id=.")
+    if run and run_id != run.run_id:
+        raise ValueError(f"run_id={run_id!r} is not the id of the run that was passed.")
+    check_top_run(run_id)
+    check_id(session_id=options.get("session_id"), user_id=options.get("user_id"))
+    return run_id, options.get("session_id") or (run.session_id if run else None)
+
+
+def check_top_run(run_id: str) -> None:
+    check_id(run_id=run_id)
+    if parent_id(run_id):
+        raise ValueError(f"{run_id} is a member's run. Use its team's run; rerun= asks one member again.")
+
+
+def continue_command(
+    run: RunOutput | None, run_id: str, session_id: str, options: ContinueOptions
+) -> Resume | Regenerate | Branch:
+    at = _where(options)
+    given, steering = options.get("input"), options.get("additional_instructions")
+    check_type("additional_instructions", steering, str, "text")
+    check_type("model", model := options.get("model"), Model, "a model, such as OpenAIChat(id=...)")
+    if given is not None and steering is not None:
+        raise ValueError("Pass input or additional_instructions, not both.")
+    follow_up = at == "end" and given is not None
+    if options.get("replace_original") is not None and (at is None or follow_up):
+        raise ValueError("replace_original is for calls that redo a run: regenerate, rerun, continue_from or fork.")
+    fields: dict[str, Any] = _shared(options) | {"session_id": session_id, "model": model.id if model else None}
+    if at is None:
+        if steering is not None or options.get("new_run_id"):
+            name = "new_run_id" if steering is None else "additional_instructions"
+            raise ValueError(f"{name} is for a fork. Add regenerate=True, rerun=, continue_from= or fork=True.")
+        extend = as_limits(options.get("extend_limits")).chosen()
+        return Resume(run_id=run_id, resolutions=_resolutions(run, options), extend_limits=extend, **fields)
+    for name in ("extend_limits", "requirements"):
+        if options.get(name):
+            raise ValueError(f"{name} is for going on with a run. A fork has a fresh budget, and asks again.")
+    steering = steering if given is None or follow_up else as_text(_input(given))
+    rerun = options.get("rerun") or ()
+    if at == "rerun" and steering and not rerun:
+        raise ValueError("Steering goes to the members named in rerun=. To steer the answer, regenerate this fork.")
+    outputs = _mapping("outputs", options.get("outputs"))
+    for name, output in (options.get("outputs") or {}).items():
+        if changed_by_validators(output):
+            logging.getLogger("teamtape").warning("The correction of %s: %s", name, VALIDATED_TWICE)
+    fields |= {
+        "run_id": _new_id("new_run_id", options.get("new_run_id")),
+        "source": run_id,
+        "steering": _sized("additional_instructions", to_json(steering)) or None,
+        "replace": options.get("replace_original") is not False,
+    }
+    if at == "regenerate":
+        return Regenerate(**fields)
+    return Branch(
+        at=at,
+        follow_up=(_input(given),) if follow_up else None,
+        rerun=(rerun,) if isinstance(rerun, str) else tuple(rerun),
+        outputs=outputs,
+        **fields,
+    )
+
+
+def _where(options: ContinueOptions) -> Literal["regenerate", "rerun", "last_user", "end"] | int | None:
+    """Where to fork, or None to go on with the run itself."""
+    at, rerun, outputs = options.get("continue_from", "end"), options.get("rerun"), options.get("outputs")
+    if type(at) is not int and at not in ("end", "last_user"):
+        advice = nearest(str(at), ["end", "last_user"])
+        raise ValueError(f"continue_from={at!r} is not 'end', 'last_user' or a number of messages. {advice}")
+    redoes = rerun is not None or outputs is not None
+    if options.get("regenerate"):
+        if options.get("fork") or redoes or at != "end":
+            raise ValueError("regenerate=True chooses its own checkpoint. Drop fork, rerun, outputs and continue_from.")
+        return "regenerate"
+    if redoes:
+        if at != "end":
+            raise ValueError("rerun and outputs decide again from the start. Drop continue_from.")
+        check_type("rerun", rerun, str | list | tuple | set, "a member's name, or a list of names")
+        if not (rerun or outputs):
+            raise ValueError("rerun or outputs must name at least one member.")
+        if both := set([rerun] if isinstance(rerun, str) else rerun or ()) & set(outputs or ()):
+            raise ValueError(f"{min(both)!r} is in both rerun and outputs. Ask it again or correct it, not both.")
+        return "rerun"
+    return at if at != "end" or options.get("fork") or options.get("input") is not None else None
+
+
+def _resolutions(run: RunOutput | None, options: ContinueOptions) -> dict[str, Resolution]:
+    requirements = [*(run.requirements if run else ()), *_listed("requirements", options.get("requirements"))]
+    for requirement in requirements:
+        check_type("Each of requirements", requirement, Requirement, "one of a paused run's requirements")
+    resolutions = {}
+    for each in requirements:
+        if (resolution := each.resolution) is None:
+            continue
+        _sized("The result", resolution.result)
+        if resolution.decision == "confirmed":
+            # Read only now, so that an edit counts whether it came before confirm() or after.
+            check_type("tool_args", each.tool_args, Mapping, "a dict")
+            resolution = resolution.model_copy(update={"tool_args": _sized("tool_args", to_json(each.tool_args))})
+        resolutions[each.id] = resolution
+    return resolutions
+
+
+def _shared(options: CallOptions) -> dict[str, Any]:
+    check_id(session_id=options.get("session_id"), user_id=options.get("user_id"))
+    check_type("dependencies", options.get("dependencies"), Mapping, "a dict")
+    permissions = options.get("permissions")
+    if permissions is not None:
+        permissions = _listed("permissions", permissions)
+        for permission in permissions:
+            check_id(permission=permission)
+    return {
+        "user_id": options.get("user_id"),
+        "limits": as_limits(options.get("limits")).chosen(),
+        "permissions": None if permissions is None else tuple(sorted(permissions)),
+    }
+
+
+def _new_id(name: str, given: str | None) -> str:
+    check_id(**{name: given})
+    if given and SEPARATOR in given:
+        raise ValueError(f"{name} must not hold {SEPARATOR!r}, which marks members' runs.")
+    return given or str(uuid.uuid4())
+
+
+def _listed(name: str, items: Any) -> list[Any]:
+    if isinstance(items, str | Mapping) or not isinstance(items or (), Iterable):
+        raise ValueError(f"{name} must be a list or a set, and is a {type(items).__name__}.")
+    return list(items or ())
+
+
+def _input(value: object) -> Json:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise ValueError("The input is empty. Pass the question, as in run('What is the weather in Paris?').")
+    return _sized("The input", to_json(_sized("The input", value) if isinstance(value, str) else value))
+
+
+def _sized(what: str, value: Json) -> Json:
+    if (size := len(as_text(value))) > MAX_INPUT_CHARS:
+        raise ValueError(f"{what} has {size:,} characters, and the limit is {MAX_INPUT_CHARS:,}.")
+    return value
+
+
+def _mapping(name: str, value: Mapping[str, Any] | None, lenient: bool = False) -> dict[str, Json]:
+    check_type(name, value, Mapping, "a dict")
+    return _sized(name, to_json(dict(value), lenient=lenient)) if value else {}
+
+
+def _state(value: Mapping[str, Any] | None) -> dict[str, Json]:
+    check_type("session_state", value, Mapping, "a dict")
+    return _sized("session_state", stored_state(value, "The state of a call")) if value else {}
+
+
+def _image(given: object) -> Image:
+    if isinstance(given, str) and given.startswith(("http://", "https://", "data:")):
+        given = Image(url=given)
+    if isinstance(given, Image):
+        size, name = len(given.url) * 3 // 4, "An image"
+    elif isinstance(given, str | os.PathLike) and (path := Path(given)).is_file():
+        size, name = path.stat().st_size, str(path)
+    else:
+        raise ValueError(f"An image is an address, an Image or the path of a file, and {given!r} is none of those.")
+    if size > MAX_IMAGE_BYTES:
+        raise ValueError(f"{name} has {size:,} bytes, and the limit for an image is {MAX_IMAGE_BYTES:,}.")
+    if isinstance(given, Image):
+        return given
+    kind = "image/webp" if path.suffix.lower() == ".webp" else mimetypes.guess_type(path)[0] or ""
+    if not kind.startswith("image/"):
+        raise ValueError(f"{path} is not named like an image. Use a .png, .jpg, .gif or .webp file.")
+    return Image(url=f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}")

@@ -1,0 +1,225 @@
+"""From what the user built to the specs that actors are sent."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from teamtape.core.structured import OutputSchema
+from teamtape.engine.platform import PlacementRequest
+from teamtape.engine.spec import Spec, SpecTree, model_label, with_fallbacks
+from teamtape.models.base import Model
+from teamtape.protocols.coordinate import Coordinate
+from teamtape.protocols.delegation import DELEGATE
+from teamtape.protocols.interface import Roster
+from teamtape.protocols.registry import as_protocol, protocol_name
+from teamtape.schema.base import digest, valid_text
+from teamtape.schema.chat import Window
+from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.events import Definition, Outline, read_definition
+from teamtape.schema.messages import Role
+from teamtape.schema.sizes import MAX_NESTING
+from teamtape.schema.steps import SUPERVISOR
+from teamtape.team.changes import tracker_of
+from teamtape.team.options import Configured, Function, as_limits
+from teamtape.team.roster import Member, check_member, is_team, kind_of, member_name, roster_of
+from teamtape.tools import Tool, as_tools, fingerprint, tool
+from teamtape.tools.state import stored_state
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """What members take from the teams above them."""
+
+    model: Model | None = None
+    dependencies: Mapping[str, Any] = field(default_factory=dict)
+    tool_hooks: tuple[Function, ...] = ()
+    retry_unknown: bool = False
+    teams: tuple[Configured, ...] = ()
+    offline: bool = False
+    """Only the shape is wanted, so a missing key is no error."""
+
+
+def current_spec_tree(top: Configured, name: str | None, protocol: Any, retry_unknown: bool) -> SpecTree:
+    """It is kept until the team changes."""
+    built = top._spec_trees.get((name, retry_unknown))
+    if built is None or built[0].changed():
+        # Taken first, so that a change made meanwhile by another thread is seen by the next run.
+        built = tracker_of(top), spec_tree_of(top, Inherited(retry_unknown=retry_unknown), protocol)
+        top._spec_trees[name, retry_unknown] = built
+    return built[1]
+
+
+def spec_tree_of(member: Member, above: Inherited, protocol: Any = None, name: str | None = None) -> SpecTree:
+    name = name or member_name(member)
+    if not isinstance(member, Configured):
+        outline = Outline(name=name, kind="function", fingerprint=fingerprint(member))
+        definition = Definition(outline=outline).model_dump_json(exclude_defaults=True)
+        secrets = above.model.secrets() if above.model else ()
+        spec = Spec(
+            name=name, definition=definition, function=member, dependencies=dict(above.dependencies), secrets=secrets
+        )
+        return SpecTree(spec, PlacementRequest("supervisor" if name == SUPERVISOR else "member", name))
+    below = _passed_down(member, above)
+    members: dict[str, SpecTree] = {}
+    if is_team(member):
+        protocol, roster = as_protocol(protocol or member.protocol), roster_of(member, below.model is not None)
+        if check := getattr(protocol, "check", None):
+            check(roster)
+        members = {member_name(each): spec_tree_of(each, below) for each in member.members}
+        if getattr(protocol, "supervised", False):
+            members[SUPERVISOR] = spec_tree_of(_supervisor(member, protocol), below, name=SUPERVISOR)
+    elif below.model is None:
+        raise ConfigurationError(f"{name} has no model. Pass model= to it, or to its team.")
+    else:
+        protocol, roster = Coordinate(), Roster(members=())
+    if member.summary_instructions and below.model is None:
+        raise ConfigurationError(f"{name} has summary_instructions, and no model to follow them. Pass model=.")
+    spec = _spec(member, name, below, protocol, roster, members)
+    options = _copied(member.ray_options) | ({"replicas": member.replicas} if member.replicas else {})
+    role: Role = "team" if is_team(member) else "agent" if options else "member"
+    tree = SpecTree(
+        spec, PlacementRequest("supervisor" if name == SUPERVISOR else role, name, options=options), members
+    )
+    if spec.limits.max_cost is not None:
+        check_prices(tree)
+    return tree
+
+
+def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
+    """An actor that is started again must not get what was since written into its `runtime_env`."""
+    return {name: _copied(value) if type(value) is dict else value for name, value in options.items()}
+
+
+def _passed_down(member: Configured, above: Inherited) -> Inherited:
+    if any(member is team for team in above.teams):
+        raise ConfigurationError(
+            f"{member.name} contains itself: {' > '.join(t.name for t in (*above.teams, member))}."
+        )
+    if len(above.teams) > MAX_NESTING:
+        raise ConfigurationError(f"Teams are nested more than {MAX_NESTING} deep, which is the limit.")
+    model = member.model if above.offline or member.model is None else member.model.resolved()
+    return Inherited(
+        model=model or above.model,
+        dependencies={**above.dependencies, **member.dependencies},
+        tool_hooks=(*above.tool_hooks, *member.tool_hooks),
+        retry_unknown=above.retry_unknown
+        if member.on_unknown_outcome is None
+        else member.on_unknown_outcome == "retry",
+        teams=(*above.teams, member),
+        offline=above.offline,
+    )
+
+
+def _supervisor(team: Configured, protocol: Any) -> Member:
+    if (supervisor := getattr(protocol, "supervisor", None)) is not None:
+        check_member(supervisor)
+        return supervisor  # type: ignore[no-any-return]
+    return Configured(name=SUPERVISOR, description=team.description, instructions=team.instructions)
+
+
+def _spec(
+    member: Configured, name: str, own: Inherited, protocol: Any, roster: Roster, members: dict[str, SpecTree]
+) -> Spec:
+    # A tool that was renamed by assignment still has the old name in its spec, and a copy of it does not.
+    given = [tool(each) if isinstance(each, Tool) and each.spec.name != each.name else each for each in member.tools]
+    tools = {each.name: each for each in as_tools(given)}
+    if members and DELEGATE in tools:
+        raise ConfigurationError(f"{DELEGATE} is the name of the team's own tool. Rename the one in {name}.")
+    spare = [model if own.offline else model.resolved() for model in _models_in(protocol)]
+    window = Window(runs=member.num_history_runs, tokens=member.max_history_tokens)
+    spec = Spec(
+        name=name,
+        definition="",
+        protocol=protocol,
+        roster=roster,
+        model=own.model,
+        spare_models={model_label(given): model for given, model in zip(_models_in(protocol), spare, strict=True)},
+        tools=tools,
+        output_schema=member.output_schema,
+        pre_hooks=tuple(member.pre_hooks),
+        post_hooks=tuple(member.post_hooks),
+        tool_hooks=own.tool_hooks,
+        dependencies=dict(own.dependencies),
+        session_state=stored_state(member.session_state, f"The session_state of {name}"),
+        limits=as_limits(member.limits),
+        window=window if member.add_history_to_context else None,
+        summary_instructions=member.summary_instructions,
+        retry_unknown=own.retry_unknown,
+        secrets=tuple(secret for model in [own.model, *spare] if model for secret in model.secrets()),
+    )
+    spec.definition = _definition(member, spec, members).model_dump_json(exclude_defaults=True)
+    return spec
+
+
+def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree]) -> Definition:
+    system, roster = _system_prompt(member, spec), spec.roster
+    model = spec.model.describe() if spec.model else None
+    outlines = {name: read_definition(each.spec.definition).outline for name, each in members.items()}
+    hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
+    schema = OutputSchema.of(spec.output_schema).text if spec.output_schema else None
+    shape = (
+        [system, model, spec.summary_instructions, spec.session_state],
+        [tool.fingerprint() for tool in spec.tools.values()],
+        [outline.fingerprint for outline in outlines.values()],
+        [roster.reviewer, roster.require_approval, spec.limits.chosen()],
+        schema,
+        spec.window and spec.window.model_dump(),
+        fingerprint((spec.protocol if members else None, hooks)),
+    )
+    outline = Outline(
+        name=spec.name,
+        kind=kind_of(member),
+        fingerprint=digest(shape),
+        protocol=protocol_name(spec.protocol) if members else "",
+        tools=tuple(spec.tools),
+        output_schema=schema,
+        members=outlines,
+    )
+    specs = tuple(tool.spec for tool in spec.tools.values())
+    return Definition(outline=outline, system=system, tools=specs, model=model, reviewer=roster.reviewer)
+
+
+def _system_prompt(member: Configured, spec: Spec) -> str:
+    """Members' instructions stay out of it, so that changing them leaves the leader's calls reusable."""
+    roster, instructions = spec.roster, member.instructions or ()
+    guidance = getattr(spec.protocol, "instructions", None)
+    listed = "\n".join(f"- {name}: {roster.roles[name]}".removesuffix(": ") for name in roster.workers)
+    parts = [
+        f"You lead the team {spec.name}." if roster.members else f"You are {spec.name}.",
+        member.description,
+        member.role and f"Your role: {member.role}",
+        listed and f"Its members are:\n{listed}",
+        guidance(roster) if callable(guidance) else None,
+        instructions if isinstance(instructions, str) else "\n".join(f"- {line}" for line in instructions),
+    ]
+    return valid_text("\n\n".join(part for part in parts if part))
+
+
+def _models_in(value: object, depth: int = 0) -> Iterator[Model]:
+    """The models that a protocol holds, so that an ask which names one can be resumed in another process."""
+    if isinstance(value, Model):
+        yield value
+    elif depth < 5 and not isinstance(value, Configured | type) and not callable(value):
+        inner: Any = ()
+        if isinstance(value, Mapping):
+            inner = value.values()
+        elif isinstance(value, list | tuple):
+            inner = value
+        elif dataclasses.is_dataclass(value):
+            inner = [getattr(value, each.name) for each in dataclasses.fields(value)]
+        else:
+            inner = getattr(value, "__dict__", {}).values()
+        for item in inner:
+            yield from _models_in(item, depth + 1)
+
+
+def check_prices(tree: SpecTree, *extra: Model | None) -> None:
+    specs = [each.spec for each in tree.walk()]
+    models = [*extra, *(model for each in specs for model in (each.model, *each.spare_models.values()))]
+    for model in (each for first in models if first for each in with_fallbacks(first)):
+        if model.prices is None:
+            raise ConfigurationError(
+                f"max_cost needs prices, and the model {model.id} has none. "
+                "Give it prices=Prices(input=..., output=...), per million tokens."
+            )

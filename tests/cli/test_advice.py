@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support import QUESTION, ROOT
-from teamtape import ModelError
-from teamtape.cli.advice import AT_A_TERMINAL
-from teamtape.testing import ModelServer
+from support import QUESTION
+from teamtape import Agent, ModelError, RunNotContinuableError
+from teamtape.testing import ModelServer, ScriptedModel
 
 
 def edit(file, old, new):
@@ -18,10 +17,17 @@ def edit(file, old, new):
     Path(file).write_text(text.replace(old, new))
 
 
-def test_every_reworded_phrase_is_one_that_the_library_uses():
-    files = [path for path in (ROOT / "runtime").rglob("*.py") if "cli" not in path.parts[-3:]]
-    source = "".join(path.read_text() for path in files)
-    assert [phrase for phrase in AT_A_TERMINAL if phrase not in source] == []
+def test_an_error_from_an_actor_carries_its_advice_as_data(runtime):
+    agent = Agent(model=ScriptedModel())
+    with pytest.raises(RunNotContinuableError) as caught:
+        agent.continue_run(agent.run("Hi"), continue_from=99)
+    assert str(caught.value).startswith("continue_from=99 is out of range")
+    assert caught.value.advice.at_terminal.startswith("--from 99 is out of range")
+
+
+def test_the_users_own_words_are_not_reworded(teamtape, project):
+    teamtape("run", QUESTION)
+    assert "'fork=True'" in teamtape("rerun", "--member", "fork=True", code=2).err
 
 
 @pytest.mark.parametrize(

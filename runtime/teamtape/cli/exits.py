@@ -22,12 +22,14 @@ class UsageError(ValueError):
 
 def report(error: Exception) -> Exit:
     """Print the error. One that nobody raised on purpose keeps its traceback."""
-    from teamtape.cli.advice import for_a_terminal
     from teamtape.schema.errors import TeamtapeError
     from teamtape.terminal import safe
 
     expected = isinstance(error, TeamtapeError | ValueError | OSError)
     if not expected or os.environ.get("TEAMTAPE_DEBUG"):
         print(safe("".join(traceback.format_exception(error))), file=sys.stderr)
-    print(f"Error: {safe(for_a_terminal(str(error)))}", file=sys.stderr)
+    text = str(error)
+    if isinstance(error, TeamtapeError) and error.advice:
+        text = f"{error.problem} {error.advice.at_terminal}".strip()
+    print(f"Error: {safe(text)}", file=sys.stderr)
     return Exit.usage if expected and isinstance(error, ValueError | LookupError) else Exit.failed

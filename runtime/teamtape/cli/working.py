@@ -31,8 +31,6 @@ _EXITS = {
     RunStatus.stopped: Exit.stopped,
     RunStatus.cancelled: Exit.cancelled,
 }
-# The library's functions whose warnings the command gives in words of its own.
-_SAID_BY_THE_COMMAND = ("_warn_of_failures", "warn_about", "_warn_of_loose_limits")
 
 
 def exit_code(run: RunOutput) -> Exit:
@@ -101,7 +99,7 @@ def _next_commands(run: RunOutput, model: str | None) -> list[list[str]]:
 @contextmanager
 def working(target: Target, out: Output, inline: bool) -> Iterator[Work]:
     def is_left_to_logging(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.WARNING and record.funcName not in _SAID_BY_THE_COMMAND:
+        if record.levelno == logging.WARNING and not getattr(record, "in_output", False):
             out.note(safe(record.getMessage()))
         return record.levelno >= logging.ERROR
 

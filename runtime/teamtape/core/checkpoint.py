@@ -2,6 +2,7 @@
 
 from teamtape.core import transcript
 from teamtape.core.state import RunState
+from teamtape.schema.errors import Advice, RunNotContinuableError
 from teamtape.schema.events import Cut
 
 
@@ -28,9 +29,11 @@ def before_answer(source: RunState) -> tuple[int, Cut]:
     )
     has_answer = any(not entry.steering for entry in lines[index:])
     if not (has_facts or has_answer or source.regenerating):
-        raise ValueError(
-            f"Run {source.run_id} holds no answer and no results, so there is nothing to regenerate from. "
-            "Call continue_run without regenerate to go on with it."
+        raise RunNotContinuableError(
+            f"Run {source.run_id} holds no answer and no results, so there is nothing to regenerate from.",
+            advice=Advice(
+                "Call continue_run without regenerate to go on with it.", "Use teamtape resume to go on with it."
+            ),
         )
     summary = next((step.id for step in source.steps if step.plan.summary), len(source.steps))
     cut = lines[index].cut if index < len(lines) else None
@@ -45,6 +48,7 @@ def at_index(source: RunState, at: int | str) -> tuple[int, Cut]:
     wanted = first if isinstance(at, str) else at
     if not first <= wanted <= length:
         earlier = " To go further back, fork the run that it follows up." if source.prelude and wanted < first else ""
-        raise ValueError(f"continue_from={at} is out of range: this run allows {first} to {length}.{earlier}")
+        allowed = f"{at} is out of range: this run allows {first} to {length}.{earlier}"
+        raise RunNotContinuableError("", advice=Advice(f"continue_from={allowed}", f"--from {allowed}"))
     index = max(place for place in places if place <= wanted)
     return index, places[index]

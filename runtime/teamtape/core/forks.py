@@ -20,7 +20,7 @@ from teamtape.core.reuse import corrected
 from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
 from teamtape.schema.base import Json
-from teamtape.schema.errors import RunNotContinuableError
+from teamtape.schema.errors import Advice, RunNotContinuableError
 from teamtape.schema.events import Cut, Fork, RunStatus, Started
 from teamtape.schema.names import nearest
 from teamtape.schema.steps import SELF, SUPERVISOR
@@ -76,7 +76,8 @@ def _branch(command: "Branch", source: RunState, position: int) -> Fork:
     if not completed:
         raise RunNotContinuableError(
             f"Run {source.run_id} is {source.status.name}, and a follow-up needs a completed run. "
-            "Go on with it first, or steer a fork of it with fork=True and additional_instructions=."
+            "Go on with it first, or steer a fork of it with",
+            advice=Advice("fork=True and additional_instructions=.", "--fork and --instructions."),
         )
     return Fork(mode="follow_up", base=base, position=position, message_index=end)
 

@@ -152,7 +152,7 @@ def _warn_of_loose_limits(limits: Caps, tree: SpecTree) -> None:
     caps = tree.spec.limits.caps()
     for name, value in limits.items():
         if (cap := caps.get(name)) is not None and value > cap:
-            logger.warning("limits= only tightens, so %s stays at the team's %g.", name, cap)
+            logger.warning("limits= only tightens, so %s stays at the team's %g.", name, cap, extra=calls.IN_OUTPUT)
 
 
 def _cause_of(run: RunOutput) -> str | None:
@@ -197,6 +197,13 @@ def _failed_in(run: RunOutput) -> set[str]:
 
 def warn_about(info: EvaluationInfo) -> None:
     if failed := info.failed - info.unfinished:
-        logger.warning("In %s, %d of %d items have no answer: %s", info.name, failed, info.total, info.failures)
+        logger.warning(
+            "In %s, %d of %d items have no answer: %s",
+            info.name,
+            failed,
+            info.total,
+            info.failures,
+            extra=calls.IN_OUTPUT,
+        )
     for caveat in caveats(info):
-        logger.warning("%s", caveat)
+        logger.warning("%s", caveat, extra=calls.IN_OUTPUT)

@@ -10,7 +10,7 @@ from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Rout
 from teamtape.protocols.review import feedback_in, rejection
 from teamtape.protocols.settings import check_members, member_names
 from teamtape.protocols.walk import Walk, Wave
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.steps import Step
 
 
@@ -30,7 +30,12 @@ class Graph(BuiltIn):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.edges, list | tuple) or not self.edges:
-            raise ConfigurationError('The graph protocol needs a list of edges, as in Graph([("a", "b"), ("b", END)]).')
+            raise ConfigurationError(
+                "The graph protocol needs a list of edges, as in",
+                advice=Advice(
+                    'Graph([("a", "b"), ("b", END)]).', "protocol: {name: graph, edges: [[a, b], [b, end]]}."
+                ),
+            )
         self._keep(edges=tuple(map(as_edge, self.edges)), on_failure=checked_on_failure(self.on_failure))
         self._keep(start=member_names("Graph: start", self.start or self.edges[0].source))
 

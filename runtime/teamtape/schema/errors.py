@@ -1,10 +1,26 @@
 """Every exception that teamtape raises on purpose."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
+
+
+class Advice(NamedTuple):
+    """What to do about an error, where a program and a command line would do it in different words."""
+
+    in_python: str
+    at_terminal: str
 
 
 class TeamtapeError(Exception):
-    """The base of teamtape's own errors."""
+    """The base of teamtape's own errors. Its class is its kind, and its text is its `problem` and then its `advice`."""
+
+    problem = ""
+    advice: Advice | None = None
+    option: str | None = None
+    """The keyword whose value is at fault, if it is one."""
+
+    def __init__(self, *args: object, advice: Advice | None = None, option: str | None = None) -> None:
+        super().__init__(*([f"{args[0]} {advice.in_python}".strip()] if advice else args))
+        self.problem, self.advice, self.option = str(args[0]) if advice else Exception.__str__(self), advice, option
 
 
 class ConfigurationError(TeamtapeError, ValueError):

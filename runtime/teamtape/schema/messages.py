@@ -111,6 +111,7 @@ class Failure(Record):
     t: Literal["failure"] = "failure"
     kind: str
     message: str
+    advice: errors.Advice | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -118,12 +119,13 @@ class Failure(Record):
             return cls(kind="ValueError", message=str(error))
         if isinstance(error, errors.TeamtapeError):
             public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-            return cls(kind=public.__name__, message=str(error))
+            return cls(kind=public.__name__, message=error.problem if error.advice else str(error), advice=error.advice)
         return cls(kind="", message=f"Internal error: {type(error).__name__}: {error}")
 
     def exception(self) -> Exception:
-        kind = ValueError if self.kind == "ValueError" else getattr(errors, self.kind, errors.TeamtapeError)
-        return kind(self.message)
+        kind: Any = ValueError if self.kind == "ValueError" else getattr(errors, self.kind, errors.TeamtapeError)
+        error: Exception = kind(self.message, advice=self.advice) if self.advice else kind(self.message)
+        return error
 
 
 class Request(Record, Generic[R]):

@@ -116,7 +116,9 @@ class GroupCommit:
                 for queued in group:  # One of them may be at fault, and must not take the others with it.
                     await self._serve([queued])
                 return
-            replies = [StorageError(str(error)) if isinstance(error, Unavailable) else error] * len(group)
+            replies = [
+                StorageError(error.problem, advice=error.advice) if isinstance(error, Unavailable) else error
+            ] * len(group)
         if isinstance(self._connection, SqliteConnection) and self._is_last(group, replies):
             await self._connection.empty_log()  # Whoever gets this reply may copy or move the file at once.
         for queued, reply in zip(group, replies, strict=True):

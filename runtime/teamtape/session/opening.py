@@ -11,7 +11,7 @@ from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
 from teamtape.schema.base import digest
 from teamtape.schema.codec import json_text
-from teamtape.schema.errors import RunNotContinuableError
+from teamtape.schema.errors import Advice, RunNotContinuableError
 from teamtape.schema.events import RunStatus, read_definition
 from teamtape.schema.limits import Caps, extended, tightened
 from teamtape.schema.messages import Branch, ForkRun, Open, Opened, Regenerate, Resume, ResumeRun, Start, StartRun
@@ -188,14 +188,15 @@ class _Opening:
         first_time = not self.request.joined and row.command != self.request.command.call_id
         if first_time and not command.join and run.status is RunStatus.cancelled:
             raise RunNotContinuableError(
-                f"Run {run.run_id} was cancelled ({run.ended and run.ended.error}) "
-                "To go on from what it finished, pass fork=True."
+                f"Run {run.run_id} was cancelled ({run.ended and run.ended.error}) To go on from what it finished,",
+                advice=Advice("pass fork=True.", "pass --fork."),
             )
         if row.session != session.key:
             if run.status is RunStatus.completed:
                 return Opened(snapshot=replay.snapshot)
             raise RunNotContinuableError(
-                f"Run {run.run_id} belongs to the session that {command.session_id!r} was forked from. Pass fork=True."
+                f"Run {run.run_id} belongs to the session that {command.session_id!r} was forked from.",
+                advice=Advice("Pass fork=True.", "Pass --fork."),
             )
         if first_time and command.resolutions:
             if run.status is not RunStatus.completed:
@@ -277,8 +278,11 @@ class _Opening:
         own = (read_definition(self.request.definition).model or {}).get("id")
         if wanted and wanted != own and not self.command.model:
             raise RunNotContinuableError(
-                f"Run {run.run_id} was forked with the model {wanted!r}. "
-                "Give it again: continue_run(run_id=..., model=...)."
+                f"Run {run.run_id} was forked with the model {wanted!r}. Give it again:",
+                advice=Advice(
+                    "continue_run(run_id=..., model=...).",
+                    "teamtape resume --model NAME, by its name in the team's file.",
+                ),
             )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from typing import TypeVar
 
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.location import Location
 from teamtape.stores.sql import Connection, Unavailable
 
@@ -44,7 +44,8 @@ async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]]) 
             if loop.time() >= give_up:
                 raise Unavailable(
                     f"{error}, and still was after {location.retry_seconds:g} s. Everything acknowledged so far is "
-                    "stored; once that is mended, go on with continue_run() or recover()."
+                    "stored; once that is mended, go on with",
+                    advice=Advice("continue_run() or recover().", "teamtape resume."),
                 ) from None
         await asyncio.sleep(pause * random.uniform(0.5, 1.5))
         pause = min(2 * pause, 0.5)

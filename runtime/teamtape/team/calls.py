@@ -14,7 +14,7 @@ from teamtape.core.report import output_of
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
-from teamtape.schema.errors import ConfigurationError, RunNotContinuableError
+from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuableError
 from teamtape.schema.events import RunStatus
 from teamtape.schema.messages import Accepted, Command, Notification, Notify, Regenerate, Resume, Start
 from teamtape.schema.names import nearest
@@ -36,6 +36,9 @@ logger = logging.getLogger("teamtape")
 
 OBSERVERS: list[Callable[[ReplayedRuns, str], None]] = []
 """Such as the tracer. When a call returns, each is given the tape and the call's id, in the caller's context."""
+
+IN_OUTPUT = {"in_output": True}
+"""Marks a warning that the command line gives in words of its own, from the output."""
 
 _RECOVERED_AT_ONCE = 10_000
 _reviewed: weakref.WeakSet[SpecTree] = weakref.WeakSet()
@@ -80,7 +83,9 @@ def prepare(top: Configured, command: Command, tree: SpecTree, dependencies: Any
     call.model = model.resolved() if model else None
     if isinstance(command, Regenerate):
         if not (model or tree.spec.model):
-            raise ConfigurationError(f"{top.name} has no model to write the answer again. Pass model=.")
+            raise ConfigurationError(
+                f"{top.name} has no model to write the answer again.", advice=Advice("Pass model=.", "Pass --model.")
+            )
         roster = tree.spec.roster
         call.only = frozenset([roster.reviewer] if roster.reviewer and roster.require_approval else [])
     return call
@@ -207,8 +212,15 @@ def log_warnings(output: RunOutput, warnings: Iterable[str]) -> None:
 def _warn_of_failures(output: RunOutput) -> None:
     # Quoted, since the text may be a model's, and the log may be a terminal.
     if output.status in (RunStatus.error, RunStatus.stopped):
-        logger.warning("Run %s of %s ended with %s: %r", output.run_id, output.name, output.stop_reason, output.error)
+        logger.warning(
+            "Run %s of %s ended with %s: %r",
+            output.run_id,
+            output.name,
+            output.stop_reason,
+            output.error,
+            extra=IN_OUTPUT,
+        )
     elif isinstance(output, TeamRunOutput) and output.status is RunStatus.completed:
         for member in output.member_responses:
             if member.error is not None and member.parent_run_id == output.run_id:
-                logger.warning("%s failed in run %s: %r", member.name, output.run_id, member.error)
+                logger.warning("%s failed in run %s: %r", member.name, output.run_id, member.error, extra=IN_OUTPUT)

@@ -13,6 +13,7 @@ from teamtape.core.ids import SEPARATOR, parent_id
 from teamtape.models.base import Model
 from teamtape.schema.base import Json, as_text, digest
 from teamtape.schema.chat import Image
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Resolution
 from teamtape.schema.limits import Limits
 from teamtape.schema.messages import Branch, Regenerate, Resume, Start
@@ -95,7 +96,8 @@ def source_of(run: RunOutput | None, options: ContinueOptions) -> tuple[str, str
 def check_top_run(run_id: str) -> None:
     check_id(run_id=run_id)
     if parent_id(run_id):
-        raise ValueError(f"{run_id} is a member's run. Use its team's run; rerun= asks one member again.")
+        advice = Advice("rerun= asks one member again.", "--member asks one member again.")
+        raise ConfigurationError(f"{run_id} is a member's run. Use its team's run;", advice=advice)
 
 
 def continue_command(
@@ -114,7 +116,8 @@ def continue_command(
     if at is None:
         if steering is not None or options.get("new_run_id"):
             name = "new_run_id" if steering is None else "additional_instructions"
-            raise ValueError(f"{name} is for a fork. Add regenerate=True, rerun=, continue_from= or fork=True.")
+            advice = Advice("Add regenerate=True, rerun=, continue_from= or fork=True.", "Add --fork.")
+            raise ConfigurationError(f"{name} is for a fork.", advice=advice)
         extend = as_limits(options.get("extend_limits")).chosen()
         return Resume(run_id=run_id, resolutions=_resolutions(run, options), extend_limits=extend, **fields)
     for name in ("extend_limits", "requirements"):

@@ -15,7 +15,7 @@ from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.schema.base import digest, valid_text
 from teamtape.schema.chat import Window
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
 from teamtape.schema.messages import Role
 from teamtape.schema.sizes import MAX_NESTING
@@ -220,6 +220,9 @@ def check_prices(tree: SpecTree, *extra: Model | None) -> None:
     for model in (each for first in models if first for each in with_fallbacks(first)):
         if model.prices is None:
             raise ConfigurationError(
-                f"max_cost needs prices, and the model {model.id} has none. "
-                "Give it prices=Prices(input=..., output=...), per million tokens."
+                f"max_cost needs prices, and the model {model.id} has none.",
+                advice=Advice(
+                    "Give it prices=Prices(input=..., output=...), per million tokens.",
+                    "Give it prices: {input: ..., output: ...}, per million tokens.",
+                ),
             )

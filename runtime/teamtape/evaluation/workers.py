@@ -6,10 +6,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from teamtape.schema.outputs import RunOutput
-from teamtape.stores import evaluations, reading
+from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import Item
-from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
 
@@ -28,12 +27,7 @@ async def pages_of(db: Db, key: str, which: evaluations.Which) -> AsyncIterator[
 
 async def runs_of(db: Db, items: list[Item]) -> list[RunOutput | None]:
     """None for an item that has not run, or whose run has been erased."""
-
-    async def read(tapes: Tapes) -> list[RunOutput | None]:
-        await tapes.prefetch(run_ids=[item.run_id for item in items if item.run_id])
-        return [await reading.read_evaluated_run(tapes, item.run_id) if item.run_id else None for item in items]
-
-    return await db._transact(read, [None] * len(items))
+    return await evaluations.read_outputs(db, [item.run_id for item in items])
 
 
 async def work_through(

@@ -12,9 +12,10 @@ from typing import Any, Literal, TypeVar
 
 from teamtape.schema.codec import json_text
 from teamtape.schema.events import RunStatus
-from teamtape.schema.outputs import Metrics, Spend
+from teamtape.schema.outputs import Metrics, RunOutput, Spend
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import UNFINISHED, Case, EvaluationInfo, Heading, Item, Score
+from teamtape.stores.reading import read_evaluated_run
 from teamtape.stores.sql import Connection, fetch_in, has_evaluations
 from teamtape.stores.tapes import Tapes
 
@@ -151,6 +152,16 @@ async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, 
         return {(id_at[at], repeat): (run_id, session_id, cause) for at, repeat, run_id, session_id, cause in rows}
 
     return await _read(db, work, {})
+
+
+async def read_outputs(db: Db, run_ids: Sequence[str | None]) -> list[RunOutput | None]:
+    """None for a run that has been erased."""
+
+    async def read(tapes: Tapes) -> list[RunOutput | None]:
+        await tapes.prefetch(run_ids=filter(None, run_ids))
+        return [await read_evaluated_run(tapes, run_id) if run_id else None for run_id in run_ids]
+
+    return await db._transact(read, [None] * len(run_ids))
 
 
 async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:

@@ -46,6 +46,26 @@ def test_errors_name_flags(teamtape, project, words, message):
     assert message in teamtape(*words, code=2).err
 
 
+def test_an_evaluations_errors_name_flags(teamtape, project):
+    def refusal(*words):
+        return " ".join(teamtape(*words, code=2).err.split())
+
+    Path("old.csv").write_bytes("input,target\nOù?,here\n".encode("cp1252"))
+    Path("one.csv").write_text("input,target\nHow is Oslo?,snowy\n")
+    assert "--encoding cp1252" in refusal("eval", "old.csv")
+    assert "use --limit." in refusal("eval", "one.csv", "--budget", "max_rounds=2")
+    teamtape("eval", "old.csv", "--encoding", "cp1252")
+    teamtape("eval", "one.csv")
+    assert "without --id," in refusal("compare")
+    Path("steps.py").write_text("def echo(brief):\n    return brief.input\n")
+    Path("bare.yaml").write_text("team: {protocol: sequential, members: steps:echo}")
+    teamtape("eval", "bare.yaml", "one.csv", "--name", "bare")
+    assert "Pass --model." in refusal("eval", "bare.yaml", "--regenerate", "bare", "--name", "again")
+    edit("bare.yaml", "sequential", "broadcast, model: {type: scripted}")
+    told = refusal("eval", "bare.yaml", "one.csv", "--name", "bare")
+    assert "--reuse 'bare'" in told and "pass --accept-changes." in told
+
+
 def test_the_graph_that_an_error_suggests_runs(teamtape):
     team = "team:\n  model: {type: scripted}\n  members: [{name: a}, {name: b}]\n  protocol: graph"
     Path("team.yaml").write_text(team)

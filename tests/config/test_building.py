@@ -163,6 +163,9 @@ def test_a_secret_in_the_file_is_refused_and_not_repeated(load, line):
         ("  completion: {require_reviewer_approval: true}", "requires a reviewer's approval, but has none"),
         ("  instructions:\n    - Note: be brief", "line 4: instructions must be text.*needs quotes"),
         ("  protocol: {name: sequential, on_failure: {tims: 2}}", "line 3: .*Did you mean 'times'"),
+        ("  role: reviewer\n  replicas: 0", "line 4: replicas=0"),
+        ("  protocol:\n    name: debate\n    rounds: -1", "line 5: Debate: rounds must be"),
+        ("  protocol:\n    name: handoff\n    start: name", "line 5: Handoff: start cannot name"),
         ("  db: {db_url_env: NO_SUCH_URL}", "line 3: .*NO_SUCH_URL is not set"),
     ],
 )

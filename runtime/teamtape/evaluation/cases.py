@@ -146,7 +146,7 @@ def _given_id(row: Row, column: Column) -> str:
     try:
         check_id(id=id)
     except ConfigurationError as error:
-        raise DatasetError(f"{row.where}: {error}") from None
+        raise DatasetError(f"{row.where}: {error.problem}", advice=error.advice) from None
     return id
 
 

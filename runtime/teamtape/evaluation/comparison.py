@@ -8,7 +8,7 @@ from teamtape.blocking import wait
 from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import Difference, paired_difference
 from teamtape.evaluation.wording import caveats, counted, table
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.names import nearest
 from teamtape.stores import evaluations
 
@@ -88,10 +88,9 @@ async def paired(first: Evaluation, second: Evaluation) -> Comparison:
             notes.append(f"No item has a score of {scorer} on both sides, so it is left out.")
     spend = _spend(*[await evaluations.read_row_prices(db, info.key) for db, info in sides])
     if not spend and not differences:
-        raise ConfigurationError(
-            f"{first.name!r} and {second.name!r} have no item in common. Items are paired by id, and without id=, "
-            "a row is known by all of its content."
-        )
+        why = "Items are paired by id, and without {}, a row is known by all of its content."
+        advice = Advice(why.format("id="), why.format("--id"))
+        raise ConfigurationError(f"{first.name!r} and {second.name!r} have no item in common.", advice=advice)
     together = evaluations.same_place(first.db, second.db)
     if together and (others := await evaluations.count_other_targets(first.db, before.key, after.key)):
         notes.append(f"The two sides have different targets for {counted(others, 'row')}.")

@@ -13,7 +13,7 @@ from teamtape.evaluation.cases import Cases
 from teamtape.evaluation.definition import Parts, changes, parts_of
 from teamtape.evaluation.rows import column_key
 from teamtape.schema.base import Json
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import Case, Heading
@@ -63,11 +63,14 @@ async def enrol(db: Db, proposal: Proposal, cases: Cases) -> bool:
     return existed
 
 
-def _refusal(stored: Heading, what: str, advice: str = "") -> ConfigurationError:
-    reuse = "" if stored.regenerated_from else f", with reuse={stored.name!r} to pay only for what changed"
-    return ConfigurationError(
-        f"The evaluation {stored.name!r} cannot go on, because {what}. Give this one a new name{reuse}.{advice}"
-    )
+def _refusal(stored: Heading, what: str, more: str = "") -> ConfigurationError:
+    """`more` is further advice, in which `{accept}` stands for the way to accept changes."""
+    reuse = "" if stored.regenerated_from else ", with {reuse} to pay only for what changed"
+    advice = f"Give this one a new name{reuse}.{more}"
+    in_python = advice.format(reuse=f"reuse={stored.name!r}", accept="accept_changes=True")
+    at_terminal = advice.format(reuse=f"--reuse {stored.name!r}", accept="--accept-changes")
+    problem = f"The evaluation {stored.name!r} cannot go on, because {what}."
+    return ConfigurationError(problem, advice=Advice(in_python, at_terminal))
 
 
 def _check_setup(stored: Heading, proposal: Proposal) -> None:
@@ -90,7 +93,7 @@ def _check_setup(stored: Heading, proposal: Proposal) -> None:
                 stored.name,
             )
             return
-        advice = " If its answers so far still hold for this team, pass accept_changes=True."
+        advice = " If its answers so far still hold for this team, pass {accept}."
         if (python := stored.setup["python"]) != _PYTHON:
             advice += f" It began on Python {python}, whose code looks different from that of {_PYTHON}."
         raise _refusal(stored, f"the team has changed: {'; '.join(found)}", advice)

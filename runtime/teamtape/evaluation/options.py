@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from teamtape.evaluation.progress import Watcher
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.limits import Caps, Limits
 
 CONCURRENCY = 50
@@ -38,5 +38,6 @@ def chosen_limits(name: str, given: Limits | Mapping[str, Any] | None) -> Caps:
 def budget_of(options: BatchOptions) -> Caps:
     caps = chosen_limits("budget", options.get("budget"))
     if others := [name for name in caps if name not in _BUDGETS]:
-        raise ConfigurationError(f"A budget takes {', '.join(_BUDGETS)}. {others[0]} is for each run: use limits=.")
+        problem = f"A budget takes {', '.join(_BUDGETS)}. {others[0]} is for each run:"
+        raise ConfigurationError(problem, advice=Advice("use limits=.", "use --limit."))
     return caps

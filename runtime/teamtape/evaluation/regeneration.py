@@ -17,7 +17,7 @@ from teamtape.evaluation.stable_fingerprint import stable_fingerprints
 from teamtape.evaluation.workers import PAGE
 from teamtape.models.base import Model
 from teamtape.schema.base import valid_text
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.messages import Regenerate
 from teamtape.schema.names import check_id
 from teamtape.stores import evaluations
@@ -89,7 +89,8 @@ def _task(source: Evaluation, rewrite: Rewrite, makings: Makings, protocol: str 
         raise ConfigurationError(f"{source.name!r} is an evaluation of {source.info.team!r}, not of {team.name!r}.")
     tree = calls.spec_tree(team, protocol)
     if not (rewrite.model or tree.spec.model):
-        raise ConfigurationError(f"{team.name} has no model to write the answers again. Pass model=.")
+        advice = Advice("Pass model=.", "Pass --model.")
+        raise ConfigurationError(f"{team.name} has no model to write the answers again.", advice=advice)
     task = Task(
         team=team,
         tree=tree,

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from teamtape.evaluation.rows import DatasetError
+from teamtape.schema.errors import Advice
 
 MAX_ROW_CHARS = 32_000_000
 """The longest row. A file may have any number of them."""
@@ -56,8 +57,8 @@ class TextFile:
         except LookupError:
             raise DatasetError(f"There is no encoding called {encoding!r}.") from None
 
-    def error(self, line: int, problem: str) -> DatasetError:
-        return DatasetError(f"{self.name}, line {line}: {problem}")
+    def error(self, line: int, problem: str, advice: Advice | None = None) -> DatasetError:
+        return DatasetError(f"{self.name}, line {line}: {problem}", advice=advice)
 
     def too_long(self, line: int) -> DatasetError:
         return self.error(line, f"this row is longer than the limit of {MAX_ROW_CHARS:,} characters.")
@@ -74,8 +75,10 @@ class TextFile:
                     yield piece.removeprefix("\ufeff").removesuffix("\x1a")
                     line += piece.endswith("\n")
         except UnicodeError:
-            advice = 'Save it as UTF-8, or name its encoding: Excel on Western Windows writes encoding="cp1252".'
-            raise self.error(line, f"the text is not valid {self._encoding.upper()}. {advice}") from None
+            problem = f"the text is not valid {self._encoding.upper()}. Save it as UTF-8, or name its encoding:"
+            excel = "Excel on Western Windows writes"
+            advice = Advice(f'{excel} encoding="cp1252".', f"{excel} --encoding cp1252.")
+            raise self.error(line, problem, advice) from None
         except (OSError, EOFError, zlib.error) as error:
             raise self.error(line, f"the file cannot be read further: {error}.") from None
 

@@ -25,7 +25,7 @@ class OpenAIResponses(HttpModel):
     def __init__(self, id: str, **options: Any) -> None:
         super().__init__(id, **options)
         if self._options.seed is not None:
-            raise ConfigurationError("The Responses API has no seed. Leave it out, or use OpenAIChat.")
+            raise ConfigurationError("The Responses API has no seed. Leave it out, or use OpenAIChat.", option="seed")
 
     def _set_option(self, name: str, value: Any) -> None:
         if name == "seed" and value is not None:

@@ -37,7 +37,9 @@ class ModelOptions(Record):
         except ValidationError as error:
             first = error.errors()[0]
             where, why = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        raise ConfigurationError(f"{owner} got a bad {where}: {why[0].lower()}{why[1:]}.")
+        raise ConfigurationError(
+            f"{owner} got a bad {where}: {why[0].lower()}{why[1:]}.", option=where.partition(".")[0]
+        )
 
     def read(self, name: str) -> Any:
         """The value of the model's attribute."""

@@ -29,7 +29,7 @@ class Broadcast(BuiltIn):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._keep(
-            min_successes=whole_number("Broadcast: min_successes", self.min_successes, least=1),
+            min_successes=whole_number("Broadcast", "min_successes", self.min_successes, least=1),
             on_failure=checked_on_failure(self.on_failure),
         )
 
@@ -58,7 +58,8 @@ class Broadcast(BuiltIn):
             self._warn("context has no effect, since all members work at once, before there is any output.")
         if self.min_successes > len(roster.workers):
             raise ConfigurationError(
-                f"Broadcast: min_successes is {self.min_successes}, but only {len(roster.workers)} can answer."
+                f"Broadcast: min_successes is {self.min_successes}, but only {len(roster.workers)} can answer.",
+                option="min_successes",
             )
         return (
             Route("at the start", f"in parallel: {', '.join(roster.workers)}"),

@@ -33,9 +33,9 @@ class Context(Settings):
             self._keep(sees=member_names("Context: sees", self.sees))
         elif self.sees is not None:
             what = "Context: sees, unless it is a list of members,"
-            self._keep(sees=one_of(what, self.sees, ("everything", "latest", "nothing")))
+            self._keep(sees=one_of(what, self.sees, ("everything", "latest", "nothing"), "sees"))
         if self.max_chars is not None:
-            self._keep(max_chars=whole_number("Context: max_chars", self.max_chars, least=1))
+            self._keep(max_chars=whole_number("Context", "max_chars", self.max_chars, least=1))
 
     def steps(self, view: View, default: Sequence[int] = ()) -> tuple[int, ...]:
         """The ids for `Ask.sees`."""
@@ -113,10 +113,10 @@ class BuiltIn(Settings, Protocol):
     def _check_context(self, roster: Roster, asks_reviewer: bool = False) -> None:
         asked = [*(roster.members if asks_reviewer else roster.workers), *[SUPERVISOR] * self.supervised]
         contexts = by_member(self.context)
-        check_members("context", (name for name in contexts if name != OTHERS), asked)
+        check_members("context", (name for name in contexts if name != OTHERS), asked, "context")
         for context in contexts.values():
             if isinstance(context.sees, tuple):
-                check_members("Context: sees", context.sees, roster.members)
+                check_members("Context: sees", context.sees, roster.members, "context")
         blind = ("nothing", (), None) if self.name in _SHOW_NOTHING else ("nothing", ())
         for key, context in contexts.items():
             covered = [self._context_of(name) for name in asked if key in (name, OTHERS)]

@@ -38,9 +38,9 @@ class Debate(BuiltIn):
         if self.key is not None and not callable(self.key):
             raise ConfigurationError(f"Debate: key must be a function of an answer, and is {self.key!r}.")
         self._keep(
-            rounds=whole_number("Debate: rounds", self.rounds),
-            ties=one_of("Debate: ties", self.ties, list(_TIES)),
-            min_successes=whole_number("Debate: min_successes", self.min_successes, least=1),
+            rounds=whole_number("Debate", "rounds", self.rounds),
+            ties=one_of("Debate: ties", self.ties, list(_TIES), "ties"),
+            min_successes=whole_number("Debate", "min_successes", self.min_successes, least=1),
         )
 
     def decide(self, view: View) -> Moves:

@@ -39,15 +39,17 @@ class Edge(Settings):
         if not (self.source and self.target):
             raise ConfigurationError("An edge needs a source and a target.")
         if self.when is not None and not callable(self.when):
-            self._keep(when=one_of("Edge: when, unless it is a function,", self.when, list(_CONDITIONS)))
+            self._keep(when=one_of("Edge: when, unless it is a function,", self.when, list(_CONDITIONS), "when"))
         if not isinstance(self.contains, str | None):
             raise ConfigurationError(f"Edge: contains must be text, and is {self.contains!r}.")
         if self.max_times is not None:
-            self._keep(max_times=whole_number("Edge: max_times", self.max_times, least=1))
+            self._keep(max_times=whole_number("Edge", "max_times", self.max_times, least=1))
         if self.is_join and (self.when or self.contains):
             raise ConfigurationError(f"The join of {', '.join(self.source)} cannot have a condition.")
         if self.when == "failed" and END in self.target:
-            raise ConfigurationError("A failure is no answer, so an edge with when='failed' cannot lead to END.")
+            raise ConfigurationError(
+                "A failure is no answer, so an edge with when='failed' cannot lead to END.", option="when"
+            )
         if self.when == "failed" and self.contains:
             self._warn("an edge with when='failed' and contains= is never taken, since a failure has no output.")
 

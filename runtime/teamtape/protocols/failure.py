@@ -35,9 +35,9 @@ class Retry(Settings):
         if self.model is not None and (isinstance(self.model, type) or not hasattr(self.model, "respond")):
             raise ConfigurationError(f"Retry: model must be a model, such as OpenAIChat(...), and is {self.model!r}.")
         self._keep(
-            times=whole_number("Retry: times", self.times),
+            times=whole_number("Retry", "times", self.times),
             with_error=flag("Retry: with_error", self.with_error),
-            then=one_of("Retry: then", self.then, ("abort", "skip")),
+            then=one_of("Retry: then", self.then, ("abort", "skip"), "then"),
         )
         if not self.times and (self.model is not None or self.with_error):
             self._warn(f"{'with_error' if self.model is None else 'model'} has no effect with times=0.")
@@ -55,7 +55,7 @@ def _as_policy(value: object) -> str | Retry:
         return value
     if isinstance(value, Mapping):
         return Retry(**value)
-    word = one_of("on_failure", value, ("abort", "skip", "retry"))
+    word = one_of("on_failure", value, ("abort", "skip", "retry"), "on_failure")
     return Retry() if word == "retry" else word
 
 
@@ -88,7 +88,7 @@ def after_failure(on_failure: OnFailure, attempts: Sequence[Step], max_chars: in
 def failure_routes(on_failure: OnFailure, roster: Roster) -> list[Route]:
     """Raises `ConfigurationError` if the setting names a stranger."""
     named = [name for name in by_member(on_failure) if name != OTHERS]
-    check_members("on_failure", named, roster.members)
+    check_members("on_failure", named, roster.members, "on_failure")
     routes = []
     for name in (*named, None):
         policy = _policy_of(on_failure, name)

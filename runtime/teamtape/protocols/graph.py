@@ -101,10 +101,10 @@ class Graph(BuiltIn):
     def _check_names(self, roster: Roster) -> None:
         if any(name.lower() == END for name in roster.members):
             raise ConfigurationError(f"In a graph, {END!r} is where the edges end. Give that member another name.")
-        check_members("Graph: start", self.start or (), roster.workers)
+        check_members("Graph: start", self.start or (), roster.workers, "start")
         for edge in self.edges:
-            check_members("An edge's source", edge.source, roster.members)
-            check_members("An edge's target", edge.target, (*roster.members, END))
+            check_members("An edge's source", edge.source, roster.members, "edges")
+            check_members("An edge's target", edge.target, (*roster.members, END), "edges")
             if edge.when in ("approved", "rejected") and edge.source[0] != roster.reviewer:
                 raise ConfigurationError(f"when={edge.when!r} needs the team's reviewer, and {edge.source[0]} is not.")
 
@@ -115,14 +115,19 @@ class Graph(BuiltIn):
         reached, ending = reachable(self.edges, self.start or ()), upstream(self.edges, END)
         if unreachable := [name for name in members if name not in reached]:
             raise ConfigurationError(
-                f"The graph cannot reach {', '.join(unreachable)} from {', '.join(self.start or ())}. Add an edge."
+                f"The graph cannot reach {', '.join(unreachable)} from {', '.join(self.start or ())}. Add an edge.",
+                option="edges",
             )
         if stuck := [name for name in members if name not in ending]:
-            raise ConfigurationError(f"The graph has a dead end: no edges lead from {', '.join(stuck)} to END.")
+            raise ConfigurationError(
+                f"The graph has a dead end: no edges lead from {', '.join(stuck)} to END.", option="edges"
+            )
         unbounded = [edge for edge in self.edges if edge.max_times is None]
         before = {name: [each for edge in unbounded if name in edge.target for each in edge.source] for name in members}
         if cycle := cycle_in(before):
-            raise ConfigurationError(f"The loop {cycle} has no bound. Give one of its edges max_times=.")
+            raise ConfigurationError(
+                f"The loop {cycle} has no bound. Give one of its edges max_times=.", option="edges"
+            )
 
 
 def _outcome(view: View, answer: Step | None) -> Moves:

@@ -28,7 +28,7 @@ class Handoff(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(max_repeats=whole_number("Handoff: max_repeats", self.max_repeats, least=1))
+        self._keep(max_repeats=whole_number("Handoff", "max_repeats", self.max_repeats, least=1))
         if self.start is not None:
             self._keep(start=member_name("Handoff: start", self.start))
         if self.edges is not None:
@@ -77,11 +77,11 @@ class Handoff(BuiltIn):
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster)
         start = self.start or roster.workers[0]
-        check_members("Handoff: start", [start], roster.workers)
+        check_members("Handoff: start", [start], roster.workers, "start")
         for source, targets in (self.edges or {}).items():
-            check_members("Handoff: edges", [source, *targets], roster.workers)
+            check_members("Handoff: edges", [source, *targets], roster.workers, "edges")
             if source in targets:
-                raise ConfigurationError(f"Handoff: {source} cannot pass to itself.")
+                raise ConfigurationError(f"Handoff: {source} cannot pass to itself.", option="edges")
         reached = [start]
         for name in reached:
             reached += [target for target in self._targets(roster, name) if target not in reached]

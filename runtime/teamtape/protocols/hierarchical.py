@@ -33,7 +33,7 @@ class Hierarchical(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(max_revisions=whole_number("Hierarchical: max_revisions", self.max_revisions))
+        self._keep(max_revisions=whole_number("Hierarchical", "max_revisions", self.max_revisions))
         given = self.supervisor
         if isinstance(given, type) or not (given is None or callable(given) or hasattr(given, "instructions")):
             raise ConfigurationError(f"Hierarchical: supervisor must be an Agent or a function, and is {given!r}.")

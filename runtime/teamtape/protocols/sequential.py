@@ -66,9 +66,11 @@ class Sequential(BuiltIn):
             routes.append(Route(f"{member} {'approves' if member == roster.reviewer else 'answers'}", following))
         if self.rework_to is not None:
             if roster.reviewer is None:
-                raise ConfigurationError("Sequential: rework_to needs a reviewer to reject work. Pass reviewer=.")
+                raise ConfigurationError(
+                    "Sequential: rework_to needs a reviewer to reject work. Pass reviewer=.", option="rework_to"
+                )
             what = "Sequential: rework_to takes a member before the reviewer, so it"
-            check_members(what, [self.rework_to], order[: order.index(roster.reviewer)])
+            check_members(what, [self.rework_to], order[: order.index(roster.reviewer)], "rework_to")
         if roster.reviewer is not None:
             then = f"{self.rework_to}, and those after it, in a new round" if self.rework_to else "end as rejected"
             routes.append(Route(f"{roster.reviewer} rejects", then))

@@ -42,10 +42,12 @@ def keywords(kind: Any) -> list[str]:
     return [each.name for each in fields(kind)]
 
 
-def whole_number(what: str, value: object, least: int = 0) -> int:
+def whole_number(owner: str, option: str, value: object, least: int = 0) -> int:
     number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
     if isinstance(number, bool) or not isinstance(number, int) or number < least:
-        raise ConfigurationError(f"{what} must be a whole number of at least {least}, and is {value!r}.")
+        raise ConfigurationError(
+            f"{owner}: {option} must be a whole number of at least {least}, and is {value!r}.", option=option
+        )
     return number
 
 
@@ -55,10 +57,10 @@ def flag(what: str, value: object) -> bool:
     return value
 
 
-def one_of(what: str, value: object, words: Sequence[str]) -> str:
+def one_of(what: str, value: object, words: Sequence[str], option: str) -> str:
     word = str(value).strip().lower()
     if not isinstance(value, str) or word not in words:
-        raise ConfigurationError(f"{what} cannot be {value!r}. {nearest(word, words)}")
+        raise ConfigurationError(f"{what} cannot be {value!r}. {nearest(word, words)}", option=option)
     return word
 
 
@@ -76,10 +78,10 @@ def member_names(what: str, value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(member_name(what, each) for each in listed))
 
 
-def check_members(what: str, names: Iterable[str], members: Sequence[str]) -> None:
+def check_members(what: str, names: Iterable[str], members: Sequence[str], option: str) -> None:
     for name in names:
         if name not in members:
-            raise ConfigurationError(f"{what} cannot name {name!r}. {nearest(name, members)}")
+            raise ConfigurationError(f"{what} cannot name {name!r}. {nearest(name, members)}", option=option)
 
 
 def per_member(what: str, value: object, kind: type, read: Callable[[object], T]) -> T | dict[str, T]:
@@ -93,7 +95,7 @@ def per_member(what: str, value: object, kind: type, read: Callable[[object], T]
             settings[name] = read(each)
         except ConfigurationError as error:
             hint = f"If {name!r} is no member, it is no keyword either. {nearest(name, keywords(kind))}"
-            raise ConfigurationError(f"{what} for {name!r}: {error} {hint}") from None
+            raise ConfigurationError(f"{what} for {name!r}: {error} {hint}", option=what) from None
     return settings
 
 

@@ -22,7 +22,7 @@ class Tasks(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(max_stalls=whole_number("Tasks: max_stalls", self.max_stalls, least=1))
+        self._keep(max_stalls=whole_number("Tasks", "max_stalls", self.max_stalls, least=1))
 
     def decide(self, view: View) -> Moves:
         board, last = Board.of(view), view.steps[-1] if view.steps else None

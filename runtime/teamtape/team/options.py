@@ -72,7 +72,7 @@ def as_limits(given: Limits | Mapping[str, Any] | None) -> Limits:
 
 def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
     if value is not None and not isinstance(value, kind):
-        raise ConfigurationError(f"{name} must be {wanted}, and is a {type(value).__name__}.")
+        raise ConfigurationError(f"{name} must be {wanted}, and is a {type(value).__name__}.", option=name)
 
 
 class Configured:
@@ -140,12 +140,16 @@ def _check(options: Options) -> None:
         check_type(name, given.get(name), kind, wanted)
     for name in ("num_history_runs", "max_history_tokens", "replicas"):
         if (count := given.get(name)) is not None and (type(count) is not int or count < 1):
-            raise ConfigurationError(f"{name}={count!r} must be a whole number, 1 or more.")
+            raise ConfigurationError(f"{name}={count!r} must be a whole number, 1 or more.", option=name)
     schema = given.get("output_schema")
     if schema is not None and not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-        raise ConfigurationError(f"output_schema must be a subclass of pydantic's BaseModel, and is {schema!r}.")
+        raise ConfigurationError(
+            f"output_schema must be a subclass of pydantic's BaseModel, and is {schema!r}.", option="output_schema"
+        )
     if (policy := given.get("on_unknown_outcome")) not in (None, "pause", "retry"):
-        raise ConfigurationError(f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.")
+        raise ConfigurationError(
+            f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.", option="on_unknown_outcome"
+        )
     for hook in options.get("pre_hooks") or ():
         check_parameters(hook, ["run_input", *HOOK_PARAMETERS], "pre-hook")
     for hook in options.get("post_hooks") or ():

@@ -25,7 +25,8 @@ def roster_of(team: Configured, has_model: bool) -> Roster:
     members = _by_name(team.name, team.members)
     if team.reviewer is not None and team.reviewer not in members:
         raise ConfigurationError(
-            f"The reviewer {team.reviewer!r} is not a member of {team.name}. {nearest(team.reviewer, members)}"
+            f"The reviewer {team.reviewer!r} is not a member of {team.name}. {nearest(team.reviewer, members)}",
+            option="reviewer",
         )
     if team.require_reviewer_approval and team.reviewer is None:
         raise ConfigurationError(f"{team.name} requires a reviewer's approval, but has none. Pass reviewer=.")
@@ -64,18 +65,23 @@ def check_member(member: object) -> None:
 
 def _by_name(team: str, members: Sequence[Member]) -> dict[str, Member]:
     if not members:
-        raise ConfigurationError(f"{team} has no members. Pass members=[...], or use an Agent.")
+        raise ConfigurationError(f"{team} has no members. Pass members=[...], or use an Agent.", option="members")
     named: dict[str, Member] = {}
     for member in members:
         check_member(member)
         check_id(name=(name := member_name(member)))
         if name == "<lambda>":
-            raise ConfigurationError("A function member is named after itself, and a lambda has no name. Use def.")
+            raise ConfigurationError(
+                "A function member is named after itself, and a lambda has no name. Use def.", option="members"
+            )
         if name in (SELF, SUPERVISOR):
             raise ConfigurationError(
-                f"{name!r} is reserved, and cannot name a member. A supervisor goes in Hierarchical(supervisor=...)."
+                f"{name!r} is reserved, and cannot name a member. A supervisor goes in Hierarchical(supervisor=...).",
+                option="members",
             )
         if name in named:
-            raise ConfigurationError(f"Two members of {team} are named {name!r}. Give each a name of its own.")
+            raise ConfigurationError(
+                f"Two members of {team} are named {name!r}. Give each a name of its own.", option="members"
+            )
         named[name] = member
     return named

@@ -257,7 +257,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
         else:
             wanted, fits = "True or False", isinstance(value, bool)
         if not fits:
-            raise ConfigurationError(f"A tool's {option} must be {wanted}, not {value!r}.")
+            raise ConfigurationError(f"A tool's {option} must be {wanted}, not {value!r}.", option=option)
 
 
 @overload
@@ -328,6 +328,8 @@ def as_tools(items: Iterable[UserFunction | ToolSet | object] | None) -> tuple[T
                     'Name it with tool(function, name="...").'
                 )
             if each.name in by_name:
-                raise ConfigurationError(f'Two tools are named {each.name!r}. Rename one with tool(..., name="...").')
+                raise ConfigurationError(
+                    f'Two tools are named {each.name!r}. Rename one with tool(..., name="...").', option="tools"
+                )
             by_name[each.spec.name] = each  # Reading the spec checks the annotations.
     return tuple(by_name.values())

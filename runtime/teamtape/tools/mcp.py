@@ -94,7 +94,8 @@ class MCPTools(ToolSet):
                 if name not in listed:
                     raise ConfigurationError(
                         f"{option} names {name!r}, but the MCP server {self._server.label} has no such tool. "
-                        f"It has: {', '.join(listed) or 'none'}."
+                        f"It has: {', '.join(listed) or 'none'}.",
+                        option=option,
                     )
 
     def _options_for(self, spec: ToolSpec, name: str) -> Any:

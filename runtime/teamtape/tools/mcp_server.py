@@ -45,9 +45,13 @@ class MCPServer:
         try:
             words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
         except ValueError:
-            raise ConfigurationError("The command of MCPTools has a quote that is never closed.") from None
+            raise ConfigurationError(
+                "The command of MCPTools has a quote that is never closed.", option="command"
+            ) from None
         if not words or re.match(r"\w+=", words[0]):
-            raise ConfigurationError("The command of MCPTools must start with a program. Put variables in env=.")
+            raise ConfigurationError(
+                "The command of MCPTools must start with a program. Put variables in env=.", option="command"
+            )
         folder = None if cwd is None else SecretStr(os.path.abspath(cwd))
         return cls(os.path.basename(words[0]), timeout, tuple(map(SecretStr, words)), _hidden(env, "env"), folder)
 
@@ -55,7 +59,9 @@ class MCPServer:
     def over_http(cls, url: str, headers: Mapping[str, str], timeout: float) -> Self:
         match = re.match(r"(https?://)(?:[^/?#]*@)?([^/?#@\s]+)", url)
         if match is None:
-            raise ConfigurationError("The url of MCPTools must start with http:// or https:// and a host.")
+            raise ConfigurationError(
+                "The url of MCPTools must start with http:// or https:// and a host.", option="url"
+            )
         return cls(match[1] + match[2], timeout, url=SecretStr(url), headers=_hidden(headers, "headers"))
 
     def redact(self, text: str) -> str:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from teamtape.schema.base import Json
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.names import nearest
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(("false", "no", "off", "n", "0"), False)
@@ -27,8 +27,8 @@ class FileError(ConfigurationError):
     """A fault whose message already says where it is."""
 
 
-def error_at(file: str, line: int, problem: str) -> FileError:
-    return FileError(f"{file}, line {line}: {problem}" if line else f"{file}: {problem}")
+def error_at(file: str, line: int, problem: str, advice: Advice | None = None) -> FileError:
+    return FileError(f"{file}, line {line}: {problem}" if line else f"{file}: {problem}", advice=advice)
 
 
 def folded(name: str) -> str:
@@ -71,15 +71,14 @@ class Node:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Give a constructor's complaint the line of the key that it mentions, or else this line."""
+        """Give a constructor's complaint the line of the option at fault, or else this line."""
         try:
             yield
         except FileError:
             raise
         except ConfigurationError as error:
-            entries = {folded(key): node for key, node in self.value.items()} if isinstance(self.value, dict) else {}
-            words = (folded(word) for word in re.findall(r"\w+", str(error)) if word != "name")
-            raise next((entries[word] for word in words if word in entries), self).error(str(error)) from None
+            node = (error.option and self.get(error.option)) or self
+            raise error_at(node.file, node.line, error.problem, error.advice) from None
 
     def _scalar(self) -> str:
         if self.written is not None:

@@ -55,7 +55,7 @@ def assert_is_the_short_team(team):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_short_file_as_any_editor_saves_it(load, name, encoding, newline):
     assert_is_the_short_team(load(FORMATS[name].replace("\n", newline).encode(encoding), name, **IN_CODE))
@@ -79,6 +79,10 @@ def test_the_short_file_as_any_editor_saves_it(load, name, encoding, newline):
         ("12", '"12"'),
         ("12", "012"),
         ("12", "12.0"),
+        ("12", "1.2e1"),
+        ("12", "1_2"),
+        ("12", "１２"),
+        ("true", "' ON '"),
         ("true", "'Yes'"),
         ("max_rounds: 3", "<<: {max_rounds: 3, max_model_calls: 99}"),
     ],
@@ -143,6 +147,7 @@ HOSTILE = {
     "empty": ("team.yaml", " \n", "is empty"),
     "only comments": ("team.yaml", "# later", "needs the key 'team'"),
     "latin-1": ("team.yaml", b"team:\n  name: caf\xe9", "line 2: the text is not valid UTF-8"),
+    "cut utf-16": ("team.yaml", "team:\n  name: a".encode("utf-16")[:-1], "line 2: the text is not valid UTF-16"),
     "a comma": ("team.json", '{"team": {},\n}', "remove the comma"),
     "a list": ("team.json", "[]", "must be a mapping"),
     "another format": ("team.ini", "[team]", r"ends in \.yaml"),

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from teamtape.evaluation.rows import DatasetError
+from teamtape.schema.base import decoded
 from teamtape.schema.errors import Advice
 
 MAX_ROW_CHARS = 32_000_000
@@ -16,14 +17,6 @@ MAX_ROW_CHARS = 32_000_000
 
 _PIECE_CHARS = 1 << 16
 _GZIP = b"\x1f\x8b"
-# UTF-32 comes first, because its mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip file",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -53,7 +46,8 @@ class TextFile:
             if head.startswith(start):
                 raise DatasetError(f"{path} is {kind}. Save it as CSV, or load it yourself and pass the rows.")
         try:
-            self._encoding = codecs.lookup(_encoding_shown_by(head) or encoding or "utf-8").name
+            with self._open() as content, decoded(content, encoding) as text:
+                self._encoding = codecs.lookup(text.encoding).name.removesuffix("-sig")
         except LookupError:
             raise DatasetError(f"There is no encoding called {encoding!r}.") from None
 
@@ -67,7 +61,7 @@ class TextFile:
         """Its lines, each ending in "\\n", with long ones cut into several pieces."""
         line = 1
         try:
-            with self._open() as content, io.TextIOWrapper(content, self._encoding, "surrogateescape") as text:
+            with decoded(self._open(), self._encoding, "surrogateescape") as text:
                 while piece := text.readline(_PIECE_CHARS):
                     if not piece.isascii() and _UNDECODED.search(piece):
                         raise UnicodeError
@@ -96,11 +90,3 @@ class TextFile:
 
     def _open(self) -> gzip.GzipFile | io.BufferedReader:
         return gzip.open(self._path) if self._is_compressed else self._path.open("rb")
-
-
-def _encoding_shown_by(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, the zero half of an ASCII character gives UTF-16 away.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(head.find(b"\0"))

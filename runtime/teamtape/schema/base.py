@@ -1,8 +1,9 @@
 """What every record shares: immutability, valid text, and stable digests."""
 
 import hashlib
+import io
 import json
-from typing import Any
+from typing import Any, TextIO
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json, to_json
@@ -18,6 +19,12 @@ _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 class Record(BaseModel):
     # Validators are built on first use, so that commands which only read start quickly.
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+def decoded(content: Any, encoding: str | None = None, errors: str = "strict", newline: str | None = None) -> TextIO:
+    """A buffered binary stream as text. UTF-16, UTF-32 and marks are recognised. The rest is `encoding`, or UTF-8."""
+    shown = json.detect_encoding(content.peek(4)[:4])
+    return io.TextIOWrapper(content, encoding if encoding and shown == "utf-8" else shown, errors, newline)
 
 
 def valid_text(text: str) -> str:

@@ -4,7 +4,6 @@ Each line has a `check`: a digest of its content and of the check before it. It 
 not the bytes, so a file may be saved with other line ends or spacing, but no line can be lost or changed unseen.
 """
 
-import codecs
 import json
 import os
 import secrets
@@ -15,14 +14,13 @@ from typing import IO, Any, NamedTuple
 
 from pydantic import ValidationError
 
-from teamtape.schema.base import digest
+from teamtape.schema.base import decoded, digest
 from teamtape.schema.codec import decode_events, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION, Event
 from teamtape.stores.scan import Stored
 
 _ROW_TYPES = {"session": int, "top": int, "position": int, "at": int | float, "path": str, "events": list}
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 class Header(NamedTuple):
@@ -117,10 +115,8 @@ class Reader:
 
     def _texts(self) -> Iterator[tuple[int, str]]:
         try:
-            with self.path.open("rb") as file:
-                encoding = _ENCODINGS.get(file.read(2), "utf-8-sig")
             # Bytes that are not text become a character that fails the line's check.
-            with self.path.open(encoding=encoding, errors="replace") as lines:
+            with self.path.open("rb") as file, decoded(file, errors="replace") as lines:
                 yield from ((number, text) for number, text in enumerate(lines, 1) if text.strip())
         except OSError as error:
             raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None

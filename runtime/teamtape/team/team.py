@@ -61,7 +61,8 @@ class Team(Runnable[TeamRunOutput]):
         from teamtape.team.config.building import team_from_file
 
         refuse_unknown("Team", keywords, [*_OWN_KEYWORDS, *Options.__annotations__])
-        return team_from_file(cls, path, keywords)
+        team: Self = team_from_file(path, cls, Team, keywords)
+        return team
 
     def roster(self, has_model: bool) -> Roster:
         """Raises `ConfigurationError` if the members cannot be a team."""

@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from teamtape.agent import Agent
 from teamtape.protocols.interface import Roster
@@ -16,13 +16,14 @@ from teamtape.team.config.imports import is_import_path
 from teamtape.team.config.models import Models
 from teamtape.team.config.nodes import Node, same_name
 from teamtape.team.config.reading import read_file
-from teamtape.team.config.tools import import_path_advice, tool_of
 from teamtape.team.config.values import Reader, parameters
 from teamtape.team.options import Options, as_limits
 from teamtape.team.roster import Member, check_member, member_name
-from teamtape.team.team import Team
+from teamtape.tools import MCPTools, ToolSet, tool
+from teamtape.tools.function import ToolOptions, marked_methods
 
-T = TypeVar("T", bound=Team)
+TeamClass = Callable[..., Any]
+"""`Team` or a subclass. It is passed in, since `Team` imports this module."""
 
 _APPROVAL = "require_reviewer_approval"
 _AGENT_KEYS = [name for name in Options.__annotations__ if name != "db"]
@@ -34,7 +35,10 @@ _MISPLACED = dict.fromkeys(Limits.model_fields, "It belongs under 'limits'.") | 
 }
 
 
-def team_from_file(kind: type[T], path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> T:
+def team_from_file(
+    path: str | os.PathLike[str], kind: TeamClass, nested: TeamClass, overrides: Mapping[str, Any]
+) -> Any:
+    """The top team is a `kind`, and the teams among its members are `nested`."""
     root = read_file(path)
     top = root.fields(["team", "models"], dict.fromkeys([*_TEAM_KEYS, "db"], "It belongs under 'team'."))
     if "team" not in top:
@@ -43,7 +47,7 @@ def team_from_file(kind: type[T], path: str | os.PathLike[str], overrides: Mappi
     models = Models(top.get("models"), reader)
     models.build_all()
     try:
-        return _Builder(reader, models).team(top["team"], kind, overrides, [*_TEAM_KEYS, "db"])
+        return _Builder(reader, models, nested).team(top["team"], kind, overrides, [*_TEAM_KEYS, "db"])
     except RecursionError:
         raise root.error("its teams are nested too deeply to build.") from None
 
@@ -63,8 +67,9 @@ def limits_of(node: Node) -> dict[str, Any]:
 class _Builder:
     reader: Reader
     models: Models
+    nested: TeamClass
 
-    def team(self, node: Node, kind: type[T], overrides: Mapping[str, Any], keys: list[str]) -> T:
+    def team(self, node: Node, kind: TeamClass, overrides: Mapping[str, Any], keys: list[str]) -> Any:
         fields = _with_completion(node.fields(keys, _MISPLACED))
         # What a keyword replaces is not built, so its modules and variables need not exist.
         replaced = {"protocol" if name == "mode" else name for name in overrides} - {"limits"}
@@ -82,7 +87,7 @@ class _Builder:
     def _protocols(self, fields: Mapping[str, Node], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Each is checked against the roster here, where its line is known."""
         shape = {name: keywords[name] for name in ("name", "members", "reviewer", _APPROVAL) if name in keywords}
-        roster, protocols = Team(**shape).roster(has_model=True), dict[str, Any]()
+        roster, protocols = self.nested(**shape).roster(has_model=True), dict[str, Any]()
         if protocol := fields.get("protocol"):
             protocols["protocol"] = self._protocol(protocol, roster)
         if allowed := fields.get("allowed_protocols"):
@@ -108,7 +113,7 @@ class _Builder:
             case "limits":
                 return limits_of(node)
             case "tools":
-                return [tool_of(each, self.reader) for each in node.items()]
+                return [_tool(each, self.reader) for each in node.items()]
             case "output_schema":
                 return self.reader.imported(node)
             case "pre_hooks" | "post_hooks" | "tool_hooks":
@@ -127,12 +132,13 @@ class _Builder:
             with node.blamed():
                 check_member(member)
             return member
-        fields = node.fields([*_TEAM_KEYS, "function"], import_path_advice(node) | _MISPLACED)
+        fields = node.fields([*_TEAM_KEYS, "function"], _import_path_advice(node) | _MISPLACED)
         named: dict[str, Any] = {} if "name" in fields else {"name": default_name}
         if named and default_name is None:
             raise node.error("this member needs the key 'name'.")
         if fields.keys() - set(_AGENT_KEYS):
-            return self.team(node, Team, named, _TEAM_KEYS)
+            team: Member = self.team(node, self.nested, named, _TEAM_KEYS)
+            return team
         with node.blamed():
             return Agent(**self._options(fields) | named)
 
@@ -177,7 +183,7 @@ def _with_completion(fields: dict[str, Node]) -> dict[str, Node]:
         raise inner[_APPROVAL].error(f"{_APPROVAL} is also on line {fields[_APPROVAL].line}. Keep one of them.")
     fields |= inner
     if _APPROVAL in fields:
-        fields[_APPROVAL].flag()  # A gate that is left blank must not pass for one that is off.
+        fields[_APPROVAL].coerced(bool)  # A gate that is left blank must not pass for one that is off.
     return fields
 
 
@@ -187,5 +193,61 @@ def _review(fields: Mapping[str, Node], members: object) -> dict[str, Any]:
         names = [member_name(each) for each in members] if isinstance(members, list | tuple) else []
         keywords["reviewer"] = same_name(reviewer.word(), names) or reviewer.word()
     if approval := fields.get(_APPROVAL):
-        keywords[_APPROVAL] = approval.flag()
+        keywords[_APPROVAL] = approval.coerced(bool)
     return keywords
+
+
+def _tool(node: Node, reader: Reader) -> Any:
+    if not isinstance(node.value, dict):
+        return _function(node, reader)
+    if node.get("mcp"):
+        return _server(node.fields(["mcp"])["mcp"], reader)
+    fields = node.fields(["function", "mcp", *ToolOptions.__annotations__], _import_path_advice(node))
+    if "function" not in fields:
+        raise node.error("a tool needs the key 'function', with its import path, or 'mcp'.")
+    function = _function(fields.pop("function"), reader)
+    with node.blamed():
+        return tool(function, **reader.keywords(fields, ToolOptions.__annotations__))
+
+
+def _import_path_advice(node: Node) -> dict[str, str]:
+    """YAML reads `tools: search`, with its space, as a mapping."""
+    entries = node.entries()
+    return {
+        key: f"If this is an import path, write it with no space: {key}:{each.value}"
+        for key, each in entries.items()
+        if len(entries) == 1 and isinstance(each.value, str) and each.value.isidentifier()
+    }
+
+
+def _function(node: Node, reader: Reader) -> Any:
+    found = reader.imported(node)
+    if not (callable(found) or isinstance(found, ToolSet) or marked_methods(found)):
+        raise node.error(f"{node.word()} is not a function, but a {type(found).__name__}.")
+    return found
+
+
+def _server(node: Node, reader: Reader) -> MCPTools:
+    kinds = parameters(MCPTools)
+    fields = node.fields([*kinds, "pass_env", "headers_env"])
+    for name, instead in (("env", "pass_env"), ("headers", "headers_env")):
+        if name in fields:
+            fields[name].refuse_secret_entries(instead)
+    if "url" in fields:
+        fields["url"].refuse_secret_url("headers_env")
+    keywords = reader.keywords({name: each for name, each in fields.items() if name in kinds}, kinds)
+    for each in fields["pass_env"].items() if "pass_env" in fields else ():
+        keywords["env"] = {**(keywords.get("env") or {}), each.word(): _variable(each)}
+    for header, each in fields["headers_env"].entries().items() if "headers_env" in fields else ():
+        keywords["headers"] = {**(keywords.get("headers") or {}), header: _variable(each)}
+    if "command" in keywords:
+        keywords.setdefault("cwd", reader.folder)
+    with node.blamed():
+        return MCPTools(**keywords)
+
+
+def _variable(node: Node) -> str:
+    """Read at once, since building the team already asks the server for its tools."""
+    if (name := node.variable_name()) not in os.environ:
+        raise node.error(f"the MCP server needs the environment variable {name}, which is not set.")
+    return os.environ[name]

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from teamtape.stores import db as stores
-from teamtape.team.config import credentials
-from teamtape.team.config.nodes import Node
+from teamtape.team.config.nodes import Node, Seconds
 
 _PLACES = ("db_file", "db_url", "db_url_env")
 
@@ -25,8 +24,8 @@ def database(node: Node, folder: Path) -> stores.Db:
     options: dict[str, Any] = {}
     if table := fields.get("session_table"):
         options["session_table"] = table.word()
-    if patience := fields.get("retry_seconds"):
-        options["retry_seconds"] = patience.seconds()
+    if retry := fields.get("retry_seconds"):
+        options["retry_seconds"] = retry.coerced(Seconds)
     with node.blamed():
         if file := fields.get("db_file"):
             return stores.SqliteDb(folder / Path(file.word()).expanduser(), **options)
@@ -35,11 +34,9 @@ def database(node: Node, folder: Path) -> stores.Db:
 
 def _url(fields: dict[str, Node]) -> str:
     if written := fields.get("db_url"):
-        credentials.refuse_secret_url(written, "db_url_env")
+        written.refuse_secret_url("db_url_env")
         return written.word()
-    variable = credentials.variable_name(fields["db_url_env"])
+    variable = (named := fields["db_url_env"]).variable_name()
     if not (url := os.environ.get(variable, "").strip()):
-        raise fields["db_url_env"].error(
-            f"the environment variable {variable} is not set. It holds the database's URL."
-        )
+        raise named.error(f"the environment variable {variable} is not set. It holds the database's URL.")
     return url

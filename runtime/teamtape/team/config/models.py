@@ -12,9 +12,8 @@ from teamtape.models.options import ModelOptions
 from teamtape.schema.base import Json
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError
-from teamtape.team.config import credentials
 from teamtape.team.config.imports import is_import_path
-from teamtape.team.config.nodes import Node, same_name, suggestion
+from teamtape.team.config.nodes import Node, same_name, secret_advice, suggestion
 from teamtape.team.config.values import Reader, parameters
 from teamtape.testing import ScriptedModel, call
 
@@ -25,7 +24,7 @@ _TYPES: dict[str, tuple[type[Model], type[ModelOptions]]] = {
     "scripted": (ScriptedModel, ModelOptions),
 }
 _KEYS = ("api_key", "azure_ad_token")
-_KEY_ADVICE = {name: credentials.advice(f"{name}_env") for name in _KEYS}
+_KEY_ADVICE = {name: secret_advice(f"{name}_env") for name in _KEYS}
 _ADDRESSES = ("base_url", "azure_endpoint", "proxy")
 _HEADERS = ("extra_headers", "default_headers")
 
@@ -118,9 +117,9 @@ def _variables(fields: Mapping[str, Node]) -> Variables:
     variables: Variables = {}
     for name, node in fields.items():
         if name in _ADDRESSES:
-            credentials.refuse_secret_url(node, f"{name}_env")
+            node.refuse_secret_url(f"{name}_env")
         elif name in _HEADERS:
-            credentials.refuse_secret_entries(node, "extra_headers_env")
+            node.refuse_secret_entries("extra_headers_env")
         elif name == "extra_headers_env":
             variables |= {("extra_headers", header): each for header, each in node.entries().items()}
         elif name.endswith("_env"):
@@ -138,7 +137,7 @@ class _WaitingForVariables(Model):
 
     def __init__(self, kind: type[Model], keywords: dict[str, Any], variables: Variables) -> None:
         self._nodes = variables
-        self._names = {place: credentials.variable_name(node) for place, node in variables.items()}
+        self._names = {place: node.variable_name() for place, node in variables.items()}
         self._adopt(kind(**keywords))
 
     def _adopt(self, keyless: Model) -> None:

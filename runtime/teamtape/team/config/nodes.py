@@ -1,18 +1,19 @@
 """A file's values, each with its line. What a scalar means depends on the key it is under, not on its spelling."""
 
 import difflib
-import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, FiniteFloat, TypeAdapter, ValidationError
 
 from teamtape.schema.base import Json
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.names import nearest
 
-_FLAGS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(("false", "no", "off", "n", "0"), False)
 _UNITS = {
     **dict.fromkeys(("ms", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -21,6 +22,27 @@ _UNITS = {
 }
 _SPAN = re.compile(r"(\d++(?:\.\d++)?+|\.\d++)\s*+([a-z]++)\s*+")
 _SHOWN_CHARS = 60
+_SECRET_NAME = re.compile(r"authorization|cookie|(^|[_-])(api[_-]?key|key|token|secret|password)$", re.IGNORECASE)
+_SECRET_IN_URL = re.compile(r"://[^/@:]*:[^/]*@|[?&][\w-]*(key|token|secret|password)=", re.IGNORECASE)
+_LONGEST_LOWER_CASE_NAME = 24
+
+
+def _in_seconds(text: str) -> float:
+    spans = _SPAN.findall(text := text.lower())
+    if re.fullmatch(f"(?:{_SPAN.pattern})++", text) and all(unit in _UNITS for _, unit in spans):
+        return sum(float(amount) * _UNITS[unit] for amount, unit in spans)
+    return float(text)
+
+
+Seconds = Annotated[FiniteFloat, BeforeValidator(_in_seconds)]
+# Python's `float` adds what pydantic does not read: 1e3 as a whole number, and the digits of other scripts.
+_VIA_FLOAT = BeforeValidator(lambda text: float(text))
+_SCALARS: dict[Any, tuple[Any, str]] = {
+    bool: (bool, "true or false"),
+    int: (int | Annotated[int, _VIA_FLOAT], "a whole number"),
+    float: (Annotated[FiniteFloat, _VIA_FLOAT], "a number"),
+    Seconds: (Seconds, "a number of seconds, or a time such as 90s, 2m or 1h30m"),
+}
 
 
 class FileError(ConfigurationError):
@@ -29,6 +51,10 @@ class FileError(ConfigurationError):
 
 def error_at(file: str, line: int, problem: str, advice: Advice | None = None) -> FileError:
     return FileError(f"{file}, line {line}: {problem}" if line else f"{file}: {problem}", advice=advice)
+
+
+def secret_advice(key: str) -> str:
+    return f"A secret does not belong in this file. Put it in an environment variable, and name that in {key}."
 
 
 def folded(name: str) -> str:
@@ -105,33 +131,36 @@ class Node:
             raise self.error(f"{self.key} cannot be {self.word()[:_SHOWN_CHARS]!r}. {suggestion(self.word(), names)}")
         return name
 
-    def flag(self) -> bool:
-        if (flag := _FLAGS.get(self._scalar().strip().lower())) is None:
-            raise self.mismatch("true or false")
-        return flag
-
-    def number(self, wanted: str = "a number") -> float:
+    def coerced(self, kind: Any) -> Any:
+        """The scalar as a `bool`, an `int`, a `float` or `Seconds`."""
+        text, (annotation, wanted) = self._scalar().strip(), _SCALARS[kind]
+        # "1,500" is 1.5 to half the world, and to that half, "1.000" is a thousand.
+        if kind is not bool and "," in text:
+            raise self.mismatch(f"{wanted}, written without commas")
+        if kind is int and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+            raise self.mismatch(f"{wanted}, written without a point")
         try:
-            if math.isfinite(number := float(self._scalar())):
-                return number
-        except ValueError:
-            pass
-        # "1,500" is 1.5 to half the world.
-        raise self.mismatch(f"{wanted}, written without commas" if "," in self._scalar() else wanted)
+            return TypeAdapter(annotation).validate_python(text)
+        except ValidationError:
+            raise self.mismatch(wanted) from None
 
-    def integer(self) -> int:
-        if not (number := self.number("a whole number")).is_integer():
-            raise self.mismatch("a whole number")
-        text = self._scalar().strip()
-        if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
-            raise self.mismatch("a whole number, written without a point")
-        return int(text) if re.fullmatch(r"[+-]?\d{1,30}", text) else int(number)
+    def variable_name(self) -> str:
+        """The message leaves the value out, since it may be the secret itself."""
+        name = self.value.strip() if isinstance(self.value, str) else ""
+        if not re.fullmatch(r"[A-Za-z_]\w*", name) or (len(name) > _LONGEST_LOWER_CASE_NAME and not name.isupper()):
+            raise self.error(
+                f"{self.key} takes the name of an environment variable, such as MY_API_KEY, not its value."
+            )
+        return name
 
-    def seconds(self) -> float:
-        text = self._scalar().strip().lower()
-        if re.fullmatch(f"(?:{_SPAN.pattern})++", text) and all(unit in _UNITS for _, unit in _SPAN.findall(text)):
-            return float(sum(float(amount) * _UNITS[unit] for amount, unit in _SPAN.findall(text)))
-        return self.number("a number of seconds, or a time such as 90s, 2m or 1h30m")
+    def refuse_secret_url(self, instead: str) -> None:
+        if isinstance(self.value, str) and _SECRET_IN_URL.search(self.value):
+            raise self.error(f"{self.key} holds a password or a key. {secret_advice(instead)}")
+
+    def refuse_secret_entries(self, instead: str) -> None:
+        for name, entry in self.entries().items():
+            if _SECRET_NAME.search(name):
+                raise entry.error(f"{name} is a credential. {secret_advice(instead)}")
 
     def items(self) -> "list[Node]":
         """One item may stand for a list of it."""
@@ -168,12 +197,3 @@ class Node:
 
 def repeated(again: Node, first: Node) -> FileError:
     return again.error(f"{again.key!r} is repeated: it is also on line {first.line}. Keep one of them.")
-
-
-def mapping(nodes: Iterable[Node]) -> dict[str, Node]:
-    entries: dict[str, Node] = {}
-    for node in nodes:
-        if node.key in entries:
-            raise repeated(node, entries[node.key])
-        entries[node.key] = node
-    return entries

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from teamtape.protocols.settings import OTHERS
 from teamtape.team.config.imports import import_object, is_import_path
-from teamtape.team.config.nodes import Node, folded, same_name
+from teamtape.team.config.nodes import Node, Seconds, folded, same_name
 
 _VERBATIM = ("contains",)
 """Text to look for in an output, which may well be a member's name in another case."""
@@ -109,15 +109,15 @@ class Reader:
             word = node.choice([*words, *records])
             return self.instance(node, records[word], {}) if word in records else word
         if bool in options and (len(options) == 1 or folded(node.text()) in ("true", "false", "yes", "no")):
-            return node.flag()
+            return node.coerced(bool)
         if Path in options or (name == "cwd" and str in options):
             return self.path(node)
         if str in options:
             return node.text() if name in _VERBATIM else self._spelt(node.text())
         if float in options:
-            return node.seconds() if _TAKES_SECONDS.fullmatch(name) else node.number()
+            return node.coerced(Seconds if _TAKES_SECONDS.fullmatch(name) else float)
         if int in options:
-            return node.integer()
+            return node.coerced(int)
         if records or all(_is_a(each, Mapping) for each in options):
             raise node.mismatch("a mapping of keys to values")
         if listed := next((each for each in options if _is_a(each, Iterable) and not _is_a(each, Mapping)), None):

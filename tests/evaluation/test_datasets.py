@@ -6,9 +6,8 @@ import tracemalloc
 
 import pytest
 
-from teamtape.evaluation import text_files
-from teamtape.evaluation.datasets import read_rows
-from teamtape.evaluation.rows import DatasetError
+from teamtape.evaluation.datasets import read_rows, text_files
+from teamtape.evaluation.datasets.rows import DatasetError
 
 COLUMNS = ["question", "answer"]
 PAIRS = [("Café, or thé?", "007"), ('Say "hi";\nthen stop', "1,5")]

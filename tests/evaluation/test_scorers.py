@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from teamtape.evaluation.judging import judge
 from teamtape.evaluation.scorers import check_scorer, contains, exact_match, number, regex, score
+from teamtape.evaluation.scorers.judge import judge
 from teamtape.models.base import Model
 from teamtape.schema.chat import Message, ModelReply
 from teamtape.schema.errors import ConfigurationError, ModelError

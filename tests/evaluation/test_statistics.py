@@ -4,8 +4,7 @@ import random
 import pytest
 from scipy import stats
 
-from teamtape.evaluation.distributions import coin_tails, t_critical, t_tails
-from teamtape.evaluation.statistics import estimate, paired_difference
+from teamtape.evaluation.statistics import coin_tails, estimate, paired_difference, t_critical, t_tails
 
 
 def test_repeating_the_same_answers_adds_no_certainty():

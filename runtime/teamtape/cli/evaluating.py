@@ -25,7 +25,7 @@ from teamtape.cli.options import (
 
 if TYPE_CHECKING:
     from teamtape.cli.working import Work
-    from teamtape.evaluation.progress import Watcher
+    from teamtape.evaluation.report import Watcher
     from teamtape.evaluation.results import Evaluation
 
 _SCORERS = ("contains", "exact_match", "number", "regex")
@@ -86,7 +86,7 @@ def evaluate(
     _check_choice(regenerate, name, for_rows, bool(instructions or model), file)
     with start_work(team, db, table, inline, quiet, as_json) as work:
         from teamtape import evaluation
-        from teamtape.evaluation.rows import MissingColumnError
+        from teamtape.evaluation.datasets.rows import MissingColumnError
 
         shared = _given({"concurrency": concurrency, "retry_failed": retry_failed, "accept_changes": accept_changes})
         shared |= {"budget": options.limits("--budget", budget), "limits": work.limits(limit)}
@@ -146,7 +146,7 @@ def _scorers(work: "Work", names: list[str] | None) -> list[Any]:
 
 
 def _stored_scorers(work: "Work", source: "Evaluation") -> list[Any]:
-    from teamtape.evaluation.stable_fingerprint import stable_fingerprints
+    from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 
     if own := [name for name in source.scores if name not in _SCORERS]:
         raise UsageError(f"{source.name} was scored by {own[0]}, whose code is not stored. Name it with --scorer.")

@@ -6,19 +6,17 @@ from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
     from teamtape.evaluation.comparison import compare
-    from teamtape.evaluation.contest import aevaluate_protocols, evaluate_protocols
-    from teamtape.evaluation.judging import judge
     from teamtape.evaluation.results import Evaluation, load_evaluation
-    from teamtape.evaluation.running import aevaluate, evaluate
+    from teamtape.evaluation.running import aevaluate, aevaluate_protocols, evaluate, evaluate_protocols
     from teamtape.evaluation.scorers import contains, exact_match, number, regex
+    from teamtape.evaluation.scorers.judge import judge
 
 _HOMES = {
     ".comparison": "compare",
-    ".contest": "aevaluate_protocols evaluate_protocols",
-    ".judging": "judge",
     ".results": "Evaluation load_evaluation",
-    ".running": "aevaluate evaluate",
+    ".running": "aevaluate aevaluate_protocols evaluate evaluate_protocols",
     ".scorers": "contains exact_match number regex",
+    ".scorers.judge": "judge",
 }
 
 __all__ = [

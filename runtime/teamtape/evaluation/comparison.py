@@ -1,19 +1,20 @@
-"""Two evaluations, paired by item."""
+"""Two evaluations, paired by item, and one team's evaluations under several protocols."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from teamtape.blocking import wait
+from teamtape.evaluation.report import caveats, table
 from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import Difference, paired_difference
-from teamtape.evaluation.wording import caveats, counted, table
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.names import nearest
 from teamtape.stores import evaluations
+from teamtape.terminal import counted
 
 PRICES = ("model_calls", "total_tokens", "cost", "duration")
-LABELS = ("model calls", "tokens", "cost", "seconds")
+_LABELS = ("model calls", "tokens", "cost", "seconds")
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,14 @@ class Comparison(Mapping[str, Difference]):
     def __str__(self) -> str:
         verdicts = [f"{name}: {change.sentence(self.first, self.second)}" for name, change in self.items()]
         rows = [["an item, reused included", self.first, self.second, "change"]]
-        for name, label in zip(PRICES, LABELS, strict=True):
+        for name, label in zip(PRICES, _LABELS, strict=True):
             if change := self.spend.get(name):
                 share = f"{change.difference / change.first:+.0%}" if change.first else ""
-                rows.append([label, amount(change.first), amount(change.second), share])
+                rows.append([label, _amount(change.first), _amount(change.second), share])
         return "\n".join([*verdicts, table(rows), *self.notes])
 
 
-def amount(value: float) -> str:
+def _amount(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
@@ -106,3 +107,47 @@ def _spend(
         if all(any(value is not None for value in column) for column in columns):
             spend[name] = Change(*(math.fsum(value or 0 for value in column) / len(shared) for column in columns))
     return spend
+
+
+@dataclass(frozen=True, eq=False)
+class ProtocolComparison(Mapping[str, Evaluation]):
+    """Each protocol's evaluation. Print it for a table of quality against cost."""
+
+    evaluations: dict[str, Evaluation]
+    comparisons: dict[str, Comparison]
+    """Each later protocol against the first."""
+
+    def __getitem__(self, protocol: str) -> Evaluation:
+        return self.evaluations[protocol]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.evaluations)
+
+    def __len__(self) -> int:
+        return len(self.evaluations)
+
+    def __str__(self) -> str:
+        baseline, first = next(iter(self.items()))
+        rows = [["protocol", *first.scores, "failed", *_LABELS]]
+        for name, evaluation in self.items():
+            scores = [str(evaluation.scores.get(scorer, "-")) for scorer in first.scores]
+            rows.append([name, *scores, f"{evaluation.failed:,}", *_price_of_one_item(evaluation)])
+        verdicts = [
+            f"{scorer}: {difference.sentence(baseline, name)}"
+            for name, comparison in self.comparisons.items()
+            for scorer, difference in comparison.items()
+        ]
+        notes = [caveat for evaluation in self.values() for caveat in caveats(evaluation.info)]
+        return "\n".join([table(rows), "Calls, tokens, cost and seconds are means for one item.", *verdicts, *notes])
+
+
+def _price_of_one_item(evaluation: Evaluation) -> Iterator[str]:
+    metrics = evaluation.metrics
+    for name in PRICES:
+        parts = [part for spend in (metrics, metrics.reused) if (part := getattr(spend, name)) is not None]
+        yield _amount(sum(parts) / evaluation.total) if parts else "-"
+
+
+async def compare_protocols(by_protocol: dict[str, Evaluation]) -> ProtocolComparison:
+    (_, first), *others = by_protocol.items()
+    return ProtocolComparison(by_protocol, {label: await paired(first, other) for label, other in others})

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from teamtape.schema.base import as_text
+from teamtape.schema.errors import ConfigurationError
+from teamtape.stores.evaluation_records import Item
 from teamtape.tools import to_json
 
 Records = Iterable[Mapping[str, Any]]
@@ -22,6 +24,31 @@ _MONTH = (
 )
 _NUMBER_OR_DATE = re.compile(rf"(?=\D*\d)([\d\s.,:/%$€£()e+-]|[ap]m|{_MONTH})+|true|false", re.IGNORECASE)
 _LONGEST_DATE = 64
+
+
+def export(path: str | os.PathLike[str], items: Sequence[Item], scorers: Sequence[str]) -> int:
+    def record(item: Item) -> dict[str, Any]:
+        scores = {name: 0.0 if item.cause else item.scores.get(name) for name in scorers}
+        return item.model_dump(mode="json") | {"scores": scores}
+
+    if (suffix := Path(path).suffix.lower()) == ".jsonl":
+        return write_jsonl(path, map(record, items))
+    if suffix == ".csv":
+        return write_csv(path, map(_flat, map(record, items)), list(_flat(record(items[0]))))
+    raise ConfigurationError(f"{os.fspath(path)!r} must end in .jsonl or .csv, which chooses the format.")
+
+
+def _flat(record: dict[str, Any]) -> dict[str, Any]:
+    metrics, spend = record["metrics"], ("model_calls", "total_tokens", "cost", "duration")
+    return {
+        **{name: record[name] for name in ("id", "repeat", "input", "target", "content")},
+        **{f"score:{name}": value for name, value in record["scores"].items()},
+        **{name: record[name] for name in ("status", "cause", "error")},
+        "scorer_errors": record["scorer_errors"] or None,
+        **{name: metrics[name] for name in spend},
+        **{f"reused_{name}": metrics["reused"][name] for name in spend},
+        **{name: record[name] for name in ("run_id", "session_id", "row")},
+    }
 
 
 def write_jsonl(path: str | os.PathLike[str], records: Records) -> int:
@@ -71,10 +98,10 @@ def _replacing(path: str | os.PathLike[str], encoding: str) -> Iterator[TextIO]:
         return
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    partial = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with draft.open("w", encoding=encoding, newline="") as file:
+        with partial.open("w", encoding=encoding, newline="") as file:
             yield file
-        draft.replace(target)
+        partial.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)

@@ -3,13 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
-from teamtape.blocking import at_home, blocking, each, wait
-from teamtape.evaluation.options import CONCURRENCY, BatchOptions, whole_number
-from teamtape.evaluation.wording import report
-from teamtape.evaluation.workers import pages_of, runs_of
+from teamtape.blocking import at_home, blocking, wait
+from teamtape.evaluation.batches import CONCURRENCY, PAGE, BatchOptions, whole_number
+from teamtape.evaluation.report import report
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import Metrics, RunOutput
@@ -18,8 +16,7 @@ from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item, Score
 
 if TYPE_CHECKING:
-    from teamtape.evaluation.scorers import Scorer
-    from teamtape.evaluation.scoring import Scorers
+    from teamtape.evaluation.scorers import Scorer, Scorers
     from teamtape.models.base import Model
     from teamtape.team.runnable import Runnable
 
@@ -29,7 +26,7 @@ class EvaluationNotFoundError(TeamtapeError, LookupError):
 
 
 @dataclass(frozen=True)
-class Makings:
+class UserCode:
     """The code behind an evaluation. It is never stored, so a loaded evaluation has none."""
 
     team: "Runnable[Any] | None" = None
@@ -47,8 +44,10 @@ class Items(Sequence[Item]):
         return self._info.total
 
     def __iter__(self) -> Iterator[Item]:
-        for page in each(pages_of(self._db, self._info.key, "all")):
+        last = None
+        while page := wait(evaluations.read_items(self._db, self._info.key, limit=PAGE, after=last)):
             yield from page
+            last = page[-1]
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
@@ -72,9 +71,13 @@ class Items(Sequence[Item]):
 class Evaluation:
     """A team's scores and spend on a data set, as they stood when it was returned or loaded. Print it for a report."""
 
-    def __init__(self, db: Db, info: EvaluationInfo, makings: Makings | None = None) -> None:
+    def __init__(self, db: Db, info: EvaluationInfo, makings: UserCode | None = None) -> None:
         self.db, self.info = db, info
-        self._makings = makings or Makings()
+        self._code = makings or UserCode()
+
+    def _fingerprinted(self) -> dict[str, Any]:
+        """The attributes as stored fingerprints know them, where a tool or a scorer holds an evaluation."""
+        return {"db": self.db, "info": self.info, "_makings": self._code}
 
     @property
     def name(self) -> str:
@@ -127,27 +130,28 @@ class Evaluation:
 
     def get_run(self, item: Item) -> RunOutput | None:
         """The item's run with its transcript and its members' runs, or None if it has none."""
-        [run] = wait(runs_of(self.db, [item]))
+        [run] = wait(evaluations.read_outputs(self.db, [item.run_id]))
         return self._typed(run) if run else None
 
     def _typed(self, run: RunOutput) -> RunOutput:
-        if self._makings.team:
+        if self._code.team:
             from teamtape.team.calls import typed
 
-            typed(self._makings.team, run)
+            typed(self._code.team, run)
         return run
 
     async def arescore(self, scorers: "Scorers", *, concurrency: int = CONCURRENCY) -> Self:
         """Score the recorded answers again, with no team call. Scores under other names stay."""
-        from teamtape.evaluation.scoring import by_name, score_from_tape
-        from teamtape.evaluation.stable_fingerprint import stable_fingerprints
+        from teamtape.evaluation.batches.fingerprints import stable_fingerprints
+        from teamtape.evaluation.batches.workers import score_from_tape
+        from teamtape.evaluation.scorers import by_name
 
         named, key = by_name(scorers), self.info.key
         whole_number("concurrency", concurrency)
         await evaluations.revise(self.db, key, scorers=stable_fingerprints(named), afresh=True)
         await at_home(score_from_tape(self.db, key, named, self._typed, concurrency))
         self.info = await info_or_raise(self.db, self.name)
-        self._makings = replace(self._makings, scorers=(self._makings.scorers or {}) | named)
+        self._code = replace(self._code, scorers=(self._code.scorers or {}) | named)
         return self
 
     async def aregenerate(
@@ -166,46 +170,25 @@ class Evaluation:
 
         `team`, `scorers` and `dependencies` default to those that made this one, in the process that did.
         """
-        from teamtape.evaluation.regeneration import Rewrite, regenerate
-        from teamtape.evaluation.scoring import by_name
+        from teamtape.evaluation.batches.regeneration import RegenerationBatch
+        from teamtape.evaluation.scorers import by_name
 
         own = ["name", "additional_instructions", "model", "ids", "team", "scorers", "dependencies"]
         refuse_unknown("regenerate", options, [*own, *BatchOptions.__annotations__])
-        held = self._makings
-        named = held.scorers if scorers is None else by_name(scorers)
-        makings = Makings(team or held.team, named, dependencies or held.dependencies)
-        return await at_home(regenerate(self, name, Rewrite(additional_instructions, model), ids, makings, options))
+        named = self._code.scorers if scorers is None else by_name(scorers)
+        code = UserCode(team or self._code.team, named, dependencies or self._code.dependencies)
+        source = await info_or_raise(self.db, self.name)
+        batch = RegenerationBatch(self.db, source, name, additional_instructions, model, options, **vars(code))
+        return Evaluation(self.db, await at_home(batch.regenerate(ids)), code)
 
     rescore = blocking(arescore)
     regenerate = blocking(aregenerate)
 
     def export(self, path: str | os.PathLike[str]) -> int:
         """Write a line for each item, to a `.jsonl` or a `.csv` file. Returns how many."""
-        from teamtape.evaluation.export import write_csv, write_jsonl
+        from teamtape.evaluation.export import export
 
-        suffix = Path(path).suffix.lower()
-        if suffix not in (".jsonl", ".csv"):
-            raise ConfigurationError(f"{os.fspath(path)!r} must end in .jsonl or .csv, which chooses the format.")
-        records = map(self._record, self.items)
-        if suffix == ".jsonl":
-            return write_jsonl(path, records)
-        return write_csv(path, map(self._flat, records), list(self._flat(self._record(self.items[0]))))
-
-    def _record(self, item: Item) -> dict[str, Any]:
-        scores = {name: 0.0 if item.cause else item.scores.get(name) for name in self.scores}
-        return item.model_dump(mode="json") | {"scores": scores}
-
-    def _flat(self, record: dict[str, Any]) -> dict[str, Any]:
-        metrics, spend = record["metrics"], ("model_calls", "total_tokens", "cost", "duration")
-        return {
-            **{name: record[name] for name in ("id", "repeat", "input", "target", "content")},
-            **{f"score:{name}": value for name, value in record["scores"].items()},
-            **{name: record[name] for name in ("status", "cause", "error")},
-            "scorer_errors": record["scorer_errors"] or None,
-            **{name: metrics[name] for name in spend},
-            **{f"reused_{name}": metrics["reused"][name] for name in spend},
-            **{name: record[name] for name in ("run_id", "session_id", "row")},
-        }
+        return export(path, self.items, list(self.scores))
 
 
 async def info_or_raise(db: Db, name: str) -> EvaluationInfo:
@@ -220,4 +203,4 @@ def load_evaluation(name: str, db: Db, *, team: "Runnable[Any] | None" = None) -
     check_id(name="" if name is None else name)
     if not isinstance(db, Db):
         raise ConfigurationError(f"db must be a database, such as SqliteDb(db_file=...), and is {db!r}.")
-    return Evaluation(db, wait(info_or_raise(db, name)), Makings(team))
+    return Evaluation(db, wait(info_or_raise(db, name)), UserCode(team))

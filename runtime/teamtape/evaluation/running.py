@@ -1,24 +1,21 @@
-"""`evaluate`: from its arguments to a finished evaluation."""
+"""`evaluate` and `evaluate_protocols`: from their arguments to finished evaluations."""
 
 import asyncio
-import copy
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal, Unpack
 
 from teamtape.blocking import at_home, wait
 from teamtape.engine.spec import SpecTree
-from teamtape.evaluation.batch import Batch, Earlier, Task
-from teamtape.evaluation.cases import Cases, Column, Columns, mapping_in
-from teamtape.evaluation.datasets import Dataset, read_rows
-from teamtape.evaluation.definition import parts_of
-from teamtape.evaluation.enrolment import Proposal, enrol
-from teamtape.evaluation.options import BatchOptions, whole_number
-from teamtape.evaluation.results import Evaluation, Makings, info_or_raise
-from teamtape.evaluation.scoring import Scorers, by_name
-from teamtape.evaluation.stable_fingerprint import stable_fingerprints
-from teamtape.protocols.registry import BUILT_IN, as_protocol
+from teamtape.evaluation.batches import BatchOptions, whole_number
+from teamtape.evaluation.batches.batch import Batch, Earlier, copy_of
+from teamtape.evaluation.comparison import ProtocolComparison, compare_protocols
+from teamtape.evaluation.datasets import Dataset
+from teamtape.evaluation.datasets.cases import Cases, Column, mapping_in
+from teamtape.evaluation.results import Evaluation, UserCode, info_or_raise
+from teamtape.evaluation.scorers import Scorers, by_name
+from teamtape.protocols.registry import BUILT_IN, as_protocol, protocol_name
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.messages import Start
 from teamtape.schema.names import check_id, nearest, refuse_unknown
@@ -29,6 +26,8 @@ from teamtape.team import calls
 from teamtape.team.options import check_type
 from teamtape.team.runnable import Runnable
 from teamtape.team.team import Team
+
+Protocols = Mapping[str, Any] | Sequence[Any]
 
 
 class DatasetOptions(BatchOptions, total=False):
@@ -57,57 +56,71 @@ def evaluate(
     `dataset` is a path or an iterable of dicts. `input`, `target`, `id`, `session_state` and `dependencies` each
     take a column's name or a function of the row. Ctrl-C interrupts the runs, and does not cancel them.
     """
-    plan = Plan(team, name, protocol, options)
-    with closing(Cases()) as cases:
-        read_cases(cases, dataset, options)
-        return wait(plan.carry_out(cases))
+    return _run({name: DatasetBatch(team, name, protocol, options)}, dataset, options)[name]
 
 
 async def aevaluate(
     team: Runnable[Any], dataset: Dataset, *, name: str, protocol: Any = None, **options: Unpack[DatasetOptions]
 ) -> Evaluation:
     """The async form of `evaluate`. Cancelling it interrupts the runs, and does not cancel them."""
-    plan = Plan(team, name, protocol, options)
+    batch = DatasetBatch(team, name, protocol, options)
+    return (await _arun({name: batch}, dataset, options))[name]
+
+
+def evaluate_protocols(
+    team: Team, dataset: Dataset, *, name: str, protocols: Protocols, **options: Unpack[DatasetOptions]
+) -> ProtocolComparison:
+    """Evaluate the team under each protocol in turn, as `name/protocol`. The keywords are those of `evaluate`."""
+    return wait(compare_protocols(_run(_batches(team, name, protocols, options), dataset, options)))
+
+
+async def aevaluate_protocols(
+    team: Team, dataset: Dataset, *, name: str, protocols: Protocols, **options: Unpack[DatasetOptions]
+) -> ProtocolComparison:
+    """The async form of `evaluate_protocols`."""
+    return await at_home(compare_protocols(await _arun(_batches(team, name, protocols, options), dataset, options)))
+
+
+def _run(batches: "dict[str, DatasetBatch]", dataset: Dataset, options: DatasetOptions) -> dict[str, Evaluation]:
+    """The rows are read on the caller's thread, since an iterable may be tied to it, as a database's cursor is."""
     with closing(Cases()) as cases:
-        await aread_cases(cases, dataset, options)
-        return await at_home(plan.carry_out(cases))
+        for _ in cases.read(dataset, options):
+            pass
+        return {label: wait(batch.evaluate(cases)) for label, batch in batches.items()}
 
 
-def read_cases(cases: Cases, dataset: Dataset, options: DatasetOptions) -> None:
-    """On the caller's thread, since an iterable may be tied to it, as a database's cursor is."""
-    for _ in _reading(cases, dataset, options):
-        pass
+async def _arun(batches: "dict[str, DatasetBatch]", dataset: Dataset, options: DatasetOptions) -> dict[str, Evaluation]:
+    with closing(Cases()) as cases:
+        for _ in cases.read(dataset, options):
+            await asyncio.sleep(0)
+        return {label: await at_home(batch.evaluate(cases)) for label, batch in batches.items()}
 
 
-async def aread_cases(cases: Cases, dataset: Dataset, options: DatasetOptions) -> None:
-    for _ in _reading(cases, dataset, options):
-        await asyncio.sleep(0)
+def _batches(team: Team, name: str, protocols: Protocols, options: DatasetOptions) -> "dict[str, DatasetBatch]":
+    """All are checked before any is paid for."""
+    refuse_unknown("evaluate_protocols", options, ["name", "protocols", *DatasetOptions.__annotations__])
+    check_id(name="" if name is None else name)
+    if not isinstance(protocols, Mapping | list | tuple) or not protocols:
+        raise ConfigurationError("protocols must be a list of protocols or their names, or a dict that labels them.")
+    if isinstance(labelled := protocols, list | tuple):
+        labelled = {each if isinstance(each, str) else protocol_name(as_protocol(each)): each for each in protocols}
+    if len(labelled) < len(protocols):
+        raise ConfigurationError("Two of the protocols have the same name. Label them: protocols={'a': ..., 'b': ...}.")
+    return {label: DatasetBatch(team, f"{name}/{label}", each, options) for label, each in labelled.items()}
 
 
-def _reading(cases: Cases, dataset: Dataset, options: DatasetOptions) -> Iterator[None]:
-    columns = Columns(
-        input=options.get("input", "input"),
-        target=options.get("target", lambda row: row.get("target")),
-        id=options.get("id"),
-        session_state=options.get("session_state"),
-        dependencies=options.get("dependencies"),
-    )
-    for row in read_rows(dataset, columns=columns.named(), encoding=options.get("encoding")):
-        cases.add_row(row, columns)
-        yield
+class DatasetBatch(Batch):
+    """Starts a run for each item."""
 
-
-class Plan:
-    """Checked arguments. Making one stores nothing."""
+    _options: DatasetOptions
 
     def __init__(self, team: Runnable[Any], name: str, protocol: Any, options: DatasetOptions) -> None:
         refuse_unknown("evaluate", options, ["name", "protocol", *DatasetOptions.__annotations__])
-        check_id(name="" if name is None else name)
-        self._name, self._options = name, options
-        self._team, self._protocol = _variant(team, protocol, options.get("db"))
+        team, self._protocol = _variant(team, protocol, options.get("db"))
         if (policy := options.get("on_unknown_outcome")) not in (None, "pause", "retry"):
             raise ConfigurationError(f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.")
-        tree = calls.spec_tree(self._team, self._protocol, policy == "retry")
+        self.retry_unknown = policy == "retry"
+        tree = calls.spec_tree(team, self._protocol, self.retry_unknown)
         if policy == "pause" and (retrying := [each for each in tree.walk() if each.spec.retry_unknown]):
             message = "on_unknown_outcome='pause' has no effect on %s, whose own setting is 'retry'."
             logging.getLogger("teamtape").warning(message, retrying[0].spec.name)
@@ -115,18 +128,15 @@ class Plan:
         self._permissions = _names("permissions", options.get("permissions"))
         self._force = _names("force", options.get("force"))
         _check_force(self._force, tree, options)
-        scorers = by_name(options.get("scorers", ()))
-        self._task = Task(
-            team=self._team, tree=tree, scorers=scorers, command=self._command, retry_unknown=policy == "retry"
-        )
-        self._batch = Batch(self._task, options)
+        super().__init__(name, team, tree, by_name(options.get("scorers", ())), options)
+        self.terms |= {"permissions": self._permissions, "protocol": self._protocol}
 
-    def _command(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Start:
+    def command(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Start:
         return Start(
             session_id=shared["run_id"],
             input=item.input,
             state=item.session_state,
-            metadata={"evaluation": self._name, "item": item.id, "repeat": item.repeat},
+            metadata={"evaluation": self.name, "item": item.id, "repeat": item.repeat},
             protocol=self._protocol,
             permissions=self._permissions,
             reuse=earlier[0] if earlier else None,
@@ -134,55 +144,32 @@ class Plan:
             **shared,
         )
 
-    async def carry_out(self, cases: Cases) -> Evaluation:
-        task, db, column = self._task, self._team.db, self._options.get("dependencies")
-        if column:
-            task.dependencies = lambda item: mapping_in(cases.original(item.id), "dependencies", column)
-        source = await self._source()
-        task.earlier_key = source.key if source else None
-        terms = {"limits": self._batch.limits, "permissions": self._permissions, "protocol": self._protocol}
-        proposal = Proposal(
-            name=self._name,
-            team=self._team.name,
-            tree=task.tree,
-            parts=parts_of(task.tree),
-            terms=terms | {"reuse": source and source.name, "force": self._force},
-            repeats=self._repeats,
-            scorers=stable_fingerprints(task.scorers),
-            reused_from=source.name if source else None,
-            accept_changes=self._options.get("accept_changes", False),
-        )
-        resumed = await enrol(db, proposal, cases)
-        info = await self._batch.run(self._name, resumed)
-        return Evaluation(db, info, Makings(self._team, dict(task.scorers), column if callable(column) else None))
+    async def evaluate(self, cases: Cases) -> Evaluation:
+        if column := self._options.get("dependencies"):
+            self.dependencies = lambda item: mapping_in(cases.original(item.id), "dependencies", column)
+        self.source = await self._source()
+        reused = self.source and self.source.name
+        self.terms |= {"reuse": reused, "force": self._force}
+        info = await self.run(cases, repeats=self._repeats, reused_from=reused)
+        return Evaluation(self.db, info, UserCode(self.team, self.scorers, column if callable(column) else None))
 
     async def _source(self) -> EvaluationInfo | None:
         if (reuse := self._options.get("reuse")) is None:
             return None
         check_type("reuse", reuse, Evaluation | str, "an evaluation, or its name")
-        if isinstance(reuse, Evaluation) and not evaluations.same_place(reuse.db, self._team.db):
+        if isinstance(reuse, Evaluation) and not evaluations.same_place(reuse.db, self.db):
             raise ConfigurationError(
                 f"The evaluation {reuse.name!r} is in another database than this one would be. Pass db=reuse.db."
             )
         name = reuse if isinstance(reuse, str) else reuse.name
-        if name == self._name:
+        if name == self.name:
             raise ConfigurationError(f"{name!r} cannot reuse itself. Give this evaluation a new name.")
-        return await info_or_raise(self._team.db, name)
-
-
-def digests_of(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
-    """A copy, whose definition is worked out afresh, and whose attributes can be set."""
-    if not isinstance(team, Runnable):
-        raise ConfigurationError(f"An evaluation needs a Team or an Agent, and this is a {type(team).__name__}.")
-    check_type("db", db, Db, "a database, such as SqliteDb(db_file=...)")
-    own = copy.copy(team)
-    own.db = db or team.db
-    return own
+        return await info_or_raise(self.db, name)
 
 
 def _variant(team: Runnable[Any], protocol: Any, db: Db | None) -> tuple[Runnable[Any], str | None]:
     """The team to run, and the name of the allowed protocol that its runs choose."""
-    own = digests_of(team, db)
+    own = copy_of(team, db)
     if protocol is None:
         return own, None
     if not isinstance(own, Team):

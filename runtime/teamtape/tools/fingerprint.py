@@ -37,6 +37,14 @@ _UNCHANGING = (*_KNOWN_BY_REPR, re.Pattern, Secret, SecretStr, SecretBytes)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
 _TEAMTAPE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Stored fingerprints hold the names that these were released under.
+_RELEASED_NAMES = {
+    "teamtape.evaluation.comparison.ProtocolComparison": "teamtape.evaluation.contest.Contest",
+    "teamtape.evaluation.results.UserCode": "teamtape.evaluation.results.Makings",
+    "teamtape.evaluation.running.aevaluate_protocols": "teamtape.evaluation.contest.aevaluate_protocols",
+    "teamtape.evaluation.running.evaluate_protocols": "teamtape.evaluation.contest.evaluate_protocols",
+    "teamtape.evaluation.scorers.judge.judge": "teamtape.evaluation.judging.judge",
+}
 
 
 def fingerprint(value: Any, *, identity: bool = False) -> str:
@@ -186,7 +194,7 @@ class Walk:
         closure = self.digests(*map(cell_contents, function.__closure__ or ()))
         if not is_own_file(code.co_filename):
             # Its closure holds what a library's decorator or factory was given.
-            name = f"{function.__module__}.{code.co_qualname}"
+            name = _released_name(function.__module__, code.co_qualname)
             return [name, *closure, *self.digests(code if function is self._root else None)]
         parts = [*self.digests(code, function.__defaults__, function.__kwdefaults__), *closure]
         global_names, all_names = names_in(code)
@@ -231,7 +239,12 @@ def _atom(value: Any) -> str:
 
 
 def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return _released_name(kind.__module__, kind.__qualname__)
+
+
+def _released_name(module: str, qualname: str) -> str:
+    outer, dot, inner = qualname.partition(".")
+    return _RELEASED_NAMES.get(name := f"{module}.{outer}", name) + dot + inner
 
 
 def cell_contents(cell: types.CellType) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import cast, get_args
 
 from teamtape.evaluation.comparison import PRICES, paired
+from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation
-from teamtape.evaluation.wording import caveats
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored

@@ -2,7 +2,7 @@
 
 import math
 
-from teamtape.evaluation.distributions import t_critical
+from teamtape.evaluation.statistics import t_critical
 from teamtape.stores.evaluation_records import Score
 
 _Z = 1.959964

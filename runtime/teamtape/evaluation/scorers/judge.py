@@ -53,26 +53,15 @@ def judge(model: Model, *, criteria: str | None = None) -> Callable[[Answered, A
 
 
 async def _ask_in_turn(models: list[Model], request: ModelRequest) -> ModelReply:
-    for model in models[:-1]:
-        try:
-            return await _ask(model, request)
-        except ModelError:
-            continue
-    return await _ask(models[-1], request)
-
-
-async def _ask(model: Model, request: ModelRequest) -> ModelReply:
-    for attempt in range(model.retries):
-        try:
-            return await _respond(model, request)
-        except ModelError as error:
-            if error.fault not in ("transient", "rate_limit"):
-                raise
+    for model in models:
+        for attempt in range(model.retries + 1):
+            try:
+                reply = await model.respond(request)
+                return reply.model_copy(update={"message": without_reasoning(reply.message)})
+            except ModelError as error:
+                failure = error
+            if attempt == model.retries or failure.fault not in ("transient", "rate_limit"):
+                break
             backoff = model.retry_delay * 2**attempt * random.uniform(0.5, 1.5)
-            await asyncio.sleep(min(error.retry_after or backoff, _MAX_DELAY_SECONDS))
-    return await _respond(model, request)
-
-
-async def _respond(model: Model, request: ModelRequest) -> ModelReply:
-    reply = await model.respond(request)
-    return reply.model_copy(update={"message": without_reasoning(reply.message)})
+            await asyncio.sleep(min(failure.retry_after or backoff, _MAX_DELAY_SECONDS))
+    raise failure

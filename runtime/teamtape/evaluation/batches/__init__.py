@@ -1,13 +1,18 @@
-"""The keywords that running and regenerating an evaluation share. Wrong ones raise before anything is stored."""
+"""An evaluation's batch of runs. Here are the keywords that evaluating and regenerating share.
+
+They are apart from `batch.py`, so that reading an evaluation does not import the engine.
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from teamtape.evaluation.progress import Watcher
+from teamtape.evaluation.report import Watcher
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.limits import Caps, Limits
 
 CONCURRENCY = 50
+PAGE = 500
+"""How many rows or items are read or stored at a time."""
 _BUDGETS = ("max_model_calls", "max_tool_calls", "max_tokens", "max_cost")
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from teamtape.evaluation.json_rows import json_rows
-from teamtape.evaluation.rows import DatasetError, Row
-from teamtape.evaluation.table_rows import table_rows
-from teamtape.evaluation.text_files import TextFile
+from teamtape.evaluation.datasets.json_rows import json_rows
+from teamtape.evaluation.datasets.rows import DatasetError, Row
+from teamtape.evaluation.datasets.tables import table_rows
+from teamtape.evaluation.datasets.text_files import TextFile
 
 Dataset = str | os.PathLike[str] | Iterable[Any]
 

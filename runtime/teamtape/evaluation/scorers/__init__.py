@@ -8,15 +8,16 @@ import inspect
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
 from typing import Any, Protocol
 
-from teamtape.evaluation.numerals import numbers_in
+from teamtape.evaluation.scorers.numerals import numbers_in
 from teamtape.schema.base import as_text
 from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.names import check_id
 from teamtape.tools import call_user, declares, name_of, to_json
 
 
@@ -30,6 +31,7 @@ class Answered(Protocol):
 
 
 Scorer = Callable[..., Any]
+Scorers = Sequence[Scorer] | Mapping[str, Scorer] | Scorer
 TextScorer = Callable[[Answered, Any], bool]
 
 
@@ -44,6 +46,21 @@ def check_scorer(scorer: Scorer) -> None:
         is_ready_made = getattr(scorer, "__module__", "").startswith("teamtape.")
         advice = f" Write {name}(...), with the parentheses." if is_ready_made else ""
         raise ConfigurationError(f"The scorer {name} must take (run, target) or (run, target, row).{advice}") from None
+
+
+def by_name(scorers: Scorers) -> dict[str, Scorer]:
+    listed = [scorers] if callable(scorers) else scorers
+    if isinstance(listed, str) or not isinstance(listed, Sequence | Mapping):
+        raise ConfigurationError(f"scorers must be a list or a dict of functions, and is a {type(scorers).__name__}.")
+    pairs = listed.items() if isinstance(listed, Mapping) else [(name_of(scorer), scorer) for scorer in listed]
+    named: dict[str, Scorer] = {}
+    for name, scorer in pairs:
+        check_scorer(scorer)
+        check_id(scorer=name)
+        if name in named:
+            raise ConfigurationError(f"Two scorers are called {name!r}. Name them: scorers={{'a': ..., 'b': ...}}.")
+        named[name] = scorer
+    return named
 
 
 async def score(scorer: Scorer, run: Answered, target: Any, row: Mapping[str, Any]) -> bool | float:

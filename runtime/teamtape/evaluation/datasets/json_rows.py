@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from teamtape.evaluation import text_files
-from teamtape.evaluation.rows import Row
-from teamtape.evaluation.text_files import TextFile
+from teamtape.evaluation.datasets import text_files
+from teamtape.evaluation.datasets.rows import Row
+from teamtape.evaluation.datasets.text_files import TextFile
 
 _READ_CHARS = 1 << 16
 _FILLER = re.compile(r"[\s,\x1e]*")

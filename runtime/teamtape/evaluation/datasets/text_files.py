@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from teamtape.evaluation.rows import DatasetError
+from teamtape.evaluation.datasets.rows import DatasetError
 from teamtape.schema.base import decoded
 from teamtape.schema.errors import Advice
 

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from teamtape.evaluation import text_files
-from teamtape.evaluation.rows import DatasetError, Row, column_key
-from teamtape.evaluation.text_files import TextFile
+from teamtape.evaluation.datasets import text_files
+from teamtape.evaluation.datasets.rows import DatasetError, Row, column_key
+from teamtape.evaluation.datasets.text_files import TextFile
 
 _DELIMITERS = ",\t;|"
 _FENCE = re.compile(r"```\w*")  # Left by copying from a chat.

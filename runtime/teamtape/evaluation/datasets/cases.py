@@ -4,10 +4,10 @@ import json
 import pickle
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from teamtape.evaluation.rows import DatasetError, Row, column_key
+from teamtape.evaluation.datasets import Dataset, read_rows
+from teamtape.evaluation.datasets.rows import DatasetError, Row, column_key
 from teamtape.schema.base import Json, as_text, digest
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id
@@ -18,27 +18,16 @@ from teamtape.tools import to_json
 Column = str | Callable[[Any], Any]
 """A column's name, or a function of the row."""
 
-
-@dataclass(frozen=True)
-class Columns:
-    input: Column
-    target: Column | None = None
-    id: Column | None = None
-    session_state: Column | None = None
-    dependencies: Column | None = None
-
-    def __post_init__(self) -> None:
-        for role, column in vars(self).items():
-            if not (isinstance(column, str) or callable(column) or (column is None and role != "input")):
-                raise ConfigurationError(
-                    f"{role} must be a column's name or a function of the row, and is a {type(column).__name__}."
-                )
-
-    def named(self) -> list[str]:
-        return [column for column in vars(self).values() if isinstance(column, str)]
+_DEFAULT_COLUMNS: dict[str, Column | None] = {
+    "input": "input",
+    "target": lambda row: row.get("target"),
+    "id": None,
+    "session_state": None,
+    "dependencies": None,
+}
 
 
-def value_in(row: Row, role: str, column: Column | None) -> Any:
+def _value_in(row: Row, role: str, column: Column | None) -> Any:
     if column is None or isinstance(column, str):
         return None if column is None else row[column]
     try:
@@ -51,7 +40,7 @@ def value_in(row: Row, role: str, column: Column | None) -> Any:
 
 def mapping_in(row: Row, role: str, column: Column | None) -> dict[str, Any]:
     """A table's cell can hold a mapping only as JSON."""
-    value = value_in(row, role, column)
+    value = _value_in(row, role, column)
     if isinstance(value, str):
         try:
             value = json.loads(value) if value.strip() else None
@@ -76,18 +65,35 @@ class Cases:
     def close(self) -> None:
         self._file.close()
 
-    def add_row(self, row: Row, columns: Columns) -> None:
-        data = _storable(row, columns)
-        content = digest(sorted((column_key(name), digest(value)) for name, value in data.items()))
-        id = self._id_by_content(content) if columns.id is None else _given_id(row, columns.id)
-        target = to_json(value_in(row, "target", columns.target), lenient=True)
-        state = _sized(
-            row, "session_state", to_json(mapping_in(row, "session_state", columns.session_state), lenient=True)
-        )
-        if isinstance(columns.dependencies, str):
-            mapping_in(row, "dependencies", columns.dependencies)
-        case = Case(id, *map(stored_text, (_input(row, columns.input), target, state, data)))
-        self.add(case, content, row.where, self._pickled(id, row) if columns.dependencies else None)
+    def read(self, dataset: Dataset, options: Mapping[str, Any]) -> Iterator[None]:
+        """Add the rows, by the keywords of `evaluate`. It yields after each, so that an event loop can go on."""
+        columns = {role: options.get(role, default) for role, default in _DEFAULT_COLUMNS.items()}
+        for role, column in columns.items():
+            if not (isinstance(column, str) or callable(column) or (column is None and role != "input")):
+                wanted = "a column's name or a function of the row"
+                raise ConfigurationError(f"{role} must be {wanted}, and is a {type(column).__name__}.")
+        named = [column for column in columns.values() if isinstance(column, str)]
+        for row in read_rows(dataset, columns=named, encoding=options.get("encoding")):
+            self._add_row(row, columns)
+            yield
+
+    def _add_row(self, row: Row, columns: Mapping[str, Column | None]) -> None:
+        def value(role: str, read: Callable[..., Any] = _value_in) -> Json:
+            return to_json(read(row, role, columns[role]), lenient=True)
+
+        dependencies = columns["dependencies"]
+        # Dependencies may be secrets, so their column is left out.
+        hidden = column_key(dependencies) if isinstance(dependencies, str) else None
+        data = to_json({name: row[name] for name in row if column_key(name) != hidden}, lenient=True)
+        content = digest(sorted((column_key(name), digest(cell)) for name, cell in data.items()))
+        id = self._id_by_content(content) if columns["id"] is None else _checked_id(row, value("id"))
+        target, state = value("target"), _sized(row, "session_state", value("session_state", mapping_in))
+        if isinstance(dependencies, str):
+            mapping_in(row, "dependencies", dependencies)
+        if (input := value("input")) is None or (isinstance(input, str) and not input.strip()):
+            raise DatasetError(f"{row.where}: the input is empty.")
+        case = Case(id, *map(_compact, (_sized(row, "input", input), target, state, data)))
+        self.add(case, content, row.where, self._pickled(id, row) if dependencies else None)
 
     def add(self, case: Case, content: str = "", place: str = "", original: bytes | None = None) -> None:
         try:
@@ -129,32 +135,17 @@ class Cases:
             yield [Case(*values) for values in page]
 
 
-def stored_text(value: Json) -> str:
+def _compact(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _storable(row: Row, columns: Columns) -> dict[str, Json]:
-    """Dependencies may be secrets, so their column is left out."""
-    hidden = column_key(columns.dependencies) if isinstance(columns.dependencies, str) else None
-    data: dict[str, Json] = to_json({name: row[name] for name in row if column_key(name) != hidden}, lenient=True)
-    return data
-
-
-def _given_id(row: Row, column: Column) -> str:
-    value = to_json(value_in(row, "id", column), lenient=True)
+def _checked_id(row: Row, value: Json) -> str:
     id = "" if value is None else as_text(value).strip()
     try:
         check_id(id=id)
     except ConfigurationError as error:
         raise DatasetError(f"{row.where}: {error.problem}", advice=error.advice) from None
     return id
-
-
-def _input(row: Row, column: Column) -> Json:
-    value = to_json(value_in(row, "input", column), lenient=True)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        raise DatasetError(f"{row.where}: the input is empty.")
-    return _sized(row, "input", value)
 
 
 def _sized(row: Row, role: str, value: Json) -> Json:

@@ -1,0 +1,171 @@
+"""Storing a new evaluation's rows, or making sure that a known name still means the same evaluation."""
+
+import json
+import logging
+import sys
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from teamtape.core.structured import OutputSchema
+from teamtape.engine.spec import Spec, SpecTree
+from teamtape.evaluation.batches import PAGE
+from teamtape.evaluation.batches.fingerprints import stable_fingerprints
+from teamtape.evaluation.datasets.cases import Cases
+from teamtape.evaluation.datasets.rows import column_key
+from teamtape.schema.base import Json
+from teamtape.schema.errors import Advice, ConfigurationError
+from teamtape.schema.events import read_definition
+from teamtape.stores import evaluations
+from teamtape.stores.db import Db
+from teamtape.stores.evaluation_records import Case, Heading
+from teamtape.tools import Tool
+
+_EXAMPLES = 3
+_PYTHON = "{}.{}".format(*sys.version_info)
+
+Parts = dict[str, dict[str, str]]
+"""For each member's path, the digest of each of its parts, so that a refusal can say which has changed."""
+
+
+def setup_of(tree: SpecTree, terms: dict[str, Json]) -> Json:
+    """What must stay the same for an evaluation to go on. `terms` are the arguments that shape its answers."""
+    return json.loads(json.dumps({"parts": _parts_of(tree), "terms": terms, "python": _PYTHON}))
+
+
+async def create_or_resume(db: Db, wanted: Heading, cases: Cases, tree: SpecTree, accept_changes: bool) -> bool:
+    """Whether the evaluation existed before. A refusal changes nothing."""
+    stored, known = await evaluations.create(db, wanted), 0
+    if existed := stored.key != wanted.key:
+        _check_terms(stored, wanted)
+        if not accept_changes:
+            _check_team(stored, wanted, tree)
+        known = await _check_rows(db, stored, cases)
+        await evaluations.revise(db, stored.key, scorers=wanted.scorers, repeats=wanted.repeats, setup=wanted.setup)
+    for page in cases.pages(PAGE) if known < cases.count else ():
+        await evaluations.add_cases(db, stored.key, page)
+    return existed
+
+
+async def stored_cases(db: Db, key: str) -> AsyncIterator[Case]:
+    position = 0
+    while page := await evaluations.read_cases(db, key, after=position, limit=PAGE):
+        position = page[-1][0]
+        for _, case in page:
+            yield case
+
+
+def _refusal(stored: Heading, what: str, more: str = "") -> ConfigurationError:
+    """`more` is further advice, in which `{accept}` stands for the way to accept changes."""
+    reuse = "" if stored.regenerated_from else ", with {reuse} to pay only for what changed"
+    advice = f"Give this one a new name{reuse}.{more}"
+    in_python = advice.format(reuse=f"reuse={stored.name!r}", accept="accept_changes=True")
+    at_terminal = advice.format(reuse=f"--reuse {stored.name!r}", accept="--accept-changes")
+    problem = f"The evaluation {stored.name!r} cannot go on, because {what}."
+    return ConfigurationError(problem, advice=Advice(in_python, at_terminal))
+
+
+def _check_terms(stored: Heading, wanted: Heading) -> None:
+    if stored.regenerated_from != wanted.regenerated_from:
+        origin = f"regenerating {stored.regenerated_from!r}" if stored.regenerated_from else "evaluate()"
+        raise ConfigurationError(f"The name {stored.name!r} is taken by an evaluation made by {origin}.")
+    if stored.team != wanted.team:
+        raise _refusal(stored, f"it is of {stored.team!r}, and this is {wanted.team!r}")
+    then, now = stored.setup["terms"], wanted.setup["terms"]
+    found = [f"{name} was {then.get(name)!r} and is now {now[name]!r}" for name in now if then.get(name) != now[name]]
+    if wanted.repeats < stored.repeats:
+        found.append(f"it has {stored.repeats} repeats, which can be raised but not lowered")
+    if found:
+        raise _refusal(stored, "; ".join(found), " To go on with the old one, give the arguments that it had.")
+
+
+def _check_team(stored: Heading, wanted: Heading, tree: SpecTree) -> None:
+    if not (found := list(_team_changes(stored.setup["parts"], wanted.setup["parts"]))):
+        return
+    if any(_team_changes(stored.setup["parts"], _parts_of(tree, format_1=True))):
+        advice = " If its answers so far still hold for this team, pass {accept}."
+        if (python := stored.setup["python"]) != _PYTHON:
+            advice += f" It began on Python {python}, whose code looks different from that of {_PYTHON}."
+        raise _refusal(stored, f"the team has changed: {'; '.join(found)}", advice)
+    began = "The evaluation %r began when models were sent only part of a tool's docstring."
+    logging.getLogger("teamtape").warning(f"{began} Its remaining items get all of it.", stored.name)
+
+
+async def _check_rows(db: Db, stored: Heading, cases: Cases) -> int:
+    """The number of stored rows, all of which are among the cases, unchanged."""
+    count, wrong, examples = 0, 0, list[str]()
+    async for old in stored_cases(db, stored.key):
+        count += 1
+        if (new := cases.find(old.id)) != old and (change := _row_change(old, new, cases)):
+            wrong += 1
+            examples += [change] if wrong <= _EXAMPLES else []
+    if wrong:
+        more = f"; and {wrong - _EXAMPLES:,} more" if wrong > _EXAMPLES else ""
+        raise _refusal(stored, f"the data set has changed: {'; '.join(examples)}{more}")
+    return count
+
+
+def _row_change(old: Case, new: Case | None, cases: Cases) -> str | None:
+    if new is None:
+        return f"the row {old.id!r}, whose input was {json.loads(old.input)!r:.60}, was edited or removed"
+    if differing := list(_differing(old, new)):
+        place = cases.place(new.id)
+        return f"the row {new.id!r}{f' ({place})' if place else ''} has another {differing[0]}"
+    return None
+
+
+def _differing(old: Case, new: Case) -> Iterator[str]:
+    """The order of keys, and the spelling of columns' names, make no difference."""
+    for role, before, after in zip(("input", "target", "session_state"), old[1:4], new[1:4], strict=True):
+        if json.loads(before) != json.loads(after):
+            yield role
+    then, now = ({column_key(name): value for name, value in json.loads(case.data).items()} for case in (old, new))
+    yield from (f"value for {name!r}" for name in then | now if then.get(name) != now.get(name))
+
+
+def _parts_of(tree: SpecTree, format_1: bool = False) -> Parts:
+    values = {(path, part): value for path, each in _paths(tree) for part, value in _parts(each).items() if value}
+    if format_1:
+        values |= {key: value.as_in_format_1() for key, value in values.items() if isinstance(value, Tool)}
+    parts: Parts = {}
+    for (path, part), digest in stable_fingerprints(values).items():
+        parts.setdefault(path, {})[part] = digest
+    return parts
+
+
+def _paths(tree: SpecTree, above: str = "") -> Iterator[tuple[str, Spec]]:
+    yield (path := above + tree.spec.name), tree.spec
+    for member in tree.members.values():
+        yield from _paths(member, f"{path} > ")
+
+
+def _parts(spec: Spec) -> dict[str, Any]:
+    """These names are stored. Limits are among them since a run that one stopped is never run again."""
+    if spec.function is not None:
+        return {"code": [spec.function]}
+    definition, roster = read_definition(spec.definition), spec.roster
+    hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
+    return {
+        "system prompt": definition.system,
+        "model": spec.model,
+        "summary_instructions": spec.summary_instructions,
+        "session_state": spec.session_state,
+        "limits": spec.limits.chosen(),
+        "output_schema": spec.output_schema and OutputSchema.of(spec.output_schema).text,
+        "hooks": any(hooks) and hooks,
+        "protocol": definition.outline.protocol and [spec.protocol],
+        "order of members": list(definition.outline.members),
+        "reviewer": roster.reviewer and [roster.reviewer, roster.require_approval],
+        **{f"tool {name}": tool for name, tool in spec.tools.items()},
+    }
+
+
+def _team_changes(then: Parts, now: Parts) -> Iterator[str]:
+    yield from (f"{path} is gone" for path in then if path not in now)
+    yield from (f"{path} is new" for path in now if path not in then)
+    for path in (path for path in now if path in then):
+        old, new = then[path], now[path]
+        differing = [part for part in old | new if old.get(part) != new.get(part)]
+        if then.keys() != now.keys() and "order of members" in differing:
+            differing.remove("order of members")
+        if differing:
+            yield f"{path} differs in its {', '.join(differing)}"

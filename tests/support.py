@@ -103,12 +103,17 @@ class Ledger:
         await await_until(lambda: self.is_open(gate), 120)
 
 
+def _import_path(folder):
+    """Another process must run this checkout's code, whichever is installed."""
+    return os.pathsep.join(str(ROOT / name) for name in (folder, "runtime", "actors"))
+
+
 def run_example(name, *arguments, folder=None, inline=True, **environment):
     """Starting Ray takes seconds, so most examples are run without it."""
     connect = "import runpy, sys, teamtape; teamtape.connect(inline=True); "
     prefix = ["-c", f"{connect}runpy.run_path(sys.argv.pop(1), None, '__main__')"] if inline else []
     command = [sys.executable, *prefix, ROOT / "examples" / name, *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "examples")} | environment
+    environment = os.environ | {"PYTHONPATH": _import_path("examples")} | environment
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8", timeout=150)
 
 
@@ -119,7 +124,7 @@ def start_script(folder, source, *arguments, name="script.py", **environment):
     return subprocess.Popen(
         [sys.executable, str(path), *map(str, arguments)],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment},
+        env={**os.environ, "PYTHONPATH": _import_path("tests"), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

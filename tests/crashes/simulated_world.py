@@ -11,7 +11,7 @@ from collections import Counter
 from teamtape.engine.platform import Settings
 from teamtape.mail.sender import Unreachable
 from teamtape.session.group_commit import GroupCommit
-from teamtape.stores.sql import TABLES
+from teamtape.stores import formats, sql
 from teamtape_actors import actor_class
 from teamtape_actors.client import Client
 from teamtape_actors.session import SessionActor
@@ -174,8 +174,8 @@ class World:
         self.packed, self.sites = [], []
         self.committed = Counter()  # Events by kind, and replies by their request.
         self.sql = sqlite3.connect(":memory:", isolation_level=None)
-        for statement in TABLES:
-            self.sql.execute(statement.format(t="t", bytes="BLOB", key="INTEGER", clustered="WITHOUT ROWID"))
+        for statement in formats.migrations("sqlite", 0):
+            self.sql.execute(statement.replace("{t}", "t"))
 
     def new_site(self):
         self.sites.append(Site(self))
@@ -189,7 +189,7 @@ class World:
         return Connection(self)
 
 
-class Connection:
+class Connection(sql.Connection):
     """Nothing suspends between `begin` and `commit`, so one in-memory connection can serve every session actor."""
 
     def __init__(self, world):

@@ -1,4 +1,7 @@
-"""The teams behind the committed tapes. Running this file writes a tape of the present format, if there is none."""
+"""The teams behind the committed tapes. Running this file writes a tape of the present format, if there is none.
+
+Until a format is released, a new kind of event joins it: delete its folder, and run this again.
+"""
 
 import contextlib
 import sqlite3

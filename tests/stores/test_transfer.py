@@ -148,7 +148,7 @@ def test_a_resaved_file_reads_like_a_clean_one(exported, tmp_path, how):
 BAD = {
     "line 1: the file is empty": lambda data: b"",
     "line 1: this is not the start of a session": lambda data: b'{"question": "?"}\n',
-    "line 1: the file was written by a newer teamtape": lambda data: data.replace(b'"format":1', b'"format":99'),
+    "line 1: the file was written by a newer teamtape": lambda data: data.replace(b'"format":2', b'"format":99'),
     "line 3: .* this line was changed": lambda data: data.replace(b"Tell", b"Yell", 1),
     "line 3: .* this line was changed,": lambda data: data.replace(b"Tell", b"\xffell", 1),
     "line 4: .* the one before it is missing": lambda data: without_line(data, 3),

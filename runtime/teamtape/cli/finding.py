@@ -11,7 +11,7 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.names import check_id
 from teamtape.schema.outputs import RunOutput, SessionInfo
 from teamtape.stores import reading
-from teamtape.stores.db import Db, SqliteDb
+from teamtape.stores.db import Db, SqliteDb, transact
 from teamtape.stores.tapes import Tapes
 
 _LISTED = 5
@@ -26,7 +26,7 @@ def place_of(db: Db) -> str:
 
 
 def _ids(db: Db, statement: str, values: Sequence[Any] = ()) -> list[str]:
-    rows: list[Any] = wait(db._transact(lambda tapes: tapes.connection.fetch(statement, values), []))
+    rows: list[Any] = wait(transact(db, lambda tapes: tapes.connection.fetch(statement, values), []))
     return [row[0] for row in rows]
 
 
@@ -97,7 +97,7 @@ def list_runs(
         rows = [(await tapes.session(session), await tapes.run(run)) for run, session in ids]
         return await reading.read_outputs(tapes, [(session, run) for session, run in rows if session and run])
 
-    return wait(db._transact(read, []))
+    return wait(transact(db, read, []))
 
 
 def list_sessions(
@@ -115,4 +115,4 @@ def list_sessions(
                 listed.append((reading.session_info(row), turns[0].current if turns else None))
         return listed
 
-    return wait(db._transact(read, []))
+    return wait(transact(db, read, []))

@@ -82,12 +82,31 @@ def decode_events(text: str) -> list[Event]:
     return _events().validate_json(text)
 
 
+def decode_stored(data: bytes, position: int, session: int) -> list[Event]:
+    """The events of one stored row."""
+    try:
+        return _events().validate_json(data)
+    except ValidationError as error:
+        raise _unreadable(error, "The tape", f" at position {position} of session {session}") from None
+
+
 def decode_rows(tape: Tape) -> list[Row]:
     try:
         return [Row(*row) for row in _rows().validate_json(tape.rows)]
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]["msg"]
-        raise StorageError(f"The tape of run {tape.run_id} is damaged ({problem}). Restore a backup.") from None
+        raise _unreadable(error, f"The tape of run {tape.run_id}") from None
+
+
+def _unreadable(error: ValidationError, tape: str, where: str = "") -> StorageError:
+    """A kind of event that we do not know is a newer release's. Anything else is damage."""
+    problems = error.errors()
+    for problem in problems:
+        kind = problem["input"].get("t") if problem["type"] == "union_tag_invalid" else None
+        if isinstance(kind, str) and kind.isidentifier():
+            return StorageError(
+                f"{tape} has an event{where} that this release does not know, {kind!r}. Upgrade teamtape."
+            )
+    return StorageError(f"{tape} is damaged{where} ({problems[0]['msg']}). Restore a backup.")
 
 
 def encode_specs(specs: Iterable[ToolSpec]) -> str:

@@ -15,7 +15,8 @@ from teamtape.schema.chat import Image, Message, ToolSpec, Usage
 from teamtape.schema.limits import Caps
 from teamtape.schema.steps import Move, StopReason
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""`stores/formats.py` has the path to it from each earlier one."""
 
 RunKind = Literal["team", "agent", "function"]
 RequirementKind = Literal["confirmation", "unknown_outcome", "external_execution"]

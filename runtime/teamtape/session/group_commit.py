@@ -15,7 +15,6 @@ from teamtape.schema.messages import R, SessionRequest
 from teamtape.session.appends import owned_rows
 from teamtape.stores.connect import Connect, connect, with_retries
 from teamtape.stores.sql import Connection, Unavailable
-from teamtape.stores.sqlite import SqliteConnection
 from teamtape.stores.sqlite_files import replaced_error
 from teamtape.stores.tapes import Tapes
 from teamtape.stores.texts import TextCache
@@ -24,7 +23,6 @@ M = TypeVar("M", bound=SessionRequest[Any])
 
 _MAX_GROUP = 500
 _IDLE_SECONDS = 30
-_FILE_CHECK_SECONDS = 0.05
 # Only runs that are under way send these.
 _FROM_RUNS = (messages.Append, messages.Claim, messages.ReadHistory, messages.Renew)
 
@@ -36,18 +34,11 @@ class _Queued:
     reply: "asyncio.Future[Any]"
 
 
-async def _connect(location: Location, write: bool) -> Connection | None:
-    connection = await connect(location, write)
-    if isinstance(connection, SqliteConnection):
-        await connection.go_direct()
-    return connection
-
-
 class GroupCommit:
     """It remembers nothing between transactions, so any number of session actors may share a database."""
 
     def __init__(
-        self, location: Location, connector: Connect = _connect, clock: Callable[[], float] = time.time
+        self, location: Location, connector: Connect = connect, clock: Callable[[], float] = time.time
     ) -> None:
         self._location, self._connect, self._clock = location, connector, clock
         self._connection: Connection | None = None
@@ -93,19 +84,19 @@ class GroupCommit:
             await self._disconnect()
 
     async def _rest(self) -> None:
-        """Wait for requests. Meanwhile a SQLite file is kept whole, and let go as soon as it is replaced."""
+        """Wait for requests. Meanwhile a database's file is kept whole, and let go as soon as it is replaced."""
         loop, connection = asyncio.get_running_loop(), self._connection
-        file = connection if isinstance(connection, SqliteConnection) else None
-        for _ in range(round(_IDLE_SECONDS / _FILE_CHECK_SECONDS) if file else 1):
-            if self._queue or self._closing or (file and not file.is_current()):
+        pause = connection.idle_check_seconds if connection else _IDLE_SECONDS
+        for _ in range(round(_IDLE_SECONDS / pause)):
+            if self._queue or self._closing or (connection and not connection.is_current()):
                 return
             self._wake.clear()
-            timer = loop.call_later(_FILE_CHECK_SECONDS if file else _IDLE_SECONDS, self._wake.set)
+            timer = loop.call_later(pause, self._wake.set)
             await self._wake.wait()
             timer.cancel()
-            if file and not self._queue:
+            if connection and not self._queue:
                 self._active_runs.clear()
-                await file.empty_log()
+                await connection.empty_log()
 
     async def _serve(self, group: list[_Queued]) -> None:
         replies: list[Record | Exception]
@@ -119,7 +110,7 @@ class GroupCommit:
             replies = [
                 StorageError(error.problem, advice=error.advice) if isinstance(error, Unavailable) else error
             ] * len(group)
-        if isinstance(self._connection, SqliteConnection) and self._is_last(group, replies):
+        if self._connection and self._is_last(group, replies):
             await self._connection.empty_log()  # Whoever gets this reply may copy or move the file at once.
         for queued, reply in zip(group, replies, strict=True):
             if queued.reply.done():
@@ -142,9 +133,8 @@ class GroupCommit:
 
     async def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
-        if isinstance(connection, SqliteConnection) and connection.is_replaced():
-            self._file_replaced = True
         if connection:
+            self._file_replaced |= connection.is_replaced()
             await connection.close()
 
     async def _transact(self, group: list[_Queued]) -> list[Record | Exception]:
@@ -155,8 +145,10 @@ class GroupCommit:
             if any(isinstance(request, _FROM_RUNS) for request in requests):
                 raise replaced_error(self._location.target)
             self._file_replaced = False
-        connection = self._connection = self._connection or await self._connect(self._location, True)
-        assert connection is not None
+        if (connection := self._connection) is None:
+            connection = self._connection = await self._connect(self._location, True)
+            assert connection is not None
+            await connection.go_direct()
         session_ids = {request.session_id for request in requests if request.session_id}
         run_ids = {split_id(run_id)[0] for request in requests if (run_id := _run_id(request))}
         try:

@@ -15,9 +15,10 @@ from typing import IO, Any, NamedTuple
 from pydantic import ValidationError
 
 from teamtape.schema.base import decoded, digest
-from teamtape.schema.codec import decode_events, json_text
+from teamtape.schema.codec import decode_events, decode_stored, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION, Event
+from teamtape.stores.formats import refuse_newer
 from teamtape.stores.scan import Stored
 
 _ROW_TYPES = {"session": int, "top": int, "position": int, "at": int | float, "path": str, "events": list}
@@ -40,11 +41,9 @@ class Writer:
         self._write({"teamtape": "session", "format": FORMAT_VERSION, **header._asdict()})
 
     def add(self, row: Stored) -> None:
+        decode_stored(row.data, row.position, row.session)  # Of what we cannot read, we cannot tell what it needs.
         fields = row._asdict()
-        try:
-            fields["events"] = json.loads(fields.pop("data"))
-        except ValueError:
-            raise StorageError(f"The tape is damaged at position {row.position}. Restore a backup.") from None
+        fields["events"] = json.loads(fields.pop("data"))
         self._write(fields)
 
     def end(self) -> None:
@@ -130,9 +129,8 @@ class Reader:
             raise self.problem(number, "this is not the start of a session that teamtape exported.")
         if not isinstance(fields, dict):
             raise self._damaged(number, "this line is not a JSON object" if text[-1] == "\n" else "it is cut short")
-        if first and isinstance(version := fields.get("format"), int) and version > FORMAT_VERSION:
-            newer = f"format {version}; this release reads up to {FORMAT_VERSION}"
-            raise self.problem(number, f"the file was written by a newer teamtape ({newer}). Upgrade teamtape.")
+        if first and isinstance(version := fields.get("format"), int):
+            refuse_newer(f"{self.path}, line {number}: the file", version, "Nothing was imported.")
         if first and not (isinstance(fields.get("session_id"), str) and isinstance(fields.get("key"), int)):
             raise self._damaged(number, "the header names no session")
         return fields

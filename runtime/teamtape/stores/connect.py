@@ -1,30 +1,45 @@
-"""Opening a location, and trying again while it is unavailable."""
+"""Getting a connection to a location, and trying again while it is unavailable."""
 
 import asyncio
+import os
 import platform
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from typing import TypeVar
 
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.location import Location
+from teamtape.stores import used_files
 from teamtape.stores.sql import Connection, Unavailable
 
 T = TypeVar("T")
 Connect = Callable[[Location, bool], Awaitable[Connection | None]]
 
+_MOST_CONNECTIONS = 4
+_IDLE_SECONDS = 2
+
 
 async def connect(location: Location, write: bool) -> Connection | None:
     """For reading, None if nothing has been stored there yet."""
+    connection: Connection
     if location.kind == "postgres":
         require_asyncpg()
         from teamtape.stores.postgres import PostgresConnection
 
-        return await PostgresConnection.open(location, write)
-    from teamtape.stores.sqlite import SqliteConnection
+        connection = PostgresConnection(location)
+    else:
+        from teamtape.stores.sqlite import SqliteConnection
 
-    return await SqliteConnection.open(location, write)
+        connection = SqliteConnection(location)
+    ready = False
+    try:
+        ready = await connection.open(write)
+    finally:
+        if not ready:
+            await connection.close()
+    return connection if ready else None
 
 
 def require_asyncpg() -> None:
@@ -49,3 +64,58 @@ async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]]) 
                 ) from None
         await asyncio.sleep(pause * random.uniform(0.5, 1.5))
         pause = min(2 * pause, 0.5)
+
+
+class _Pool:
+    """Connections to a server. Opening one costs more than most reads, and a server takes few."""
+
+    def __init__(self) -> None:
+        self.places = asyncio.Semaphore(_MOST_CONNECTIONS)
+        self.idle: dict[Connection, asyncio.Task[None]] = {}
+
+    def take(self) -> Connection | None:
+        while self.idle:
+            connection, closing = self.idle.popitem()
+            closing.cancel()
+            if connection.is_current():
+                return connection
+        return None
+
+    def put(self, connection: Connection) -> None:
+        self.idle[connection] = asyncio.create_task(self._close_later(connection))
+
+    async def _close_later(self, connection: Connection) -> None:
+        await asyncio.sleep(_IDLE_SECONDS)
+        del self.idle[connection]
+        await connection.close()
+
+
+# Keyed by process, since a forked child must not use its parent's sockets.
+_pools: dict[tuple[int, Location], _Pool] = {}
+
+
+@asynccontextmanager
+async def borrowed(location: Location, write: bool) -> AsyncIterator[Connection | None]:
+    """Use a server's on the home loop only, since a connection belongs to the loop that opened it."""
+    if location.kind == "sqlite":
+        used_files.check(location)
+        connection = await connect(location, write)
+        try:
+            yield connection
+        finally:
+            if connection:
+                await connection.close()
+        return
+    pool = _pools.setdefault((os.getpid(), location), _Pool())
+    async with pool.places:
+        connection = pool.take() or await connect(location, write)
+        try:
+            if connection and write:
+                await connection.prepare_to_write()  # It may have been opened for reading.
+            yield connection
+        except BaseException:
+            if connection:
+                await connection.close()
+            raise
+        if connection:
+            pool.put(connection)

@@ -5,8 +5,8 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +18,11 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.location import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
-from teamtape.stores import archive, deletion, pool, postgres_url, reading, rebuild, transfer, used_files
-from teamtape.stores.connect import connect, require_asyncpg, with_retries
+from teamtape.stores import archive, deletion, postgres_url, reading, rebuild, transfer
+from teamtape.stores.connect import borrowed, require_asyncpg, with_retries
 from teamtape.stores.lookup import no_session
 from teamtape.stores.rows import RunRow, SessionRow
-from teamtape.stores.sql import EVERYTHING, Connection
+from teamtape.stores.sql import EVERYTHING
 from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
@@ -41,42 +41,12 @@ class Db:
             raise ConfigurationError(f"retry_seconds={retry_seconds!r} must be a number of seconds, 0 or more.")
         self._location = Location(kind=kind, target=target, table=session_table.lower(), retry_seconds=retry_seconds)
 
-    async def _transact(
-        self, work: Callable[[Tapes], Awaitable[T]], empty: T, write: bool = False, locks: Iterable[str] = ()
-    ) -> T:
-        """Do the work in one transaction. A read gives `empty` if nothing has been stored yet."""
-
-        async def attempt() -> T:
-            async with self._connection(write) as connection:
-                if connection is None:
-                    return empty
-                await connection.begin(write, locks)
-                result = await work(tapes := Tapes(connection))
-                await tapes.flush()
-                await connection.commit()
-                return result
-
-        return await self._where_connections_live(with_retries(self._location, attempt))
-
-    @asynccontextmanager
-    async def _connection(self, write: bool) -> AsyncIterator[Connection | None]:
-        used_files.check(self._location)
-        connection = await connect(self._location, write)
-        try:
-            yield connection
-        finally:
-            if connection:
-                await connection.close()
-
-    async def _where_connections_live(self, work: Coroutine[Any, Any, T]) -> T:
-        return await work
-
     async def aget_session(
         self, session_id: str, session_type: object = None, *, user_id: str | None = None
     ) -> Session | None:
         """A whole session, or None. `session_type` is accepted as in agno; a session may hold runs of any kind."""
         check_id(session_id=session_id, user_id=user_id)
-        return await self._transact(lambda tapes: reading.read_session(tapes, session_id, user_id), None)
+        return await transact(self, lambda tapes: reading.read_session(tapes, session_id, user_id), None)
 
     async def aget_sessions(
         self, *, user_id: str | None = None, limit: int = 100, offset: int = 0
@@ -84,7 +54,7 @@ class Db:
         """Sessions without their runs, newest first."""
         check_id(user_id=user_id)
         _check_page(limit=limit, offset=offset)
-        return await self._transact(lambda tapes: reading.read_sessions(tapes, user_id, offset, limit), [])
+        return await transact(self, lambda tapes: reading.read_sessions(tapes, user_id, offset, limit), [])
 
     async def aget_turns(
         self, session_id: str, *, user_id: str | None = None, limit: int | None = None, offset: int = 0
@@ -92,7 +62,7 @@ class Db:
         """The conversation in order. A negative `offset` counts from the end."""
         check_id(session_id=session_id, user_id=user_id)
         _check_page(limit=limit or 0)
-        return await self._transact(lambda tapes: reading.read_turns(tapes, session_id, user_id, offset, limit), [])
+        return await transact(self, lambda tapes: reading.read_turns(tapes, session_id, user_id, offset, limit), [])
 
     async def aget_runs(
         self,
@@ -107,14 +77,14 @@ class Db:
         check_id(user_id=user_id, name=name)
         _check_page(limit=limit, offset=offset)
         wanted = None if status is None else _status(status)
-        return await self._transact(lambda tapes: reading.read_runs(tapes, wanted, user_id, name, offset, limit), [])
+        return await transact(self, lambda tapes: reading.read_runs(tapes, wanted, user_id, name, offset, limit), [])
 
     async def aget_run(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
     ) -> RunOutput | None:
         """A top run or a member's run, or None."""
         check_id(run_id=run_id, session_id=session_id, user_id=user_id)
-        replay = await self._transact(lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
+        replay = await transact(self, lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
         return output_of(replay, replay.run(run_id)) if replay else None
 
     async def aexport_session(
@@ -125,13 +95,13 @@ class Db:
         file = Path(path).expanduser()
         if self._location.kind == "sqlite" and str(file.resolve()) == self._location.target:
             raise StorageError(f"{file} is the database itself. Export to another file.")
-        if not await self._transact(lambda tapes: transfer.export_session(tapes, session_id, user_id, file), False):
+        if not await transact(self, lambda tapes: transfer.export_session(tapes, session_id, user_id, file), False):
             raise no_session(session_id)
 
     async def aimport_session(self, path: str | os.PathLike[str]) -> str:
         """Store an exported session, whole or not at all, and return its id. What is here already is left alone."""
         file = await asyncio.to_thread(archive.Reader, Path(path).expanduser())
-        await self._alone(lambda tapes: transfer.import_session(tapes, file, time.time()), None)
+        await _alone(self, lambda tapes: transfer.import_session(tapes, file, time.time()), None)
         return file.header.session_id
 
     async def adelete_session(self, session_id: str, *, user_id: str | None = None, cascade: bool = False) -> bool:
@@ -141,8 +111,8 @@ class Db:
         Returns False if there is no such session.
         """
         check_id(session_id=session_id, user_id=user_id)
-        found: list[SessionRow] = await self._transact(
-            lambda tapes: deletion.find(tapes, session_id, user_id, cascade), []
+        found: list[SessionRow] = await transact(
+            self, lambda tapes: deletion.find(tapes, session_id, user_id, cascade), []
         )
         if not found:  # Looked for by reading first, so that no database is made only to delete from it.
             return False
@@ -150,24 +120,22 @@ class Db:
         async def delete(tapes: Tapes) -> bool:
             deleted = await deletion.delete_session(tapes, session_id, user_id, cascade, time.time())
             if cascade:
-                await deletion.erase_copied_answers(tapes.connection, self._location.kind)
+                await deletion.erase_copied_answers(tapes.connection)
             return deleted
 
-        deleted = await self._alone(delete, False)
-        await self._scrub()
+        deleted = await _alone(self, delete, False)
+        if self._location.kind == "sqlite":
+            # The log holds copies of the erased rows. If a reader is in the way, the last connection empties it.
+            with suppress(StorageError):
+                async with borrowed(self._location, write=True) as connection:
+                    assert connection is not None
+                    await connection.empty_log()
         return deleted
 
     async def arebuild_indexes(self) -> None:
         """Make the tables of sessions, runs, turns and batches again from the events. Writers wait meanwhile."""
-        if await self._transact(lambda tapes: tapes.connection.fetch("SELECT 1"), []):
-            await self._alone(lambda tapes: rebuild.rebuild_indexes(tapes.connection, time.time()), None)
-
-    async def _alone(self, work: Callable[[Tapes], Awaitable[T]], empty: T) -> T:
-        """Work that follows references between sessions, which no other writer may add to meanwhile."""
-        return await self._transact(work, empty, write=True, locks=[EVERYTHING])
-
-    async def _scrub(self) -> None:
-        """Remove the copies that the database keeps of erased rows, where that is in our hands."""
+        if await transact(self, lambda tapes: tapes.connection.fetch("SELECT 1"), []):
+            await _alone(self, lambda tapes: rebuild.rebuild_indexes(tapes.connection, time.time()), None)
 
     export_session = blocking(aexport_session)
     import_session = blocking(aimport_session)
@@ -208,13 +176,6 @@ class SqliteDb(Db):
     def __repr__(self) -> str:
         return f"SqliteDb({str(self.db_file)!r}, session_table={self._location.table!r})"
 
-    async def _scrub(self) -> None:
-        # If a reader is in the way, the log is emptied when the file's last connection closes.
-        with suppress(StorageError):
-            async with self._connection(write=True) as connection:
-                assert connection is not None
-                await connection.fetch("PRAGMA wal_checkpoint(TRUNCATE)")
-
 
 class PostgresDb(Db):
     """A tape in a PostgreSQL database, which every node of a cluster can reach. Needs `teamtape[postgres]`.
@@ -232,14 +193,6 @@ class PostgresDb(Db):
 
     def __repr__(self) -> str:
         return f"PostgresDb({postgres_url.shown(self._location.target)!r}, session_table={self._location.table!r})"
-
-    @asynccontextmanager
-    async def _connection(self, write: bool) -> AsyncIterator[Connection | None]:
-        async with pool.borrowed(self._location, write) as connection:
-            yield connection
-
-    async def _where_connections_live(self, work: Coroutine[Any, Any, T]) -> T:
-        return await at_home(work)
 
 
 def _status(status: RunStatus | str) -> RunStatus:
@@ -259,9 +212,33 @@ def location_of(db: Db) -> Location:
     return db._location
 
 
+async def transact(
+    db: Db, work: Callable[[Tapes], Awaitable[T]], empty: T, write: bool = False, locks: Iterable[str] = ()
+) -> T:
+    """Do the work in one transaction. A read gives `empty` if nothing has been stored yet."""
+
+    async def attempt() -> T:
+        async with borrowed(db._location, write) as connection:
+            if connection is None:
+                return empty
+            await connection.begin(write, locks)
+            result = await work(tapes := Tapes(connection))
+            await tapes.flush()
+            await connection.commit()
+            return result
+
+    attempts = with_retries(db._location, attempt)
+    return await (attempts if db._location.kind == "sqlite" else at_home(attempts))
+
+
+async def _alone(db: Db, work: Callable[[Tapes], Awaitable[T]], empty: T) -> T:
+    """Work that follows references between sessions, which no other writer may add to meanwhile."""
+    return await transact(db, work, empty, write=True, locks=[EVERYTHING])
+
+
 async def replay_run(db: Db, run_id: str, session_id: str | None, user_id: str | None) -> ReplayedRuns | None:
-    return await db._transact(lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
+    return await transact(db, lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
 
 
 async def find_running(db: Db, name: str, limit: int) -> list[tuple[SessionRow, RunRow]]:
-    return await db._transact(lambda tapes: reading.find_runs(tapes, RunStatus.running, None, name, 0, limit), [])
+    return await transact(db, lambda tapes: reading.find_runs(tapes, RunStatus.running, None, name, 0, limit), [])

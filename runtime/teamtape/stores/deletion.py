@@ -10,7 +10,7 @@ from teamtape.stores.lookup import UNDER_WAY
 from teamtape.stores.references import References, extents, forks_elsewhere
 from teamtape.stores.rows import SESSION_COLUMNS, SessionRow
 from teamtape.stores.scan import DELETED, Place, hide, mark_deleted, pages, places_of, session_by_key
-from teamtape.stores.sql import Connection, fetch_in, has_evaluations
+from teamtape.stores.sql import Connection, fetch_in
 from teamtape.stores.tapes import Tapes
 
 
@@ -27,9 +27,9 @@ async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cas
     return True
 
 
-async def erase_copied_answers(connection: Connection, kind: str) -> None:
+async def erase_copied_answers(connection: Connection) -> None:
     """An evaluation keeps each item's answer beside its scores. That copy goes with the run; the scores stay."""
-    if await has_evaluations(connection, kind):
+    if await connection.has_table("evaluations"):
         await connection.fetch(
             """UPDATE {t}_eval_items SET content = NULL, error = NULL WHERE run_id IS NOT NULL
             AND NOT EXISTS (SELECT 1 FROM {t}_runs r WHERE r.run_id = {t}_eval_items.run_id)"""

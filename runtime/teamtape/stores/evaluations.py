@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeVar
 from teamtape.schema.codec import json_text
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, RunOutput, Spend
-from teamtape.stores.db import Db
+from teamtape.stores.db import Db, transact
 from teamtape.stores.evaluation_records import UNFINISHED, Case, EvaluationInfo, Heading, Item, Score
 from teamtape.stores.reading import read_evaluated_run
-from teamtape.stores.sql import Connection, fetch_in, has_evaluations
+from teamtape.stores.sql import Connection, fetch_in
 from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
@@ -85,9 +85,9 @@ def same_place(db: Db, other: Db) -> bool:
 
 async def _read(db: Db, work: Callable[[Connection], Awaitable[T]], empty: T) -> T:
     async def if_there(tapes: Tapes) -> T:
-        return await work(tapes.connection) if await has_evaluations(tapes.connection, db._location.kind) else empty
+        return await work(tapes.connection) if await tapes.connection.has_table("evaluations") else empty
 
-    return await db._transact(if_there, empty)
+    return await transact(db, if_there, empty)
 
 
 async def _write(db: Db, key: str, work: Callable[[Connection], Awaitable[None]]) -> None:
@@ -96,7 +96,7 @@ async def _write(db: Db, key: str, work: Callable[[Connection], Awaitable[None]]
         await tapes.connection.fetch("UPDATE {t}_evaluations SET updated_at = ? WHERE key = ?", [time.time(), key])
         await work(tapes.connection)
 
-    await db._transact(in_turn, None, write=True)
+    await transact(db, in_turn, None, write=True)
 
 
 # Reading.
@@ -161,7 +161,7 @@ async def read_outputs(db: Db, run_ids: Sequence[str | None]) -> list[RunOutput 
         await tapes.prefetch(run_ids=filter(None, run_ids))
         return [await read_evaluated_run(tapes, run_id) if run_id else None for run_id in run_ids]
 
-    return await db._transact(read, [None] * len(run_ids))
+    return await transact(db, read, [None] * len(run_ids))
 
 
 async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:
@@ -310,12 +310,12 @@ async def create(db: Db, heading: Heading) -> Heading:
     insert = f"INSERT INTO {{t}}_evaluations ({', '.join(fields)}) VALUES ({','.join('?' * len(fields))})"
 
     async def work(tapes: Tapes) -> Heading | None:
-        for statement in () if await has_evaluations(tapes.connection, db._location.kind) else _TABLES:
+        for statement in () if await tapes.connection.has_table("evaluations") else _TABLES:
             await tapes.connection.fetch(statement)
         await tapes.connection.fetch(f"{insert} ON CONFLICT (name) DO NOTHING", list(fields.values()))
         return (await _headings(tapes.connection, "WHERE name = ?", [heading.name]))[0]
 
-    stored = await db._transact(work, None, write=True, locks=["evaluations"])
+    stored = await transact(db, work, None, write=True, locks=["evaluations"])
     assert stored is not None
     return stored
 

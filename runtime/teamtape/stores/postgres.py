@@ -6,17 +6,16 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any
 
 import asyncpg
 
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION
 from teamtape.schema.location import Location
-from teamtape.stores import postgres_url
-from teamtape.stores.sql import EVERYTHING, TABLES, Unavailable, Values
+from teamtape.stores import formats, postgres_url
+from teamtape.stores.sql import EVERYTHING, Connection, Unavailable, Values
 
-_DIALECT = {"bytes": "BYTEA", "key": "BIGINT", "clustered": ""}
 _CONNECT_SECONDS = 10
 _STATEMENT_SECONDS = 60
 _LOCK_WAIT_SECONDS = 5
@@ -28,26 +27,13 @@ _LIST = re.compile(r"IN \(\?(?:,\?)*\)")
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
 
-class PostgresConnection:
-    _db: "asyncpg.Connection[Any]"
-
+class PostgresConnection(Connection):
     def __init__(self, location: Location) -> None:
         self._location, self._table = location, location.table
         self._name = f"PostgreSQL at {postgres_url.shown(location.target)}"
+        self._connected = False
 
-    @classmethod
-    async def open(cls, location: Location, write: bool) -> Self | None:
-        """For reading, None if nothing has been stored there yet."""
-        connection, ready = cls(location), False
-        await connection._connect()
-        try:
-            ready = await connection._inspect() or (write and await connection._create())
-        finally:
-            if not ready:
-                await connection.close()
-        return connection if ready else None
-
-    async def _connect(self) -> None:
+    async def open(self, write: bool) -> bool:
         try:
             with self._explaining():
                 self._db = await asyncpg.connect(
@@ -58,9 +44,13 @@ class PostgresConnection:
                 )
         except ValueError as error:
             raise StorageError(f"{self._name} cannot be used: {self._said(error)}. Check db_url.") from None
+        self._connected = True
+        self._format = await self.read_format()
+        if write:
+            await self.prepare_to_write()
+        return self._format > 0
 
-    async def _inspect(self) -> bool:
-        """Whether the database holds our tables."""
+    async def read_format(self) -> int:
         names = [
             f"{self._table}_{name}" for name in ("format", "events", "texts", "leases", "sessions", "runs", "turns")
         ]
@@ -68,21 +58,17 @@ class PostgresConnection:
         found = [name for (name,) in await self.fetch(statement, [names])]
         if found and names[0] not in found:
             raise StorageError(f"{self._name} has another program's table {found[0]}. Choose another session_table.")
-        if found and (version := (await self.fetch("SELECT version FROM {t}_format"))[0][0]) > FORMAT_VERSION:
-            raise StorageError(
-                f"{self._name} was written by a newer teamtape (format {version}; this release reads up to "
-                f"{FORMAT_VERSION}). Upgrade teamtape."
-            )
-        return bool(found)
+        version: int = (await self.fetch("SELECT version FROM {t}_format"))[0][0] if found else 0
+        formats.refuse_newer(self._name, version)
+        return version
 
-    async def _create(self) -> bool:
-        await self.begin(write=True, locks=[EVERYTHING])
-        if not await self._inspect():
-            statements = [statement.format(t=self._table, **_DIALECT) for statement in TABLES]
-            statements.append(f"CREATE TABLE {self._table}_format AS SELECT {FORMAT_VERSION} AS version")
-            await self._run(*statements)
-        await self.commit()
-        return True
+    async def prepare_to_write(self) -> None:
+        if self._format < FORMAT_VERSION:
+            await formats.upgrade(self, "postgres")
+            self._format = FORMAT_VERSION
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.fetch("SELECT 1 WHERE to_regclass(?) IS NOT NULL", [f"{self._table}_{name}"]))
 
     async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
         if not write:
@@ -126,6 +112,8 @@ class PostgresConnection:
         await self._run("COMMIT")
 
     async def close(self) -> None:
+        if not self._connected:
+            return
         try:
             with suppress(*_FAILURES):
                 await self._db.close(timeout=1)

@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import ValidationError
-
 from teamtape.schema import events as ev
-from teamtape.schema.codec import decode_events
+from teamtape.schema.codec import decode_stored
 from teamtape.schema.errors import StorageError
 from teamtape.stores import texts
 from teamtape.stores.rows import RunRow
@@ -60,7 +58,7 @@ async def _replay_all(connection: Connection, keys: list[int]) -> Counter[str]:
     statement = "SELECT session, top, position, at, path, data FROM {t}_events WHERE session = ? AND top = 0"
     for key in keys:
         own = sorted(map(Stored._make, await connection.fetch(statement, [key])))
-        first = _events(own[0], (await Tapes(connection, cache).whole([own[0].data]))[0])[0] if own else None
+        first = await Tapes(connection, cache).first_event(key, 0, own[0].position) if own else None
         if not isinstance(first, ev.SessionOpened):
             raise StorageError(f"The tape is damaged: session {key} has lost its first event. Restore a backup.")
         sessions.append((len(first.lineage), key, first, own[0].at, own[-1].data == DELETED))
@@ -81,19 +79,10 @@ async def _replay(
     async for page in pages(tapes.connection, key, await places_of(tapes.connection, key)):
         for row, whole in zip(page, await tapes.whole([row.data for row in page]), strict=True):
             uses.update(texts.references(row.data))
-            for event in _events(row, whole):
+            for event in decode_stored(whole, row.position, key):
                 runs[row.top] = await tapes.index(session, runs.get(row.top), row.path, event, row.position, row.at)
             session.position, session.updated_at = row.position, row.at
             tapes.changed(session)
         await tapes.flush()
     if hidden:
         await hide(tapes.connection, key)
-
-
-def _events(row: Stored, whole: bytes) -> list[ev.Event]:
-    try:
-        return decode_events(whole.decode())
-    except (ValidationError, UnicodeDecodeError):
-        raise StorageError(
-            f"The tape is damaged at position {row.position} of session {row.session}. Restore a backup."
-        ) from None

@@ -8,6 +8,7 @@ from teamtape.schema.events import SessionDeleted
 from teamtape.stores import texts
 from teamtape.stores.rows import SESSION_COLUMNS, SessionRow
 from teamtape.stores.sql import Connection
+from teamtape.stores.tapes import SAVE_EVENTS
 
 PAGE = 400
 DELETED = json_list([encode(SessionDeleted())[1]]).encode()
@@ -62,8 +63,7 @@ async def insert(connection: Connection, rows: Sequence[Stored]) -> None:
         data, found = texts.split(row.data)
         short.append(row._replace(data=data))
         long_texts += [(name, 1, body) for name, body in found]
-    statement = "INSERT INTO {t}_events (session, top, position, at, path, data) VALUES (?,?,?,?,?,?)"
-    await connection.execute_many(statement, short)
+    await connection.execute_many(SAVE_EVENTS, short)
     await connection.execute_many(_SAVE_TEXT, long_texts)
 
 

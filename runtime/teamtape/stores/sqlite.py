@@ -6,58 +6,51 @@ import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import aiosqlite
 
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION
 from teamtape.schema.location import Location
-from teamtape.stores.sql import TABLES, Unavailable, Values
+from teamtape.stores import formats
+from teamtape.stores.sql import Connection, Unavailable, Values
 from teamtape.stores.sqlite_files import WrittenFile, remove_foreign_log, replaced_error
 
 _APPLICATION_ID = int.from_bytes(b"Tape")
-_DIALECT = {"bytes": "BLOB", "key": "INTEGER", "clustered": "WITHOUT ROWID"}
 _LOCK_WAIT_SECONDS = 1.0
 _LOCK_POLL_SECONDS = 0.002
 
 
-class SqliteConnection:
+class SqliteConnection(Connection):
+    idle_check_seconds = 0.05
+
     def __init__(self, location: Location) -> None:
         self._path, self._table = Path(location.target), location.table
         self._lock_wait = min(_LOCK_WAIT_SECONDS, location.retry_seconds)
         self._file: WrittenFile | None = None
-        self._direct = False
+        self._connected = self._direct = False
+        self._format = 0
 
-    @classmethod
-    async def open(cls, location: Location, write: bool) -> Self | None:
-        """For reading, None if nothing has been stored there yet."""
-        connection = cls(location)
-        return connection if await connection._open(write) else None
-
-    async def _open(self, write: bool) -> bool:
+    async def open(self, write: bool) -> bool:
         if self._path.is_dir():
             raise StorageError(f"{self._path} is a folder. Give the path of a file.")
         remove_foreign_log(self._path)
         # Looked at through a read-only connection first, so that a file we refuse is left as it was.
-        ready = self._path.exists() and await self._inspect()
-        if not write:
-            return ready
-        if ready:
+        if self._path.exists():
+            # SQLite reads a WAL database through a helper file, which a read-only folder cannot take.
+            sealed = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
+            await self._connect("immutable=1" if sealed else "mode=ro")
+            self._format = await self.read_format()
+        if write:
             await self.close()
-        self._make_writable()
-        await self._connect("mode=rwc")
-        try:
-            await self.fetch("PRAGMA synchronous=FULL")
-            await self.fetch("PRAGMA secure_delete=ON")
-            await self.fetch("PRAGMA journal_mode=WAL")
-            if not ready:
-                await self._create()
-        except BaseException:
-            await self.close()
-            raise
-        self._file = WrittenFile(self._path, self._table)
-        return True
+            self._make_writable()
+            await self._connect("mode=rwc")
+            for pragma in ("synchronous=FULL", "secure_delete=ON", "journal_mode=WAL"):
+                await self.fetch(f"PRAGMA {pragma}")
+            await self.prepare_to_write()
+            self._file = WrittenFile(self._path, self._table)
+        return write or self._format > 0
 
     async def _connect(self, mode: str) -> None:
         def connector() -> sqlite3.Connection:
@@ -71,32 +64,30 @@ class SqliteConnection:
             self._db = await aiosqlite.Connection(connector, iter_chunk_size=64)
         except sqlite3.Error as error:
             raise self._explained(error) from None
+        self._connected = True
 
-    async def _inspect(self) -> bool:
-        """Whether the file holds our tables. If so, the connection stays open."""
-        # SQLite reads a WAL database through a helper file, which a read-only folder cannot take.
-        sealed = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
-        await self._connect("immutable=1" if sealed else "mode=ro")
-        ready = False
-        try:
-            [(application, version, tables, ours)] = await self.fetch(
-                "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master),"
-                " (SELECT count(*) FROM sqlite_master WHERE name = ? COLLATE NOCASE)"
-                " FROM pragma_application_id, pragma_user_version",
-                [f"{self._table}_events"],
-            )
-            if application != _APPLICATION_ID and (application or tables):
-                raise StorageError(f"{self._path} is another program's database. Choose another file.")
-            if version > FORMAT_VERSION:
-                raise StorageError(
-                    f"{self._path} was written by a newer teamtape (format {version}; this release reads up to "
-                    f"{FORMAT_VERSION}). Upgrade teamtape."
-                )
-            ready = bool(ours)
-        finally:
-            if not ready:
-                await self.close()
-        return ready
+    async def read_format(self) -> int:
+        [(application, newest, tables, has_tape, has_format)] = await self.fetch(
+            """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master),
+                (SELECT count(*) FROM sqlite_master WHERE name = '{t}_events' COLLATE NOCASE),
+                (SELECT count(*) FROM sqlite_master WHERE name = '{t}_format')
+            FROM pragma_application_id, pragma_user_version"""
+        )
+        if application != _APPLICATION_ID and (application or tables):
+            raise StorageError(f"{self._path} is another program's database. Choose another file.")
+        formats.refuse_newer(self._path, newest)  # The file's number is that of the newest of its tapes.
+        if has_tape and has_format:
+            return int((await self.fetch("SELECT version FROM {t}_format"))[0][0])
+        return 1 if has_tape else 0
+
+    async def prepare_to_write(self) -> None:
+        if self._format < FORMAT_VERSION:
+            marks = f"PRAGMA application_id={_APPLICATION_ID}", f"PRAGMA user_version={FORMAT_VERSION}"
+            await formats.upgrade(self, "sqlite", *marks)
+            self._format = FORMAT_VERSION
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = ?", [f"{self._table}_{name}"]))
 
     def _make_writable(self) -> None:
         try:
@@ -106,14 +97,6 @@ class SqliteConnection:
         # The mode is checked too, since root may write to a file that was marked read-only.
         if self._path.exists() and not (os.access(self._path, os.W_OK) and self._path.stat().st_mode & 0o222):
             raise StorageError(f"{self._path} is read-only. Make it writable, or choose another file.")
-
-    async def _create(self) -> None:
-        await self.begin(write=True)
-        for statement in TABLES:
-            await self.fetch(statement.format(t=self._table, **_DIALECT))
-        await self.fetch(f"PRAGMA application_id={_APPLICATION_ID}")
-        await self.fetch(f"PRAGMA user_version={FORMAT_VERSION}")
-        await self.commit()
 
     async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
         give_up = asyncio.get_running_loop().time() + (self._lock_wait if self._direct else 0)
@@ -143,8 +126,6 @@ class SqliteConnection:
             raise self._explained(error) from None
 
     async def execute_many(self, statement: str, rows: Sequence[Values]) -> None:
-        if not rows:
-            return
         try:
             if self._direct:
                 self._raw.executemany(statement.replace("{t}", self._table), rows)
@@ -164,7 +145,6 @@ class SqliteConnection:
             self._file.change()  # A commit may start the log again, or copy it into the file.
 
     async def empty_log(self) -> None:
-        """Leave the file whole by itself, unless another connection is in the way."""
         if self._file and self._file.has_log() and self.is_current():
             await self._checkpoint()
             self._file.change()
@@ -184,8 +164,10 @@ class SqliteConnection:
         if file and change in ("moved", "overwritten"):
             with suppress(StorageError):  # Whoever opens the file next is told.
                 file.release_log()
-        with suppress(sqlite3.Error):
-            await self._db.close()
+        if self._connected:
+            self._connected = False
+            with suppress(sqlite3.Error):
+                await self._db.close()
         if file:
             file.closed()
 

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Sequence
 from teamtape.core.budget import Amounts
 from teamtape.core.ids import path_and_ancestors
 from teamtape.schema import events as ev
-from teamtape.schema.codec import Snapshot, Tape, encode, json_list, json_text
+from teamtape.schema.codec import Snapshot, Tape, decode_stored, encode, json_list, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import Event, RunStatus
 from teamtape.stores import texts
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
 
+SAVE_EVENTS = f"""INSERT INTO {{t}}_events (session, top, position, at, path, data, format)
+    VALUES (?,?,?,?,?,?,{ev.FORMAT_VERSION})"""
 _SAVE_SESSION = f"""INSERT INTO {{t}}_sessions ({SESSION_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?)"""
 _UPDATE_SESSION = "UPDATE {t}_sessions SET updated_at=?, position=?, turns=?, state=? WHERE key=?"
 _SAVE_RUN = f"INSERT INTO {{t}}_runs ({RUN_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
@@ -144,6 +146,11 @@ class Tapes:
         statement = "SELECT max(position) FROM {t}_events WHERE session = ? AND top = ?"
         return int((await self.connection.fetch(statement, [run.session, run.top]))[0][0])
 
+    async def first_event(self, session: int, top: int, position: int) -> Event:
+        statement = "SELECT data FROM {t}_events WHERE session = ? AND top = ? AND position = ?"
+        [(data,)] = await self.connection.fetch(statement, [session, top, position])
+        return decode_stored((await self.whole([data]))[0], position, session)[0]
+
     async def _read_rows(self, run_ids: set[str]) -> dict[str, list[tuple[int, bytes]]]:
         rows = await fetch_in(self.connection, _READ_TAPES, run_ids)
         rows.sort(key=lambda row: row[1])
@@ -268,7 +275,7 @@ class Tapes:
                 [(s.updated_at, s.position, s.turns, s.state, s.key) for s in old if isinstance(s, SessionRow)],
             ),
             (_UPDATE_RUN, [(*row.values()[-4:], row.run_id) for row in old if isinstance(row, RunRow)]),
-            ("INSERT INTO {t}_events (session, top, position, at, path, data) VALUES (?,?,?,?,?,?)", self._events),
+            (SAVE_EVENTS, self._events),
             ("INSERT INTO {t}_turns (session, turn, position, answers, member) VALUES (?,?,?,?,?)", self._turns),
             (_SAVE_BATCH, [(name, json_text(self._batches[name])) for name in self._charged]),
         ]

@@ -12,7 +12,7 @@ from teamtape.evaluation.results import Evaluation
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored
-from teamtape.stores.db import Db
+from teamtape.stores.db import Db, transact
 from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo, Item
 from teamtape.viewer.intervals import interval
 from teamtape.viewer.query import BadQuery, NotFound, Query, snippet
@@ -134,7 +134,7 @@ async def _answers(db: Db, info: EvaluationInfo, ids: list[str]) -> dict[str, li
     if not ids:
         return answers
     statement = _ANSWERS.replace("...", ",".join("?" * len(ids)))
-    rows: list[Json] = await db._transact(lambda tapes: tapes.connection.fetch(statement, [info.key, *ids]), [])
+    rows: list[Json] = await transact(db, lambda tapes: tapes.connection.fetch(statement, [info.key, *ids]), [])
     for row, input, target, run_id, session_id, content, cause in rows:
         answers[row].append(
             {

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from teamtape.blocking import wait
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
-from teamtape.stores.db import Db
+from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer import evaluations, forks, inspection, runs, sessions
 from teamtape.viewer.query import BadQuery, NotFound, Query
@@ -133,6 +133,6 @@ class _Site:
             return await _EVALUATION_VIEWS[name](self._db, query)
         if name not in _TAPE_VIEWS:
             raise NotFound("There is no such page.")
-        if (view := await self._db._transact(lambda tapes: _TAPE_VIEWS[name](tapes, query), None)) is None:
+        if (view := await transact(self._db, lambda tapes: _TAPE_VIEWS[name](tapes, query), None)) is None:
             raise NotFound("Nothing is on this tape yet. Runs appear here as soon as they start.")
         return view

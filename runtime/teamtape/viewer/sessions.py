@@ -6,7 +6,6 @@ from teamtape.core.ids import split_id
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.schema.base import Json
-from teamtape.schema.codec import decode_events
 from teamtape.schema.events import RunStatus, Started
 from teamtape.stores.lookup import is_shown, session_or_raise
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow
@@ -49,9 +48,7 @@ async def _latest(tapes: Tapes, session: SessionRow) -> Json:
     if not rows:
         return None
     row = rows[-1]
-    statement = "SELECT data FROM {t}_events WHERE session = ? AND top = ? AND position = ?"
-    [(data,)] = await tapes.connection.fetch(statement, [row.session, row.top, row.top])
-    started = decode_events((await tapes.whole([data]))[0].decode())[0]
+    started = await tapes.first_event(row.session, row.top, row.top)
     assert isinstance(started, Started)
     status = await status_of(tapes, row, RunStatus(row.status))
     return {"id": row.run_id, "name": row.name, "status": status, "input": snippet(started.input)}

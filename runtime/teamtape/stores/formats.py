@@ -1,0 +1,88 @@
+"""The tape's tables, and the path from each stored format to the next.
+
+A tape in an earlier format is read as it is, so no statement that reads may need what a migration adds.
+"""
+
+from teamtape.schema.errors import StorageError
+from teamtape.schema.events import FORMAT_VERSION
+from teamtape.stores.sql import EVERYTHING, Connection
+
+# `events` and `texts` are the tape. `leases` says who is alive. The rest are indexes, derived from events.
+# A run is known to its session by `top`, the position of its first event; 0 marks the session's own events.
+_FORMAT_1 = (
+    """CREATE TABLE IF NOT EXISTS {t}_events (
+        session BIGINT NOT NULL, top BIGINT NOT NULL, position BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL, path TEXT NOT NULL, data {bytes} NOT NULL)""",
+    "CREATE UNIQUE INDEX IF NOT EXISTS {t}_events_by_run ON {t}_events (session, top, position)",
+    "CREATE TABLE IF NOT EXISTS {t}_texts (digest TEXT PRIMARY KEY, uses BIGINT NOT NULL, body {bytes} NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS {t}_leases (owner TEXT PRIMARY KEY, renewed_at DOUBLE PRECISION NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS {t}_sessions (
+        key {key} PRIMARY KEY, session_id TEXT UNIQUE, user_id TEXT, parent BIGINT,
+        created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
+        position BIGINT NOT NULL, turns BIGINT NOT NULL, state TEXT NOT NULL, lineage TEXT NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS {t}_sessions_by_user ON {t}_sessions (user_id, key) WHERE user_id IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS {t}_sessions_by_parent ON {t}_sessions (parent) WHERE parent IS NOT NULL",
+    """CREATE TABLE IF NOT EXISTS {t}_runs (
+        run_id TEXT PRIMARY KEY, session BIGINT NOT NULL, top BIGINT NOT NULL, name TEXT NOT NULL, user_id TEXT,
+        turn BIGINT NOT NULL, slot BIGINT NOT NULL, needs TEXT, batch TEXT, created_at DOUBLE PRECISION NOT NULL,
+        status TEXT NOT NULL, epoch BIGINT NOT NULL, owner TEXT, control TEXT NOT NULL)""",
+    "CREATE INDEX IF NOT EXISTS {t}_runs_by_turn ON {t}_runs (session, turn)",
+    "CREATE INDEX IF NOT EXISTS {t}_runs_by_time ON {t}_runs (created_at)",
+    "CREATE INDEX IF NOT EXISTS {t}_runs_by_status ON {t}_runs (status, created_at) WHERE status <> 'COMPLETED'",
+    "CREATE INDEX IF NOT EXISTS {t}_runs_by_user ON {t}_runs (user_id, created_at) WHERE user_id IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS {t}_runs_by_owner ON {t}_runs (owner, status) WHERE owner IS NOT NULL",
+    "CREATE INDEX IF NOT EXISTS {t}_runs_by_need ON {t}_runs (needs) WHERE needs IS NOT NULL",
+    """CREATE TABLE IF NOT EXISTS {t}_turns (
+        session BIGINT NOT NULL, turn BIGINT NOT NULL, position BIGINT NOT NULL, answers TEXT NOT NULL, member TEXT,
+        PRIMARY KEY (session, turn, position)) {clustered}""",
+    "CREATE TABLE IF NOT EXISTS {t}_batches (name TEXT PRIMARY KEY, spent TEXT NOT NULL)",
+)
+
+# Format 1 looks at the format only when it connects, and folds wrongly what has fields that it does not know. So each
+# row now says which format wrote it, and the database refuses rows from a process that was connected all along.
+_FORMAT_2 = ("ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT 1", "{refuse_format_1}")
+
+_MIGRATIONS = (_FORMAT_1, _FORMAT_2)
+"""Each leads to its format from the one before. Format 0 is a database without the tape."""
+
+_DIALECTS = {
+    "sqlite": {
+        "bytes": "BLOB",
+        "key": "INTEGER",
+        "clustered": "WITHOUT ROWID",
+        "refuse_format_1": """CREATE TRIGGER {t}_refuse_format_1 BEFORE INSERT ON {t}_events WHEN NEW.format < 2
+            BEGIN SELECT RAISE(ABORT, 'it is now in a newer format. Upgrade teamtape'); END""",
+    },
+    "postgres": {
+        "bytes": "BYTEA",
+        "key": "BIGINT",
+        "clustered": "",
+        "refuse_format_1": 'ALTER TABLE {t}_events ADD CONSTRAINT "Upgrade teamtape" CHECK (format >= 2) NOT VALID',
+    },
+}
+
+
+def migrations(kind: str, start: int) -> list[str]:
+    """The statements that bring a tape from the format `start` to the present one."""
+    steps = [statement for migration in _MIGRATIONS[start:] for statement in migration]
+    return [
+        *(statement.format(t="{t}", **_DIALECTS[kind]) for statement in steps),
+        "CREATE TABLE IF NOT EXISTS {t}_format AS SELECT 0 AS version",
+        f"UPDATE {{t}}_format SET version = {FORMAT_VERSION}",
+    ]
+
+
+async def upgrade(connection: Connection, kind: str, *also: str) -> None:
+    """Make the tape, or bring it to the present format, in one transaction, which `also` runs these statements."""
+    await connection.begin(write=True, locks=[EVERYTHING])
+    # Read under the lock, since another process may have come first.
+    if (start := await connection.read_format()) < FORMAT_VERSION:
+        for statement in (*migrations(kind, start), *also):
+            await connection.fetch(statement)
+    await connection.commit()
+
+
+def refuse_newer(place: object, version: int, outcome: str = "") -> None:
+    if version > FORMAT_VERSION:
+        newer = f"format {version}; this release reads up to {FORMAT_VERSION}"
+        raise StorageError(f"{place} was written by a newer teamtape ({newer}). Upgrade teamtape. {outcome}".strip())

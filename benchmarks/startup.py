@@ -1,5 +1,6 @@
 """From launching Python to the first answer, beside a bare script that starts Ray and four actors."""
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -31,12 +32,12 @@ print("done", flush=True)
 RAY_IS_LOCAL = ("ray_bootstrap_config.yaml", "provider: {type: local}")
 
 
-def seconds_to_done(source, url):
+def seconds_to_done(source, url, sources=()):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, RAY_IS_LOCAL[0]).write_text(RAY_IS_LOCAL[1])
         environment = os.environ | {
             "HOME": folder,
-            "PYTHONPATH": str(Path(__file__).resolve().parent),
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).resolve().parent), *sources]),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_TOKEN": "benchmark",
@@ -49,8 +50,22 @@ def seconds_to_done(source, url):
             return time.perf_counter() - began
 
 
+def packages_of(checkout):
+    return [str(checkout.resolve() / folder) for folder in ("runtime", "actors")]
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="another checkout of teamtape, in place of the bare script")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    here = packages_of(Path(__file__).resolve().parents[1])
+    theirs, ours = [], []
     with common.model_server() as url:
-        bare, ours = zip(*((seconds_to_done(BARE, url), seconds_to_done(OURS, url)) for _ in range(5)), strict=True)
-    print(f"seconds, median (range) of 5: bare {common.spread(bare, 2)}; teamtape {common.spread(ours, 2)}")
-    common.judge("ratio", statistics.median(ours) / statistics.median(bare), at_most=1.3)
+        for _ in range(options.rounds):
+            other = (OURS, url, packages_of(options.against)) if options.against else (BARE, url)
+            theirs.append(seconds_to_done(*other))
+            ours.append(seconds_to_done(OURS, url, here))
+    figures = f"{options.against or 'bare'} {common.spread(theirs, 2)}; teamtape {common.spread(ours, 2)}"
+    print(f"seconds, median (range) of {options.rounds}: {figures}")
+    common.judge("ratio", statistics.median(ours) / statistics.median(theirs), at_most=1.15 if options.against else 1.3)

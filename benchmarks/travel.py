@@ -89,7 +89,7 @@ def compare(load, systems, rounds):
         common.judge("median time, to the best peer's", ratio("median ms", min), at_most=2)
     elif medians:
         common.judge("runs/s, to the best peer's", ratio("runs/s", max), at_least=2.5)
-        common.judge("CPU a run, to the best peer's", ratio("CPU ms a run", min), at_most=0.7)
+        common.judge("CPU a run, to the best peer's", ratio("CPU ms a run", min), at_most=0.55)
 
 
 if __name__ == "__main__":

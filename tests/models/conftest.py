@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from models.wire import Caller, RawServer
-from teamtape.models import Model, OpenAIChat, OpenAIResponses, http_model, refusals
-from teamtape.models.environment import CA_VARIABLES
+from teamtape.models import Model, OpenAIChat, OpenAIResponses, features, http_model
+from teamtape.models.http_options import CA_VARIABLES
 
 SERVE = Path(__file__).parents[2] / ".ci" / "local_model" / "serve"
 NOT_INSTALLED = 5
@@ -27,8 +27,8 @@ def clean_slate(monkeypatch: pytest.MonkeyPatch) -> None:
             monkeypatch.delenv(name)
     # The system may give a test's server the port of an earlier one.
     http_model._urls_that_answered.clear()
-    refusals._refused.clear()
-    refusals._ignoring_schemas.clear()
+    features._refused.clear()
+    features._ignoring_schemas.clear()
 
 
 @pytest.fixture(params=[OpenAIChat, OpenAIResponses], ids=["chat", "responses"])

@@ -38,6 +38,10 @@ VALUES = {
     "azure_deployment": "prod",
     "azure_ad_token": "entra-token",
     "api_version": "2024-10-21",
+    "organization": "org-one",
+    "project": "proj-one",
+    "azure_ad_token_provider": lambda: "entra-token",
+    "client_factory": lambda: None,
 }
 
 
@@ -114,6 +118,10 @@ def test_an_attribute_without_effect_gets_a_warning(caplog):
         (OpenAIChat, {"ca_bundle": "ca.pem"}, {"base_url": NOWHERE}),
         (OpenAIChat, {"temperature": 1}, {"extra_body": {"temperature": 0}}),
         (AzureOpenAI, {"api_key": "sk-first"}, {"azure_ad_token": "entra-token"}),
+        (OpenAIChat, {"api_key": lambda: "sk-first"}, {"base_url": "http://me:pw@127.0.0.1:1"}),
+        (OpenAIChat, {"base_url": NOWHERE}, {"client_factory": lambda: None}),
+        (AzureOpenAI, {"api_key": "sk-first"}, {"azure_ad_token_provider": lambda: "entra-token"}),
+        (AzureOpenAI, {"azure_ad_token": "entra-token"}, {"azure_ad_token_provider": lambda: "entra-token"}),
         (AzureOpenAI, {"api_version": "1"}, {"azure_endpoint": "http://127.0.0.1:1/openai/v1"}),
         (AzureOpenAI, {"api_version": "1"}, {"azure_endpoint": "http://127.0.0.1:1?api-version=2"}),
         (AzureOpenAI, {"azure_deployment": "a"}, {"azure_endpoint": "http://127.0.0.1:1/openai/deployments/b"}),

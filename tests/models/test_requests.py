@@ -9,7 +9,7 @@ from models import wire
 from models.sdk_types import is_valid_request
 from models.wire import CITY, QUESTION, fixed
 from teamtape.models import OpenAIChat, OpenAIResponses
-from teamtape.models.structured import native_format
+from teamtape.models.features import native_format
 from teamtape.schema.chat import Image, Message, ModelRequest, Text, ToolCall
 from teamtape.testing import ModelServer
 

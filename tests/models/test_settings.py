@@ -9,7 +9,7 @@ from pydantic import SecretStr
 
 from models.wire import QUESTION
 from teamtape.models import AzureOpenAI, OpenAIChat, OpenAIResponses, Prices
-from teamtape.models.environment import proxy_variable
+from teamtape.models.http_options import proxy_variable
 from teamtape.schema.errors import ConfigurationError
 from teamtape.testing import ScriptedModel
 
@@ -142,5 +142,6 @@ model = teamtape.models.OpenAIChat("m", api_key="k").resolved()
 assert not {"aiohttp", "openai"} & sys.modules.keys()
 model.warm_up()
 assert "aiohttp" in sys.modules
+assert "openai" in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

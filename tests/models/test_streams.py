@@ -1,13 +1,15 @@
 """What can go wrong only in a stream."""
 
 import asyncio
+import json
 
+import httpx2
+import openai
 import pytest
 
 from models import wire
 from models.wire import QUESTION, Caller, chunk, fixed, function, open_stream, sse, stream, text_event
 from teamtape.models import OpenAIChat, OpenAIResponses
-from teamtape.models.event_stream import EventStream
 
 PARIS, LAGOS = '{"city": "Paris"}', '{"city": "Lagos"}'
 
@@ -160,11 +162,25 @@ async def test_a_listeners_exception_is_not_blamed_on_the_server(model):
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 1000])
-def test_events_survive_any_split(size):
-    data = ": ping\r\n\r\nevent: x\r\ndata: 晴\r\n\r\ndata:a\ndata:b\n\ndata: last".encode()
-    parser = EventStream()
-    events = [event for start in range(0, len(data), size) for event in parser.feed(data[start : start + size])]
-    assert [event.decode() for event in events + parser.finish()] == ["晴", "a\nb", "last"]
+async def test_events_survive_any_split(ask, size):
+    async def pieces(text):
+        data = text.encode()
+        for start in range(0, len(data), size):
+            yield data[start : start + size]
+
+    def model_that_gets(text):
+        # A socket would join the pieces again.
+        response = httpx2.Response(200, headers={"Content-Type": "text/event-stream"}, content=pieces(text))
+        http = httpx2.AsyncClient(transport=httpx2.MockTransport(lambda request: response))
+        client = openai.AsyncOpenAI(base_url="http://127.0.0.1:1", api_key="none", http_client=http)
+        return OpenAIChat("m", client_factory=lambda: client)
+
+    first, second, last = (json.dumps(chunk(content=text), ensure_ascii=False) for text in ("晴", "a\nb", "error:"))
+    second = second.replace(" ", "\ndata:", 1)
+    text = f": ping\r\n\r\nevent: x\r\ndata: {first}\r\n\r\ndata:{second}\n\ndata: {last}"
+    await ask.error(model_that_gets(text))
+    assert ask.heard == ["晴", "a\nb", "error:"]
+    assert "Oh no" in str(await ask.error(model_that_gets(text + '\n\nerror: "Oh no"\n\n' + sse("[DONE]"))))
 
 
 @pytest.mark.parametrize(("server", "connections"), [("llama.cpp", 2), ("other", 1)])

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from teamtape.models.credentials import without_secrets
+from teamtape.models.features import Features
 from teamtape.models.http_options import AzureOptions
 from teamtape.models.openai_chat import OpenAIChat
-from teamtape.models.refusals import Features
-from teamtape.models.route import without_secrets
 from teamtape.schema.base import Json
 from teamtape.schema.chat import Message, ModelRequest
 from teamtape.schema.errors import ConfigurationError
@@ -17,7 +17,7 @@ class AzureOpenAI(OpenAIChat):
     """A deployment on Azure OpenAI.
 
     Besides the keywords of `OpenAIChat`, it takes `azure_endpoint`, `azure_deployment` (by default the id),
-    `azure_ad_token` and `api_version`. Without an `api_version` it uses Azure's v1 API.
+    `azure_ad_token`, `azure_ad_token_provider` and `api_version`. Without an `api_version` it uses Azure's v1 API.
     """
 
     _options_type = AzureOptions
@@ -33,6 +33,8 @@ class AzureOpenAI(OpenAIChat):
 
     @property
     def endpoint(self) -> str:
+        if self._options.client_factory:
+            return super().endpoint
         # Azure's rate limits are each deployment's own.
         return f"{without_secrets(self._options.base_url) if self._options.base_url else 'azure'}#{self._deployment}"
 
@@ -50,24 +52,16 @@ class AzureOpenAI(OpenAIChat):
 
     def _fill_in_server(self) -> None:
         self._fill_in(base_url="AZURE_OPENAI_ENDPOINT", api_version="OPENAI_API_VERSION")
-        if not any(self._keys()):
+        if not self._options.credential[1]:
             self._fill_in(api_key=self._key_variable, azure_ad_token="AZURE_OPENAI_AD_TOKEN")
         if self._options.base_url is None:
             raise ConfigurationError(
                 f"Model {self.id!r} has no address. Set AZURE_OPENAI_ENDPOINT or pass azure_endpoint=."
             )
-        if not any(self._keys()) and not self._options.headers:
+        if not self._options.credential[1] and not self._options.headers:
             raise ConfigurationError(
                 f"Model {self.id!r} has no API key. Set AZURE_OPENAI_API_KEY, or pass api_key= or azure_ad_token=."
             )
-
-    def _keys(self) -> tuple[str | None, ...]:
-        return self._options.api_key, self._options.azure_ad_token
-
-    def _credentials(self) -> dict[str, str]:
-        if token := self._options.azure_ad_token:
-            return {"authorization": f"Bearer {token}"}
-        return {"api-key": self._options.api_key} if self._options.api_key else {}
 
     def _api_root(self, base_url: str) -> str:
         parts, version = urlsplit(base_url), self._options.api_version

@@ -4,23 +4,29 @@ import asyncio
 import copy
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from teamtape.models.base import OnText
-from teamtape.models.calls import without_repeated_ids
-from teamtape.models.credentials import secrets_in
-from teamtape.models.environment import CA_VARIABLES, first_set, proxy_variable
+from teamtape.models.base import OnText, call_without_blocking
+from teamtape.models.credentials import redact, secrets_in, without_secrets
 from teamtape.models.faults import Complaint, quoted
-from teamtape.models.http_options import CAPS, HttpOptions
-from teamtape.models.refusals import Features
-from teamtape.models.replies import ReplyReader
-from teamtape.models.route import Route, redact, tls_context, without_secrets
-from teamtape.models.settable import SettableModel
-from teamtape.models.structured import native_format, with_instruction
+from teamtape.models.features import Features, native_format, with_instruction
+from teamtape.models.http_options import (
+    CA_VARIABLES,
+    CAPS,
+    HttpOptions,
+    KeyProvider,
+    Route,
+    checked_key,
+    first_set,
+    proxy_variable,
+)
+from teamtape.models.options import SettableModel
+from teamtape.models.replies import ReplyReader, without_repeated_ids
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
-from teamtape.schema.errors import ConfigurationError, ModelError
+from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
 
 OPENAI_URL = "https://api.openai.com/v1"
 
@@ -55,6 +61,8 @@ class HttpModel(SettableModel):
 
     @property
     def endpoint(self) -> str:
+        if factory := self._options.client_factory:
+            return f"{getattr(factory, '__qualname__', type(factory).__name__)}()#{self.id}"
         return without_secrets(self._options.base_url or OPENAI_URL)
 
     def describe(self) -> dict[str, Json]:
@@ -73,53 +81,64 @@ class HttpModel(SettableModel):
 
     def secrets(self) -> tuple[str, ...]:
         options = self._options
-        found = secrets_in(self._keys(), (options.base_url, options.proxy), options.headers)
+        keys = (options.api_key, getattr(options, "azure_ad_token", None))
+        found = secrets_in(keys, (options.base_url, options.proxy), options.headers)
         return tuple(sorted(found.union(*(fallback.secrets() for fallback in self.fallbacks))))
 
     def resolved(self) -> Self:
         if self._route is not None:
             return self
         model = copy.copy(self)
-        model._fill_in_server()
-        base_url = model._options.base_url or OPENAI_URL
-        model._fill_in(proxy=proxy_variable(base_url))
-        if model._options.proxy != self._options.proxy:
-            model._proxy_is_from_environment = True
-        if base_url.startswith("https:"):
-            model._fill_in(ca_bundle=first_set(CA_VARIABLES))
-        options = model._options
-        headers = model._credentials() | options.headers
-        model._route = Route.to(model._api_root(base_url), self._path, headers, options.proxy, options.ca_bundle)
+        model._route = model._find_route()
         vars(model)["fallbacks"] = tuple(fallback.resolved() for fallback in self.fallbacks)
         return model
 
-    def warm_up(self) -> None:
-        from teamtape.models import network_faults, transport  # noqa: F401
+    def _find_route(self) -> Route:
+        if factory := self._options.client_factory:
+            return Route(self.endpoint, self._path, self._options.headers, client_factory=factory)
+        self._fill_in_server()
+        base_url, proxy = self._options.base_url or OPENAI_URL, self._options.proxy
+        self._fill_in(proxy=proxy_variable(base_url))
+        if self._options.proxy != proxy:
+            self._proxy_is_from_environment = True
+        if base_url.startswith("https:"):
+            self._fill_in(ca_bundle=first_set(CA_VARIABLES))
+        options = self._options
+        return Route.to(self._api_root(base_url), self._path, options.headers, options.proxy, options.ca_bundle)
 
-        if self._route is not None and self._route.url.startswith("https:"):
-            tls_context(self._route.authority)
+    def warm_up(self) -> None:
+        from teamtape.models import sdk
+
+        sdk.warm_up(self._route)
 
     @classmethod
     async def close_connections(cls) -> None:
-        from teamtape.models import transport
+        from teamtape.models import sdk
 
-        await transport.close_pool()
+        await sdk.close_clients()
 
     async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
-        from teamtape.models import network_faults, transport
+        from teamtape.models import sdk
 
         if (route := self._route) is None:
             return await self.resolved().respond(request, on_text)
         who = f"Model {self.id!r} at {route.shown_url}"
-        features = Features(who)
+        features, reader = Features(who), self._reader(request, self._owner, on_text)
         body = self._full_body(request, features, streamed=on_text is not None)
+        sent: list[Any] = []
+
+        def masked(text: str) -> str:
+            # Only the request shows a provider's token, and what a client of the user's has added.
+            found = [secrets_in((), [str(each.url)], each.headers) for each in sent]
+            return redact(text, set(self.secrets()).union(*found))
+
         try:
             async with asyncio.timeout(self._options.timeout):
-                reply = await transport.exchange(route, body, self._reader(request, self._owner, on_text))
+                reply = await sdk.exchange(await self._with_key(route, who), body, reader, sent)
         except Complaint as complaint:
-            error = self._explain(complaint, who, features)
-        except network_faults.BREAKDOWNS as breakdown:
-            fault, cause = network_faults.diagnose(breakdown, route.shown_url in _urls_that_answered, self._redact)
+            error = self._explain(complaint, who, features, masked)
+        except sdk.BREAKDOWNS as breakdown:
+            fault, cause = sdk.diagnose(breakdown, route.shown_url in _urls_that_answered, masked)
             error = ModelError(f"{who} {cause}", fault)
         else:
             _urls_that_answered.add(route.shown_url)
@@ -127,6 +146,28 @@ class HttpModel(SettableModel):
             return reply
         # Raised out here, the error has no context, in which a traceback would show the request's secrets.
         raise error
+
+    async def _with_key(self, route: Route, who: str) -> Route:
+        header, key = self._options.credential
+        if not key or header in route.headers or route.client_factory:
+            return route
+        if callable(key):
+            key = await self._key_from(key, who)
+        return replace(route, headers=route.headers | {header: f"Bearer {key}" if header == "authorization" else key})
+
+    async def _key_from(self, provider: KeyProvider, who: str) -> str:
+        fault: ModelFault = "transient"  # The service that issues tokens may be down for a moment.
+        try:
+            returned = await call_without_blocking(provider)
+            fault = "fatal"
+            if key := checked_key(returned):
+                return key
+            why = "it is empty"
+        except ModelError:
+            raise
+        except Exception as error:
+            why = quoted(redact(f"{type(error).__name__}: {error}", self.secrets()))
+        raise ModelError(f"{who} got no usable key from its provider: {why}.", fault)
 
     @abstractmethod
     def _body(
@@ -155,15 +196,12 @@ class HttpModel(SettableModel):
             body[name] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
         return without_none(body)
 
-    def _explain(self, complaint: Complaint, who: str, features: Features) -> ModelError:
-        error = complaint.as_error(who, self._key_variable, self._redact)
+    def _explain(self, complaint: Complaint, who: str, features: Features, masked: Callable[[str], str]) -> ModelError:
+        error = complaint.as_error(who, self._key_variable, masked)
         if error.fault != "context" and (feature := features.learn_from_complaint(complaint)):
-            quote = quoted(self._redact(complaint.words))
+            quote = quoted(masked(complaint.words))
             return ModelError(f"{who} refuses {feature}: {quote}. The next attempt goes without.", "transient", 0)
         return error
-
-    def _redact(self, text: str) -> str:
-        return redact(text, self.secrets())
 
     @property
     def _owner(self) -> str:
@@ -182,17 +220,12 @@ class HttpModel(SettableModel):
 
     def _fill_in_server(self) -> None:
         self._fill_in(base_url="OPENAI_BASE_URL", api_key=self._key_variable)
+        self._fill_in(organization="OPENAI_ORG_ID", project="OPENAI_PROJECT_ID")
         if self.endpoint == OPENAI_URL and not (self._options.api_key or "authorization" in self._options.headers):
             raise ConfigurationError(
                 f"Model {self.id!r} has no API key. Set OPENAI_API_KEY or pass api_key=, "
                 "or pass base_url= for a server that needs none."
             )
-
-    def _keys(self) -> tuple[str | None, ...]:
-        return (self._options.api_key,)
-
-    def _credentials(self) -> dict[str, str]:
-        return {"authorization": f"Bearer {self._options.api_key}"} if self._options.api_key else {}
 
     def _api_root(self, base_url: str) -> str:
         return base_url

@@ -1,14 +1,156 @@
-"""The Chat Completions API, which nearly every server speaks."""
+"""The Chat Completions API, which nearly every server speaks: its replies and its requests."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from teamtape.models.calls import sendable_arguments, sendable_name
-from teamtape.models.chat_reader import ChatReader
+from teamtape.models.base import OnText
+from teamtape.models.faults import Complaint, is_error
+from teamtape.models.features import Features
 from teamtape.models.http_model import HttpModel
-from teamtape.models.refusals import Features
-from teamtape.models.replies import own_data
-from teamtape.schema.base import Json
-from teamtape.schema.chat import Image, Message, ModelRequest, Part, ToolCall, ToolSpec
+from teamtape.models.replies import (
+    CutShort,
+    Finish,
+    ReplyReader,
+    own_data,
+    read_usage,
+    sendable_arguments,
+    sendable_name,
+)
+from teamtape.schema.base import Json, as_text
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall, ToolSpec, Usage
+
+# The names under which servers hand out reasoning, and want it back.
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
+_FINISHES: dict[str, Finish] = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "content_filter": "content_filter",
+    "refusal": "refusal",
+}
+_GAVE_UP = ("abort", "error", "insufficient_system_resource")
+
+
+@dataclass
+class _Call:
+    index: Json
+    id: Json
+    name: Json
+    pieces: list[str] = field(default_factory=list)
+    data: dict[str, Json] = field(default_factory=dict)
+
+    def is_continued_by(self, id: Json, name: Json, piece: str) -> bool:
+        """Some servers give all calls one index or one id, and others repeat the name in every fragment."""
+        if name and self.name and (name != self.name or (id and self.id and id != self.id)):
+            return False
+        return not (piece.lstrip().startswith("{") and self._has_whole_arguments())
+
+    def _has_whole_arguments(self) -> bool:
+        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
+            return False
+        try:
+            json.loads("".join(self.pieces))
+        except ValueError:
+            return False
+        return True
+
+
+class ChatReader(ReplyReader):
+    """A whole message is read as a stream of one chunk."""
+
+    def __init__(self, request: ModelRequest, owner: str, on_text: OnText | None) -> None:
+        super().__init__(request, owner, on_text)
+        self._text: list[str] = []
+        self._calls: list[_Call] = []
+        self._reasoning: dict[str, list[Json]] = {}
+        self._refused = False
+        self._finish_reason = ""
+        self._usage: Usage | None = None
+
+    def read_whole(self, body: Json) -> None:
+        if (choice := self._read_envelope(body)) is None:
+            if body["choices"] == []:
+                raise Complaint(200, "the reply has no choices")
+            raise ValueError("no choices")
+        self._read_message(choice["message"])
+        for position, call in enumerate(choice["message"].get("tool_calls") or ()):
+            self._read_call(call, position)
+        self.ended = True
+
+    def read_event(self, event: Json) -> None:
+        if (choice := self._read_envelope(event)) and (delta := choice.get("delta")):
+            self._read_message(delta)
+            for fragment in delta.get("tool_calls") or ():
+                self._read_call(fragment, fragment.get("index"))
+
+    def reply(self) -> ModelReply:
+        if not (self.ended or self._finish_reason):
+            raise CutShort
+        if self._finish_reason in _GAVE_UP:
+            raise Complaint(200, f"finish_reason is {self._finish_reason}")
+        finish = "refusal" if self._refused else _FINISHES.get(self._finish_reason, "stop")
+        calls = [self._call(call.id, call.name, "".join(call.pieces), call.data) for call in self._calls]
+        reasoning = {name: _joined(pieces) for name, pieces in self._reasoning.items()}
+        return self._reply("".join(self._text), calls, reasoning, finish, self._usage)
+
+    def _read_envelope(self, body: Json) -> Json:
+        if is_error(body):
+            raise Complaint.from_body(body)
+        # Where every chunk has usage it is a running total, so the last one counts.
+        self._usage = read_usage(body.get("usage"), "prompt_tokens", "completion_tokens") or self._usage
+        choice = next((each for each in body.get("choices") or () if not each.get("index")), None)
+        if choice is not None:
+            if choice.get("error"):
+                raise Complaint.from_body(choice)
+            self._finish_reason = (choice.get("finish_reason") or self._finish_reason).lower()
+        return choice
+
+    def _read_message(self, message: Json) -> None:
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            content = "".join(part["text"] for part in content if part.get("type") == "text")
+        if refusal := message.get("refusal"):
+            self._refused, content = True, content + refusal
+        if self._written(content):
+            self._text.append(content)
+        for name in _REASONING_FIELDS:
+            if piece := message.get(name):
+                self._count(len(as_text(piece)))
+                self._reasoning.setdefault(name, []).append(piece)
+
+    def _read_call(self, fragment: Json, index: Json) -> None:
+        function = fragment.get("function") or {}
+        id, name, arguments = fragment.get("id"), function.get("name"), function.get("arguments")
+        piece, extra = "" if arguments is None else as_text(arguments), fragment.get("extra_content")
+        call = self._latest_call(index, id, name)
+        if call is None and not (id or name or piece):
+            return
+        if call is None or not call.is_continued_by(id, name, piece):
+            call = _Call(index, id, name or (call and call.name))
+            self._calls.append(call)
+            self._count(len(f"{id}{name}"))
+        call.id, call.name = call.id or id, call.name or name
+        if piece:
+            self._count(len(piece))
+            call.pieces.append(piece)
+        if extra:
+            self._count(len(as_text(extra)))
+            call.data["extra_content"] = extra
+
+    def _latest_call(self, index: Json, id: Json, name: Json) -> _Call | None:
+        candidates = [call for call in reversed(self._calls) if index is None or call.index == index]
+        if not candidates and not id and not name:  # the index counts fragments here, not calls
+            candidates = self._calls[-1:]
+        return next((call for call in candidates if id and call.id == id), candidates[0] if candidates else None)
+
+
+def _joined(pieces: list[Json]) -> Json:
+    if isinstance(pieces[0], str):
+        return "".join(pieces)
+    if isinstance(pieces[0], list):
+        return [item for piece in pieces for item in piece]
+    return {key: value for piece in pieces for key, value in piece.items()}
 
 
 class OpenAIChat(HttpModel):

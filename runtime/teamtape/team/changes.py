@@ -30,7 +30,9 @@ _CODE = ("tools", "pre_hooks", "post_hooks", "tool_hooks")
 
 def tracker_of(top: Configured) -> ChangeTracker:
     walk = _Walk()
-    walk.tracker.take(values_at, os.environ, ("OPENAI_API_KEY", "OPENAI_BASE_URL"))
+    walk.tracker.take(
+        values_at, os.environ, ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID")
+    )
     walk.visit(top)
     return walk.tracker
 

@@ -1,7 +1,8 @@
 """Models that follow a script, for tests and examples that need no key."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from teamtape.lazy import lazy_names
 from teamtape.testing.script import call
 from teamtape.testing.scripted_model import ScriptedModel
 
@@ -10,11 +11,5 @@ if TYPE_CHECKING:
 
 __all__ = ["ModelServer", "ScriptedModel", "call"]
 
-
-def __getattr__(name: str) -> Any:
-    # Every actor that unpickles a ScriptedModel imports this package, and has no use for a web server.
-    if name == "ModelServer":
-        from teamtape.testing.server import ModelServer
-
-        return ModelServer
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# Every actor that unpickles a ScriptedModel imports this package, and has no use for a web server.
+__getattr__, _ = lazy_names(__name__, {".server": "ModelServer"})

@@ -5,8 +5,8 @@ import copy
 from typing import Any, Self
 
 from teamtape.models.base import OnText
-from teamtape.models.calls import with_unique_ids
-from teamtape.models.settable import SettableModel
+from teamtape.models.options import SettableModel
+from teamtape.models.replies import with_unique_ids
 from teamtape.schema.base import Json
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.testing.script import Script, checked, play, words

@@ -2,21 +2,35 @@
 
 import asyncio
 import json
+import re
 import threading
-from collections.abc import Iterable, Mapping
-from types import ModuleType
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Self
 
 from aiohttp import web
 
 from teamtape.schema.base import Json
-from teamtape.schema.chat import ModelRequest
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, Text, ToolCall, ToolSpec, Usage
 from teamtape.schema.errors import ModelError
-from teamtape.testing import chat_api, responses_api
-from teamtape.testing.rules import BadRequest, check_request
-from teamtape.testing.script import Script, checked, play
+from teamtape.testing.script import Script, checked, play, words
 
 _MAX_BODY_BYTES = 256 * 2**20
+_CHAT_NULLABLE = {
+    "content",
+    "refusal",
+    "strict",
+    "temperature",
+    "top_p",
+    "seed",
+    "stop",
+    "stream",
+    "max_completion_tokens",
+}
+_RESPONSES_NULLABLE = {"description", "encrypted_content", "instructions", "strict", "stream", "temperature", "top_p"}
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# Users' own JSON Schemas, in which null is a value like any other.
+_OPAQUE = ("parameters", "schema")
 _FAULTS = {
     "transient": (503, "server_error"),
     "rate_limit": (429, "rate_limit_exceeded"),
@@ -87,12 +101,12 @@ class ModelServer:
         keys = (http.headers.get("Authorization", "").removeprefix("Bearer "), http.headers.get("api-key"))
         if self.api_key is not None and self.api_key not in keys:
             return self._reject(401, "invalid_api_key", "Incorrect API key provided")
-        api = responses_api if http.match_info["api"] == "responses" else chat_api
+        read, whole, events = _APIS[http.match_info["api"]]
         try:
             body = json.loads(await http.read())
-            request = api.read(body)
-            check_request(request)
-        except BadRequest as error:
+            request = read(body)
+            _check_request(request)
+        except _BadRequest as error:
             return self._reject(400, "invalid_request_error", str(error))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             return self._reject(400, "invalid_request_error", f"malformed request: {error!r}")
@@ -102,21 +116,17 @@ class ModelServer:
         self.peak_requests = max(self.peak_requests, self.open_requests)
         self.requests.append(request)
         try:
-            return await self._answer(api, request, body)
-        finally:
-            self.open_requests -= 1
-
-    async def _answer(self, api: ModuleType, request: ModelRequest, body: dict[str, Json]) -> web.Response:
-        try:
             reply = await play(checked(self.script), request)
         except ModelError as error:
             return _error(*_FAULTS[error.fault], str(error), error.retry_after)
         except Exception as error:
             self._script_error = self._script_error or error
             return _error(400, "script_failed", f"the script raised {error!r}")
+        finally:
+            self.open_requests -= 1
         if body.get("stream"):
-            return web.Response(text=_event_stream(api.events(reply, body)), content_type="text/event-stream")
-        return web.json_response(api.whole(reply, body))
+            return web.Response(text=_event_stream(events(reply, body)), content_type="text/event-stream")
+        return web.json_response(whole(reply, body))
 
     def _reject(self, status: int, code: str, reason: str) -> web.Response:
         self.rejected.append(reason)
@@ -136,3 +146,266 @@ def _event_stream(events: Iterable[Json]) -> str:
             lines.append(f"event: {event['type']}\n")
         lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
     return "".join(lines)
+
+
+class _BadRequest(Exception):
+    pass
+
+
+def _check_body(body: dict[str, Json], nullable: Collection[str]) -> None:
+    if not body.get("model"):
+        raise _BadRequest("'model' is required")
+    if "tool_choice" in body and not body.get("tools"):
+        raise _BadRequest("'tool_choice' is only allowed when 'tools' are given")
+    if "stream_options" in body and not body.get("stream"):
+        raise _BadRequest("'stream_options' is only allowed when 'stream' is true")
+    _check_nulls(body, "body", nullable)
+
+
+def _check_request(request: ModelRequest) -> None:
+    if not request.messages:
+        raise _BadRequest("the transcript is empty")
+    calls = [call for message in request.messages for call in message.tool_calls]
+    for name in [tool.name for tool in request.tools] + [call.name for call in calls]:
+        if not _TOOL_NAME.fullmatch(name):
+            raise _BadRequest(f"the tool name {name!r} does not match {_TOOL_NAME.pattern}")
+    seen: set[str] = set()
+    for call in calls:
+        if not call.id or call.id in seen:
+            raise _BadRequest(f"the call id {call.id!r} is empty or used twice")
+        seen.add(call.id)
+        try:
+            json.loads(call.arguments)
+        except ValueError:
+            raise _BadRequest(f"the arguments of call {call.id!r} are not valid JSON") from None
+    _check_pairing(request.messages)
+
+
+def _check_pairing(messages: tuple[Message, ...]) -> None:
+    unanswered: set[str] = set()
+    for message in messages:
+        if message.role == "tool":
+            if message.tool_call_id not in unanswered:
+                raise _BadRequest(f"the tool result for {message.tool_call_id!r} follows no such call")
+            unanswered.remove(message.tool_call_id)
+            continue
+        if unanswered:
+            break
+        unanswered = {call.id for call in message.tool_calls}
+    if unanswered:
+        raise _BadRequest(f"tool calls have no result: {', '.join(sorted(unanswered))}")
+
+
+def _check_nulls(value: Json, path: str, nullable: Collection[str]) -> None:
+    if value is None:
+        raise _BadRequest(f"{path} may not be null")
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            _check_nulls(item, f"{path}[{index}]", nullable)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if not (key in nullable if item is None else key in _OPAQUE):
+                _check_nulls(item, f"{path}.{key}", nullable)
+
+
+def _read_chat(body: dict[str, Json]) -> ModelRequest:
+    _check_body(body, _CHAT_NULLABLE)
+    if body.get("tools") == []:
+        raise _BadRequest("'tools' may not be empty")
+    return ModelRequest(
+        messages=tuple(map(_message, body["messages"])),
+        tools=tuple(ToolSpec.model_validate(tool["function"]) for tool in body.get("tools", [])),
+        tool_choice="none" if body.get("tool_choice") == "none" else "auto",
+        output_schema=body.get("response_format", {}).get("json_schema", {}).get("schema"),
+    )
+
+
+def _chat_reply(reply: ModelReply, body: dict[str, Json]) -> dict[str, Json]:
+    message: dict[str, Json] = {"role": "assistant", "content": None, _text_field(reply): reply.message.content}
+    if reply.message.tool_calls:
+        message["tool_calls"] = [_call(call) for call in reply.message.tool_calls]
+    choice = {"index": 0, "message": message, "finish_reason": _finish_reason(reply)}
+    return _envelope(body, "chat.completion", [choice]) | _chat_usage(reply.usage)
+
+
+def _chat_events(reply: ModelReply, body: dict[str, Json]) -> Iterator[Json]:
+    def chunk(delta: dict[str, Json], finish_reason: str | None = None) -> Json:
+        return _envelope(body, "chat.completion.chunk", [{"index": 0, "delta": delta, "finish_reason": finish_reason}])
+
+    yield chunk({"role": "assistant"})
+    for word in words(reply.message.content):
+        yield chunk({_text_field(reply): word})
+    for index, call in enumerate(reply.message.tool_calls):
+        yield chunk({"tool_calls": [{"index": index} | _call(call.model_copy(update={"arguments": ""}))]})
+        for piece in words(call.arguments):
+            yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
+    yield chunk({}, _finish_reason(reply))
+    if reply.usage and body.get("stream_options", {}).get("include_usage"):
+        yield _envelope(body, "chat.completion.chunk", []) | _chat_usage(reply.usage)
+    yield "[DONE]"
+
+
+def _message(message: dict[str, Json]) -> Message:
+    content, calls = message.get("content"), message.get("tool_calls")
+    if calls == []:
+        raise _BadRequest("'tool_calls' may not be empty")
+    if content is None and not calls:
+        raise _BadRequest("a message without tool calls needs 'content'")
+    parts = (Text(text=content),) if isinstance(content, str) else tuple(map(_part, content or []))
+    if message["role"] != "user" and any(isinstance(part, Image) for part in parts):
+        raise _BadRequest("only a user message may hold an image")
+    return Message(
+        role="system" if message["role"] == "developer" else message["role"],
+        parts=parts,
+        tool_calls=tuple(ToolCall(id=call["id"], **call["function"]) for call in calls or []),
+        tool_call_id=message.get("tool_call_id"),
+    )
+
+
+def _part(part: dict[str, Json]) -> Part:
+    return Image(**part["image_url"]) if part["type"] == "image_url" else Text(text=part["text"])
+
+
+def _call(call: ToolCall) -> dict[str, Json]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _text_field(reply: ModelReply) -> str:
+    return "refusal" if reply.finish == "refusal" else "content"
+
+
+def _finish_reason(reply: ModelReply) -> str:
+    if reply.finish in ("length", "content_filter"):
+        return reply.finish
+    return "tool_calls" if reply.message.tool_calls else "stop"
+
+
+def _envelope(body: dict[str, Json], kind: str, choices: list[Json]) -> dict[str, Json]:
+    return {"id": "chatcmpl-scripted", "object": kind, "created": 0, "model": body["model"], "choices": choices}
+
+
+def _chat_usage(usage: Usage | None) -> dict[str, Json]:
+    if usage is None:
+        return {}
+    return {
+        "usage": {
+            "prompt_tokens": usage.input_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+        }
+    }
+
+
+def _read_responses(body: dict[str, Json]) -> ModelRequest:
+    _check_body(body, _RESPONSES_NULLABLE)
+    messages = [Message.of("system", body["instructions"])] if body.get("instructions") else []
+    for item in [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]:
+        _add_item(messages, item)
+    return ModelRequest(
+        messages=tuple(messages),
+        tools=tuple(
+            ToolSpec(name=tool["name"], description=tool.get("description") or "", parameters=tool["parameters"])
+            for tool in body.get("tools", [])
+        ),
+        tool_choice="none" if body.get("tool_choice") == "none" else "auto",
+        output_schema=body.get("text", {}).get("format", {}).get("schema"),
+    )
+
+
+def _responses_reply(reply: ModelReply, body: dict[str, Json]) -> dict[str, Json]:
+    reason = _INCOMPLETE.get(reply.finish)
+    return {
+        "id": "resp_scripted",
+        "object": "response",
+        "created_at": 0,
+        "model": body["model"],
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": {"reason": reason} if reason else None,
+        "error": None,
+        "output": list(_output(reply)),
+        "parallel_tool_calls": True,
+        "tool_choice": body.get("tool_choice", "auto"),
+        "tools": body.get("tools", []),
+        "usage": _responses_usage(reply.usage) if reply.usage else None,
+    }
+
+
+def _responses_events(reply: ModelReply, body: dict[str, Json]) -> Iterator[Json]:
+    response = _responses_reply(reply, body)
+    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    stream: list[Json] = [{"type": "response.created", "response": begun}]
+    for index, item in enumerate(response["output"]):
+        stream += [event | {"output_index": index} for event in _item_events(item)]
+    stream.append({"type": f"response.{response['status']}", "response": response})
+    return (event | {"sequence_number": number} for number, event in enumerate(stream))
+
+
+def _add_item(messages: list[Message], item: dict[str, Json]) -> None:
+    match item.get("type", "message"):
+        case "message":
+            role: Json = "system" if item["role"] == "developer" else item["role"]
+            messages.append(Message(role=role, parts=_parts(item["content"])))
+        case "function_call":
+            call = ToolCall(id=item["call_id"], name=item["name"], arguments=item["arguments"])
+            turn = messages.pop() if messages and messages[-1].role == "assistant" else Message(role="assistant")
+            messages.append(turn.model_copy(update={"tool_calls": (*turn.tool_calls, call)}))
+        case "function_call_output":
+            messages.append(Message(role="tool", parts=_parts(item["output"]), tool_call_id=item["call_id"]))
+        case "reasoning":
+            pass
+        case other:
+            raise ValueError(f"unknown item type {other!r}")
+
+
+def _parts(content: str | list[dict[str, Json]]) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return (Text(text=content),)
+    return tuple(
+        Image(url=part["image_url"], detail=part["detail"])
+        if part["type"] == "input_image"
+        else Text(text=part["text"])
+        for part in content
+    )
+
+
+def _output(reply: ModelReply) -> Iterator[dict[str, Json]]:
+    if text := reply.message.content:
+        part: dict[str, Json] = {"type": "output_text", "text": text, "annotations": []}
+        if reply.finish == "refusal":
+            part = {"type": "refusal", "refusal": text}
+        yield {"type": "message", "id": "msg_0", "role": "assistant", "status": "completed", "content": [part]}
+    for index, call in enumerate(reply.message.tool_calls):
+        item = {"type": "function_call", "id": f"fc_{index}", "status": "completed"}
+        yield item | {"call_id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _item_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
+    empty: dict[str, Json] = {"content": []} if item["type"] == "message" else {"arguments": ""}
+    yield {"type": "response.output_item.added", "item": item | empty | {"status": "in_progress"}}
+    for piece in words(item.get("arguments")):
+        yield {"type": "response.function_call_arguments.delta", "item_id": item["id"], "delta": piece}
+    for part in item.get("content", []):
+        place = {"item_id": item["id"], "content_index": 0}
+        field = "refusal" if part["type"] == "refusal" else "text"
+        yield {"type": "response.content_part.added", "part": part | {field: ""}} | place
+        for word in words(part[field]):
+            yield {"type": f"response.{part['type']}.delta", "delta": word, "logprobs": []} | place
+        yield {"type": "response.content_part.done", "part": part} | place
+    yield {"type": "response.output_item.done", "item": item}
+
+
+def _responses_usage(usage: Usage) -> dict[str, Json]:
+    return {
+        "input_tokens": usage.input_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+    }
+
+
+_APIS = {
+    "chat/completions": (_read_chat, _chat_reply, _chat_events),
+    "responses": (_read_responses, _responses_reply, _responses_events),
+}

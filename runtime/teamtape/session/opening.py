@@ -16,7 +16,7 @@ from teamtape.schema.events import RunStatus, read_definition
 from teamtape.schema.limits import Caps, extended, tightened
 from teamtape.schema.messages import Branch, ForkRun, Open, Opened, Regenerate, Resume, ResumeRun, Start, StartRun
 from teamtape.session.appends import session_deleted
-from teamtape.stores import lookup
+from teamtape.stores import reading
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 
@@ -93,7 +93,7 @@ class _Opening:
         tapes, fork = self.tapes, None
         session = await tapes.session(command.session_id)
         if session and command.user_id not in (None, session.user_id):
-            raise lookup.no_session(command.session_id)
+            raise reading.no_session(command.session_id)
         if command.reuse and (reused := await tapes.run(command.reuse)):
             fork = forks.reusing(command.reuse, await tapes.end_of(reused), command.force)
         if session is None:
@@ -124,12 +124,12 @@ class _Opening:
         return await self._begin(session, started)
 
     async def fork(self, command: Regenerate | Branch) -> Opened:
-        session, row, replay = await lookup.run_or_raise(
+        session, row, replay = await reading.run_or_raise(
             self.tapes, command.source, command.session_id, command.user_id
         )
         source = replay.top
         self._check_name(source)
-        under_way = source.status in lookup.UNDER_WAY
+        under_way = source.status in reading.UNDER_WAY
         owner_lives = under_way and await self._live_lease(row) is not None
         fork = forks.fork_for(command, source, replay.position(source.run_id), owner_lives)
         started = self._forked(session, source, fork, command, await self._slot(session, row, source, command))
@@ -180,7 +180,7 @@ class _Opening:
         return await self._hand_over(session, row, started)
 
     async def resume(self, command: Resume) -> Opened:
-        session, row, replay = await lookup.run_or_raise(
+        session, row, replay = await reading.run_or_raise(
             self.tapes, command.run_id, command.session_id, command.user_id
         )
         run = replay.top
@@ -258,7 +258,7 @@ class _Opening:
     async def _hand_over(self, session: SessionRow, row: RunRow, started: ev.Started) -> Opened:
         assert started.turn is not None
         window = self.request.window
-        history = await lookup.history(self.tapes, session, started.turn.history, window) if window else ()
+        history = await reading.history(self.tapes, session, started.turn.history, window) if window else ()
         snapshot = self.tapes.unflushed_snapshot(session, row) or await self.tapes.snapshot(session, row)
         return Opened(snapshot=snapshot, epoch=row.epoch, history=history)
 

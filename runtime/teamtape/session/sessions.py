@@ -21,15 +21,15 @@ from teamtape.schema.messages import (
 )
 from teamtape.session.appends import owned_rows, selection
 from teamtape.session.opening import end_run, new_session_key
-from teamtape.stores import lookup
+from teamtape.stores import reading
 from teamtape.stores.tapes import Tapes
 
 _FORGET_LEASE_SECONDS = 3600
 
 
 async def cancel(tapes: Tapes, request: Cancel, now: float) -> Done:
-    session, row, replay = await lookup.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
-    if row.session != session.key or replay.top.status not in lookup.UNDER_WAY:
+    session, row, replay = await reading.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
+    if row.session != session.key or replay.top.status not in reading.UNDER_WAY:
         return Done(changed=False, snapshot=replay.snapshot)
     ended = unfinished("error", request.error) if request.error else unfinished("cancelled", "The caller cancelled it.")
     await end_run(tapes, session, row, ended, now)
@@ -37,7 +37,7 @@ async def cancel(tapes: Tapes, request: Cancel, now: float) -> Done:
 
 
 async def select(tapes: Tapes, request: Select, now: float) -> Done:
-    session, row, replay = await lookup.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
+    session, row, replay = await reading.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
     ended = replay.top.ended
     if ended is None or ended.status is not RunStatus.completed:
         raise RunNotContinuableError(f"Run {row.run_id} is {replay.top.status.name}, so it has no answer to keep.")
@@ -47,11 +47,11 @@ async def select(tapes: Tapes, request: Select, now: float) -> Done:
 
 
 async def fork_session(tapes: Tapes, request: ForkSession, now: float) -> Done:
-    source = await lookup.session_or_raise(tapes, request.session_id, request.user_id)
+    source = await reading.session_or_raise(tapes, request.session_id, request.user_id)
     position, turn, state = source.position, source.turns, source.current_state()
     if request.up_to_run_id:
-        _, row, replay = await lookup.run_or_raise(tapes, request.up_to_run_id, request.session_id, request.user_id)
-        if replay.top.status in lookup.UNDER_WAY:
+        _, row, replay = await reading.run_or_raise(tapes, request.up_to_run_id, request.session_id, request.user_id)
+        if replay.top.status in reading.UNDER_WAY:
             raise RunNotContinuableError(
                 f"Run {row.run_id} is still {replay.top.status.name}, so a fork cannot take it."
             )
@@ -83,7 +83,7 @@ async def read_history(tapes: Tapes, request: ReadHistory, now: float) -> Histor
     turn = replay.top.started.turn
     assert turn is not None
     return HistoryRead(
-        history=await lookup.history(tapes, session, turn.history, request.window, (request.name, replay))
+        history=await reading.history(tapes, session, turn.history, request.window, (request.name, replay))
     )
 
 

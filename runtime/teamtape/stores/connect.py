@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.location import Location
-from teamtape.stores import used_files
+from teamtape.stores import sqlite_files
 from teamtape.stores.sql import Connection, Unavailable
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ _pools: dict[tuple[int, Location], _Pool] = {}
 async def borrowed(location: Location, write: bool) -> AsyncIterator[Connection | None]:
     """Use a server's on the home loop only, since a connection belongs to the loop that opened it."""
     if location.kind == "sqlite":
-        used_files.check(location)
+        sqlite_files.check_same_file(location)
         connection = await connect(location, write)
         try:
             yield connection

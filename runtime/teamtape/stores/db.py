@@ -18,9 +18,9 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.location import Location
 from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
-from teamtape.stores import archive, deletion, postgres_url, reading, rebuild, transfer
+from teamtape.stores import archive, deletion, postgres_url, reading, rebuild
 from teamtape.stores.connect import borrowed, require_asyncpg, with_retries
-from teamtape.stores.lookup import no_session
+from teamtape.stores.reading import no_session
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.sql import EVERYTHING
 from teamtape.stores.tapes import Tapes
@@ -54,7 +54,10 @@ class Db:
         """Sessions without their runs, newest first."""
         check_id(user_id=user_id)
         _check_page(limit=limit, offset=offset)
-        return await transact(self, lambda tapes: reading.read_sessions(tapes, user_id, offset, limit), [])
+        rows: list[SessionRow] = await transact(
+            self, lambda tapes: reading.find_sessions(tapes, user_id, offset, limit), []
+        )
+        return [reading.session_info(row) for row in rows]
 
     async def aget_turns(
         self, session_id: str, *, user_id: str | None = None, limit: int | None = None, offset: int = 0
@@ -77,14 +80,20 @@ class Db:
         check_id(user_id=user_id, name=name)
         _check_page(limit=limit, offset=offset)
         wanted = None if status is None else _status(status)
-        return await transact(self, lambda tapes: reading.read_runs(tapes, wanted, user_id, name, offset, limit), [])
+
+        async def read(tapes: Tapes) -> list[RunOutput]:
+            return await reading.read_outputs(
+                tapes, await reading.find_runs(tapes, wanted, user_id, name, offset, limit)
+            )
+
+        return await transact(self, read, [])
 
     async def aget_run(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
     ) -> RunOutput | None:
         """A top run or a member's run, or None."""
         check_id(run_id=run_id, session_id=session_id, user_id=user_id)
-        replay = await transact(self, lambda tapes: reading.read_replay(tapes, run_id, session_id, user_id), None)
+        replay = await replay_run(self, run_id, session_id, user_id)
         return output_of(replay, replay.run(run_id)) if replay else None
 
     async def aexport_session(
@@ -95,13 +104,13 @@ class Db:
         file = Path(path).expanduser()
         if self._location.kind == "sqlite" and str(file.resolve()) == self._location.target:
             raise StorageError(f"{file} is the database itself. Export to another file.")
-        if not await transact(self, lambda tapes: transfer.export_session(tapes, session_id, user_id, file), False):
+        if not await transact(self, lambda tapes: archive.export_session(tapes, session_id, user_id, file), False):
             raise no_session(session_id)
 
     async def aimport_session(self, path: str | os.PathLike[str]) -> str:
         """Store an exported session, whole or not at all, and return its id. What is here already is left alone."""
         file = await asyncio.to_thread(archive.Reader, Path(path).expanduser())
-        await _alone(self, lambda tapes: transfer.import_session(tapes, file, time.time()), None)
+        await _alone(self, lambda tapes: archive.import_session(tapes, file, time.time()), None)
         return file.header.session_id
 
     async def adelete_session(self, session_id: str, *, user_id: str | None = None, cascade: bool = False) -> bool:

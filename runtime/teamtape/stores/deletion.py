@@ -6,12 +6,21 @@ from collections.abc import Iterable
 
 from teamtape.core.state import unfinished
 from teamtape.stores import texts
-from teamtape.stores.lookup import UNDER_WAY
+from teamtape.stores.reading import UNDER_WAY
 from teamtape.stores.references import References, extents, forks_elsewhere
-from teamtape.stores.rows import SESSION_COLUMNS, SessionRow
-from teamtape.stores.scan import DELETED, Place, hide, mark_deleted, pages, places_of, session_by_key
+from teamtape.stores.rows import SessionRow
 from teamtape.stores.sql import Connection, fetch_in
-from teamtape.stores.tapes import Tapes
+from teamtape.stores.tapes import (
+    DELETED,
+    Place,
+    Tapes,
+    hide,
+    mark_deleted,
+    pages,
+    places_of,
+    session_by_key,
+    sessions_where,
+)
 
 
 async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool, now: float) -> bool:
@@ -45,7 +54,7 @@ async def find(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool
         rows = await tapes.connection.fetch(statement)
         for (key, _), whole in zip(rows, await tapes.whole([data for _, data in rows]), strict=True):
             if json.loads(whole)[0].get("session_id") == session_id:
-                found += filter(None, [await session_by_key(tapes.connection, key)])
+                found += await sessions_where(tapes.connection, "key", [key])
     return [session for session in found if user_id in (None, session.user_id)]
 
 
@@ -61,8 +70,8 @@ async def _close(tapes: Tapes, session: SessionRow, now: float) -> None:
 
 async def _descendants(connection: Connection, key: int) -> list[SessionRow]:
     found: list[SessionRow] = []
-    parents, statement = [key], f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE parent IN (...)"
-    while children := [SessionRow(*row) for row in await fetch_in(connection, statement, parents)]:
+    parents = [key]
+    while children := await sessions_where(connection, "parent", parents):
         found += children
         parents = [child.key for child in children]
     return found
@@ -75,11 +84,10 @@ async def _with_dependants(connection: Connection, sessions: list[SessionRow]) -
     while pending:
         key = pending.pop()
         holders = {fork.session for fork in await forks_elsewhere(connection, key)}
-        children = await connection.fetch("SELECT key FROM {t}_sessions WHERE parent = ?", [key])
-        for other in (holders | {child for (child,) in children}) - found.keys():
-            if row := await session_by_key(connection, other):
-                found[other] = row
-                pending.append(other)
+        for row in await sessions_where(connection, "key", holders) + await sessions_where(connection, "parent", [key]):
+            if row.key not in found:
+                found[row.key] = row
+                pending.append(row.key)
     return list(found.values())
 
 

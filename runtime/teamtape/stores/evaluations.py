@@ -90,6 +90,10 @@ async def _read(db: Db, work: Callable[[Connection], Awaitable[T]], empty: T) ->
     return await transact(db, if_there, empty)
 
 
+async def _fetch(db: Db, statement: str, values: Sequence[object] = ()) -> list[Any]:
+    return await _read(db, lambda connection: connection.fetch(statement, values), [])
+
+
 async def _write(db: Db, key: str, work: Callable[[Connection], Awaitable[None]]) -> None:
     async def in_turn(tapes: Tapes) -> None:
         # This also locks the evaluation's row, so that its writers take turns.
@@ -121,10 +125,7 @@ async def read_evaluation(db: Db, name: str) -> EvaluationInfo | None:
 
 
 async def read_names(db: Db) -> list[str]:
-    rows: list[Any] = await _read(
-        db, lambda c: c.fetch("SELECT name FROM {t}_evaluations ORDER BY created_at DESC"), []
-    )
-    return [name for (name,) in rows]
+    return [name for (name,) in await _fetch(db, "SELECT name FROM {t}_evaluations ORDER BY created_at DESC")]
 
 
 async def read_items(
@@ -137,6 +138,12 @@ async def read_items(
     place = (after.position, after.repeat) if after else (0, 0)
     test = f"{_FILTERS[which]} AND (i.position, i.repeat) > (?, ?) ORDER BY i.position, i.repeat LIMIT ? OFFSET ?"
     return await _read(db, lambda connection: _items(connection, key, test, [*place, limit, offset]), [])
+
+
+async def read_items_of(db: Db, key: str, ids: Sequence[str]) -> list[Item]:
+    """Every repeat of a few rows."""
+    test = f"AND r.id IN ({','.join('?' * len(ids))}) ORDER BY i.repeat"
+    return await _read(db, lambda connection: _items(connection, key, test, ids), []) if ids else []
 
 
 async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, int], tuple[str, str, str | None]]:
@@ -167,17 +174,14 @@ async def read_outputs(db: Db, run_ids: Sequence[str | None]) -> list[RunOutput 
 async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:
     """Rows with their positions, from the one after that position."""
     statement = f"SELECT position, {_CASE} FROM {{t}}_eval_rows r WHERE evaluation = ? AND position > ?"
-    rows: list[Any] = await _read(
-        db, lambda c: c.fetch(f"{statement} ORDER BY position LIMIT ?", [key, after, limit]), []
-    )
+    rows = await _fetch(db, f"{statement} ORDER BY position LIMIT ?", [key, after, limit])
     return [(position, Case(*case)) for position, *case in rows]
 
 
 async def read_row_scores(db: Db, key: str, scorer: str) -> list[tuple[str, float]]:
     """Each row's id, with its mean score over the repeats."""
     statement = f"SELECT r.id, {_MEAN} FROM {_ITEMS} {_WITH_SCORE} WHERE i.evaluation = ? GROUP BY r.id"
-    rows: list[Any] = await _read(db, lambda connection: connection.fetch(statement, [scorer, key]), [])
-    return [(id, float(mean)) for id, mean in rows if mean is not None]
+    return [(id, float(mean)) for id, mean in await _fetch(db, statement, [scorer, key]) if mean is not None]
 
 
 async def read_row_prices(db: Db, key: str) -> dict[str, tuple[float | None, ...]]:
@@ -186,7 +190,7 @@ async def read_row_prices(db: Db, key: str) -> dict[str, tuple[float | None, ...
         avg(input_tokens + output_tokens + reused_input_tokens + reused_output_tokens),
         avg(coalesce(cost + reused_cost, cost, reused_cost)), avg(duration + reused_duration)
         FROM {_ITEMS} WHERE i.evaluation = ? AND i.run_id IS NOT NULL GROUP BY r.id"""
-    rows: list[Any] = await _read(db, lambda connection: connection.fetch(statement, [key]), [])
+    rows = await _fetch(db, statement, [key])
     return {id: tuple(None if mean is None else float(mean) for mean in means) for id, *means in rows}
 
 
@@ -194,7 +198,7 @@ async def count_other_targets(db: Db, key: str, other_key: str) -> int:
     """How many ids have one target in this evaluation, and another in the other."""
     statement = """SELECT count(*) FROM {t}_eval_rows a JOIN {t}_eval_rows b ON b.id = a.id
         WHERE a.evaluation = ? AND b.evaluation = ? AND a.target <> b.target"""
-    return int((await _read(db, lambda connection: connection.fetch(statement, [key, other_key]), [(0,)]))[0][0])
+    return sum(count for (count,) in await _fetch(db, statement, [key, other_key]))
 
 
 def _of(key: str) -> str:

@@ -1,21 +1,135 @@
-"""Sessions, turns and runs, read by folding. It takes no protocol, no user code and no Ray."""
+"""Finding sessions, turns, runs and history, and reading them by folding. It takes no user code and no Ray."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
+from teamtape.core import transcript
+from teamtape.core.budget import estimate_tokens
+from teamtape.core.forks import is_follow_up
 from teamtape.core.ids import split_id
-from teamtape.core.replay import ReplayedRuns
+from teamtape.core.replay import ReplayedRuns, family
 from teamtape.core.report import output_of
-from teamtape.schema.errors import RunNotFoundError
+from teamtape.core.state import RunState
+from teamtape.schema.chat import History, Message, Window
+from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn, TeamRunOutput
-from teamtape.stores.lookup import is_shown, no_run, run_or_raise
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow
-from teamtape.stores.scan import session_by_key
-from teamtape.stores.sql import fetch_in
-from teamtape.stores.tapes import Tapes
+from teamtape.stores.tapes import Tapes, session_by_key, sessions_where
 
+UNDER_WAY = (RunStatus.running, RunStatus.paused)
+MEMBER_LOOKBACK = 50
+"""How many turns are searched for a member's own earlier runs."""
+_PAGE = 16
 _SNAPSHOTS_AT_ONCE = 200
+
+
+async def session_or_raise(tapes: Tapes, session_id: str, user_id: str | None) -> SessionRow:
+    if session := await tapes.session(session_id, user_id):
+        return session
+    raise no_session(session_id)
+
+
+def no_session(session_id: str) -> SessionNotFoundError:
+    return SessionNotFoundError(f"There is no session {session_id!r}.")
+
+
+def no_run(run_id: str, session_id: str | None) -> RunNotFoundError:
+    return RunNotFoundError(f"There is no run {run_id!r}" + (f" in session {session_id!r}." if session_id else "."))
+
+
+def within_reach(session: SessionRow, run: RunRow) -> bool:
+    return any(
+        part.key == run.session and run.top <= part.position and run.turn <= part.turn for part in session.reach()
+    )
+
+
+def is_shown(session: SessionRow, run: RunRow, replay: ReplayedRuns) -> bool:
+    """A forked session takes finished runs only."""
+    return run.session == session.key or replay.top.status not in UNDER_WAY
+
+
+class Found(NamedTuple):
+    session: SessionRow
+    row: RunRow
+    replay: ReplayedRuns
+
+
+async def run_or_raise(tapes: Tapes, run_id: str, session_id: str | None, user_id: str | None) -> Found:
+    """Without a `session_id`, as the session in which it ran shows it."""
+    where = session_id or await session_of_run(tapes, run_id)
+    session, run = where and await tapes.session(where, user_id), await tapes.run(split_id(run_id)[0])
+    if session and run and within_reach(session, run):
+        replay = ReplayedRuns(await tapes.snapshot(session, run))
+        if is_shown(session, run, replay) and replay.find(run_id):
+            return Found(session, run, replay)
+    raise no_run(run_id, session_id)
+
+
+async def history(
+    tapes: Tapes,
+    session: SessionRow,
+    seen: tuple[int, int],
+    window: Window,
+    member: tuple[str, ReplayedRuns] | None = None,
+) -> History:
+    """The latest whole turns that fit the window, oldest first.
+
+    `member` asks for a member's own runs in them: its name, and the tape of the top run that it works for.
+    """
+    kept: list[tuple[Message, ...]] = []
+    tokens = 0
+    async for run in _latest_runs(tapes, session, seen, min(_PAGE, window.runs or _PAGE), member):
+        turn = transcript.turn_messages(run)
+        if window.tokens is not None and (tokens := tokens + estimate_tokens(turn)) > window.tokens:
+            break
+        kept.append(turn)
+        if len(kept) == window.runs:
+            break
+    return tuple(reversed(kept))
+
+
+async def _latest_runs(
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: tuple[str, ReplayedRuns] | None
+) -> AsyncIterator[RunState]:
+    if member is None:
+        async for replay in _answers(tapes, session, seen, page, None):
+            yield replay.top
+        return
+    name, current = member
+    fork: RunState | None = current.top
+    while fork and fork.prelude:  # A follow-up's members also remember the turns that it goes on from.
+        if is_follow_up(fork.fork) and fork.base:
+            for run in _runs_of(name, current, fork.base):
+                yield run
+        fork = fork.base
+    async for replay in _answers(tapes, session, seen, page, MEMBER_LOOKBACK):
+        for run in _runs_of(name, replay, replay.top):
+            yield run
+
+
+def _runs_of(member: str, replay: ReplayedRuns, top: RunState) -> list[RunState]:
+    below = list(family(replay, top))[1:]
+    return [run for run in reversed(below) if run.name == member and run.status is RunStatus.completed]
+
+
+async def _answers(
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, most: int | None
+) -> AsyncIterator[ReplayedRuns]:
+    """The runs that history keeps, latest first."""
+    before, position = seen
+    searched = 0
+    while (most is None or searched < most) and (turns := await tapes.turns(session, before, page, position)):
+        run_ids = [run_id for turn in turns for run_id in reversed(turn.run_ids())]
+        await tapes.prefetch(run_ids=run_ids)
+        rows = [row for run_id in run_ids if (row := await tapes.run(run_id))]
+        for snapshot in await tapes.snapshots([(session, row) for row in rows]):
+            yield ReplayedRuns(snapshot)
+        before, searched = turns[-1].turn, searched + len(turns)
+
+
+# Outputs.
 
 
 def session_info(session: SessionRow) -> SessionInfo:
@@ -37,9 +151,7 @@ async def session_of_run(tapes: Tapes, run_id: str) -> str | None:
 
 async def read_replay(tapes: Tapes, run_id: str, session_id: str | None, user_id: str | None) -> ReplayedRuns | None:
     try:
-        if (where := session_id or await session_of_run(tapes, run_id)) is None:
-            raise no_run(run_id, session_id)
-        return (await run_or_raise(tapes, run_id, where, user_id))[2]
+        return (await run_or_raise(tapes, run_id, session_id, user_id)).replay
     except RunNotFoundError:
         return None
 
@@ -62,15 +174,15 @@ async def read_outputs(tapes: Tapes, wanted: Sequence[tuple[SessionRow, RunRow]]
     return outputs
 
 
-async def _runs_of_turns(tapes: Tapes, session: SessionRow, first: int, last: int) -> list[RunOutput]:
-    """Top runs, oldest first."""
+async def rows_of_turns(tapes: Tapes, session: SessionRow, first: int, last: int) -> list[RunRow]:
+    """Top runs, by turn and then oldest first."""
     statement = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE session = ? AND turn >= ? AND turn <= ? AND top <= ?"
     rows = [
         RunRow.read(values)
         for part in session.reach()
         for values in await tapes.connection.fetch(statement, [part.key, first, min(last, part.turn), part.position])
     ]
-    return await read_outputs(tapes, [(session, row) for row in sorted(rows, key=lambda row: row.top)])
+    return sorted(rows, key=lambda row: (row.turn, row.top))
 
 
 def _with_members(run: RunOutput) -> list[RunOutput]:
@@ -83,7 +195,8 @@ def _with_members(run: RunOutput) -> list[RunOutput]:
 async def read_session(tapes: Tapes, session_id: str, user_id: str | None) -> Session | None:
     if (session := await tapes.session(session_id, user_id)) is None:
         return None
-    runs = [each for run in await _runs_of_turns(tapes, session, 1, session.turns) for each in _with_members(run)]
+    rows = sorted(await rows_of_turns(tapes, session, 1, session.turns), key=lambda row: row.top)
+    runs = [each for run in await read_outputs(tapes, [(session, row) for row in rows]) for each in _with_members(run)]
     return Session(**dict(session_info(session)), session_state=session.current_state(), runs=runs)
 
 
@@ -95,7 +208,7 @@ async def read_turns(
     first = 1 + (offset if offset >= 0 else max(0, session.turns + offset))
     last = session.turns if limit is None else min(session.turns, first + limit - 1)
     chosen = {row.turn: row.run_ids()[0] for row in await tapes.turns(session, last + 1, last - first + 1, first=first)}
-    runs = sorted(await _runs_of_turns(tapes, session, first, last), key=lambda run: run.turn or 0)
+    runs = await read_outputs(tapes, [(session, row) for row in await rows_of_turns(tapes, session, first, last)])
     turns = []
     for number, group in groupby(runs, key=lambda run: run.turn or 0):
         attempts = list(group)
@@ -105,33 +218,64 @@ async def read_turns(
     return turns
 
 
-async def read_sessions(tapes: Tapes, user_id: str | None, offset: int, limit: int) -> list[SessionInfo]:
+# Lists.
+
+
+def _listed_sessions(evaluations: bool) -> str:
+    """An evaluation opens a session for each item, which would bury the others."""
+    evaluated = "SELECT 1 FROM {t}_runs r WHERE r.session = s.key AND r.turn = 1 AND r.batch IS NOT NULL"
+    return "FROM {t}_sessions s WHERE session_id IS NOT NULL" + (
+        "" if evaluations else f" AND NOT EXISTS ({evaluated})"
+    )
+
+
+async def count_sessions(tapes: Tapes, evaluations: bool) -> int:
+    return int((await tapes.connection.fetch(f"SELECT count(*) {_listed_sessions(evaluations)}"))[0][0])
+
+
+async def find_sessions(
+    tapes: Tapes, user_id: str | None, offset: int, limit: int, evaluations: bool = True, by_update: bool = False
+) -> list[SessionRow]:
+    """Newest first, or the latest updated first."""
     mine, values = ("AND user_id = ?", [user_id]) if user_id is not None else ("", [])
-    statement = f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE session_id IS NOT NULL {mine}"
-    rows = await tapes.connection.fetch(f"{statement} ORDER BY key DESC LIMIT ? OFFSET ?", [*values, limit, offset])
-    return [session_info(SessionRow(*row)) for row in rows]
+    order = "updated_at DESC, key DESC" if by_update else "key DESC"
+    statement = f"SELECT {SESSION_COLUMNS} {_listed_sessions(evaluations)} {mine} ORDER BY {order} LIMIT ? OFFSET ?"
+    return [SessionRow(*row) for row in await tapes.connection.fetch(statement, [*values, limit, offset])]
 
 
 async def find_runs(
-    tapes: Tapes, status: RunStatus | None, user_id: str | None, name: str | None, offset: int, limit: int
+    tapes: Tapes,
+    status: RunStatus | None,
+    user_id: str | None,
+    name: str | None,
+    offset: int,
+    limit: int,
+    session: int | None = None,
+    evaluations: bool = True,
 ) -> list[tuple[SessionRow, RunRow]]:
     """Top runs, newest first."""
-    filters = {"status": status and status.value, "user_id": user_id, "name": name}
+    filters = {"status": status and status.value, "user_id": user_id, "name": name, "session": session}
     tests = [f"{column} = ?" for column, value in filters.items() if value is not None]
+    if not evaluations:
+        tests.append("batch IS NULL")
     if status not in (None, RunStatus.completed):
         tests.append("status <> 'COMPLETED'")  # Spelt out, so that the partial index is used.
     tests.append("EXISTS (SELECT 1 FROM {t}_sessions s WHERE s.key = session AND s.session_id IS NOT NULL)")
     statement = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE {' AND '.join(tests)} ORDER BY created_at DESC, top DESC"
     values = [*(value for value in filters.values() if value is not None), limit, offset]
     runs = [RunRow.read(row) for row in await tapes.connection.fetch(f"{statement} LIMIT ? OFFSET ?", values)]
-    statement = f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE key IN (...)"
-    sessions = {
-        row[0]: SessionRow(*row) for row in await fetch_in(tapes.connection, statement, {r.session for r in runs})
-    }
+    sessions = {row.key: row for row in await sessions_where(tapes.connection, "key", {run.session for run in runs})}
     return [(sessions[run.session], run) for run in runs]
 
 
-async def read_runs(
-    tapes: Tapes, status: RunStatus | None, user_id: str | None, name: str | None, offset: int, limit: int
-) -> list[RunOutput]:
-    return await read_outputs(tapes, await find_runs(tapes, status, user_id, name, offset, limit))
+async def sessions_starting(tapes: Tapes, start: str, limit: int) -> list[str]:
+    """By the start of their id. LIKE would need escapes, and differs between the databases."""
+    statement = "SELECT session_id FROM {t}_sessions WHERE substr(session_id, 1, ?) = ? ORDER BY session_id LIMIT ?"
+    return [row[0] for row in await tapes.connection.fetch(statement, [len(start), start, limit])]
+
+
+async def runs_starting(tapes: Tapes, start: str, limit: int) -> list[tuple[str, str, str, int]]:
+    """By the start of their id: each top run's id, name, session and turn."""
+    statement = """SELECT r.run_id, r.name, s.session_id, r.turn FROM {t}_runs r JOIN {t}_sessions s
+        ON s.key = r.session WHERE substr(r.run_id, 1, ?) = ? AND s.session_id IS NOT NULL ORDER BY r.run_id LIMIT ?"""
+    return await tapes.connection.fetch(statement, [len(start), start, limit])

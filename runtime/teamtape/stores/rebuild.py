@@ -9,9 +9,8 @@ from teamtape.schema.codec import decode_stored
 from teamtape.schema.errors import StorageError
 from teamtape.stores import texts
 from teamtape.stores.rows import RunRow
-from teamtape.stores.scan import DELETED, Stored, hide, pages, places_of
 from teamtape.stores.sql import Connection
-from teamtape.stores.tapes import Tapes
+from teamtape.stores.tapes import DELETED, Stored, Tapes, hide, pages, places_of
 
 _OWNED = """SELECT r.owner, r.control, r.run_id, r.epoch FROM {t}_runs r
     JOIN {t}_leases l ON l.owner = r.owner WHERE l.renewed_at > ?"""

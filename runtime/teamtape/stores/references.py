@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from teamtape.schema.events import Ancestor, RunStatus
-from teamtape.stores.scan import Place, places_of
 from teamtape.stores.sql import Connection, Values, fetch_in
+from teamtape.stores.tapes import Place, places_of
 
 _EXTENTS = """SELECT r.run_id, r.session, r.top, r.turn, r.batch, r.status, r.needs,
     (SELECT max(position) FROM {t}_events e WHERE e.session = r.session AND e.top = r.top),

@@ -16,7 +16,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from teamtape.schema.errors import StorageError
+from teamtape.schema.errors import StorageError, TeamtapeError
+from teamtape.schema.location import Location
 
 logger = logging.getLogger("teamtape")
 
@@ -213,3 +214,30 @@ def _shared_memory(path: str) -> _SharedMemory | None:
             return _shared_memories.get(key)
     except OSError:
         return None
+
+
+# Which file each SqliteDb has run on, so that it does not carry on in another as if nothing had happened.
+# By the location's id, since a new SqliteDb for the same path starts afresh.
+_inodes: dict[int, tuple[int, "weakref.ref[Location]"]] = {}
+
+
+def check_same_file(location: Location) -> None:
+    if (used := _inodes.get(id(location))) and inode(location.target) != used[0]:
+        raise replaced_error(location.target)
+
+
+@contextmanager
+def using(location: Location) -> Iterator[None]:
+    check_same_file(location)
+    try:
+        yield
+    except TeamtapeError:
+        check_same_file(location)  # A run that has lost its file may fail in other ways first.
+        raise
+    key = id(location)
+    if location.kind == "sqlite" and key not in _inodes and (found := inode(location.target)) is not None:
+        _inodes[key] = found, weakref.ref(location, lambda _: _inodes.pop(key, None))
+
+
+def forget_all() -> None:
+    _inodes.clear()

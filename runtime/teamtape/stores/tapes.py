@@ -1,7 +1,8 @@
 """One transaction's view of the tape. Writes are gathered, so a group of appends costs a few statements."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import NamedTuple
 
 from teamtape.core.budget import Amounts
 from teamtape.core.ids import path_and_ancestors
@@ -13,7 +14,7 @@ from teamtape.stores import texts
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
 
-SAVE_EVENTS = f"""INSERT INTO {{t}}_events (session, top, position, at, path, data, format)
+_SAVE_EVENTS = f"""INSERT INTO {{t}}_events (session, top, position, at, path, data, format)
     VALUES (?,?,?,?,?,?,{ev.FORMAT_VERSION})"""
 _SAVE_SESSION = f"""INSERT INTO {{t}}_sessions ({SESSION_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?,?)"""
 _UPDATE_SESSION = "UPDATE {t}_sessions SET updated_at=?, position=?, turns=?, state=? WHERE key=?"
@@ -56,8 +57,7 @@ class Tapes:
 
     async def prefetch(self, session_ids: Iterable[str] = (), run_ids: Iterable[str] = ()) -> None:
         if wanted := {name for name in session_ids if name not in self._sessions}:
-            statement = f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE session_id IN (...)"
-            found = {values[1]: SessionRow(*values) for values in await fetch_in(self.connection, statement, wanted)}
+            found = {row.session_id or "": row for row in await sessions_where(self.connection, "session_id", wanted)}
             self._sessions |= dict.fromkeys(wanted) | found
         if wanted := {name for name in run_ids if name not in self._runs}:
             statement = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE run_id IN (...)"
@@ -275,7 +275,7 @@ class Tapes:
                 [(s.updated_at, s.position, s.turns, s.state, s.key) for s in old if isinstance(s, SessionRow)],
             ),
             (_UPDATE_RUN, [(*row.values()[-4:], row.run_id) for row in old if isinstance(row, RunRow)]),
-            (SAVE_EVENTS, self._events),
+            (_SAVE_EVENTS, self._events),
             ("INSERT INTO {t}_turns (session, turn, position, answers, member) VALUES (?,?,?,?,?)", self._turns),
             (_SAVE_BATCH, [(name, json_text(self._batches[name])) for name in self._charged]),
         ]
@@ -293,3 +293,73 @@ class Tapes:
 def _as_json(rows: list[tuple[int, bytes]], end: int | None) -> str:
     kept = b",".join(data for position, data in rows if end is None or position <= end)
     return f"[{kept.decode(errors='replace')}]"
+
+
+# A session's stored rows, a page at a time, for the jobs that go through all of them.
+
+PAGE = 400
+DELETED = json_list([encode(ev.SessionDeleted())[1]]).encode()
+"""The last row of a hidden session."""
+
+
+class Place(NamedTuple):
+    position: int
+    top: int
+
+
+class Stored(NamedTuple):
+    session: int
+    top: int
+    position: int
+    at: float
+    path: str
+    data: bytes
+
+
+async def sessions_where(connection: Connection, column: str, wanted: Iterable[object]) -> list[SessionRow]:
+    statement = f"SELECT {SESSION_COLUMNS} FROM {{t}}_sessions WHERE {column} IN (...)"
+    return [SessionRow(*row) for row in await fetch_in(connection, statement, wanted)]
+
+
+async def session_by_key(connection: Connection, key: int) -> SessionRow | None:
+    return next(iter(await sessions_where(connection, "key", [key])), None)
+
+
+async def places_of(connection: Connection, key: int) -> list[Place]:
+    """Oldest first."""
+    rows = await connection.fetch("SELECT position, top FROM {t}_events WHERE session = ?", [key])
+    return sorted(Place(*row) for row in rows)
+
+
+async def pages(connection: Connection, key: int, places: Sequence[Place]) -> AsyncIterator[list[Stored]]:
+    """The rows at these places, which must be in order."""
+    for start in range(0, len(places), PAGE):
+        some = places[start : start + PAGE]
+        tops, positions = {place.top for place in some}, {place.position for place in some}
+        statement = (
+            "SELECT session, top, position, at, path, data FROM {t}_events"
+            f" WHERE session = ? AND position >= ? AND position <= ? AND top IN ({','.join('?' * len(tops))})"
+        )
+        rows = await connection.fetch(statement, [key, some[0].position, some[-1].position, *tops])
+        yield sorted((Stored(*row) for row in rows if row[2] in positions), key=lambda row: row.position)
+
+
+async def insert(connection: Connection, rows: Sequence[Stored]) -> None:
+    """Store whole rows at their own positions, without indexing them."""
+    short, long_texts = [], []
+    for row in rows:
+        data, found = texts.split(row.data)
+        short.append(row._replace(data=data))
+        long_texts += [(name, 1, body) for name, body in found]
+    await connection.execute_many(_SAVE_EVENTS, short)
+    await connection.execute_many(_SAVE_TEXT, long_texts)
+
+
+async def mark_deleted(connection: Connection, key: int, at: float) -> None:
+    [(last,)] = await connection.fetch("SELECT max(position) FROM {t}_events WHERE session = ?", [key])
+    await insert(connection, [Stored(key, 0, last + 1, at, "", DELETED)])
+
+
+async def hide(connection: Connection, key: int) -> None:
+    """Free the session's id, and forget its state. Those forked from it have their own."""
+    await connection.fetch("UPDATE {t}_sessions SET session_id = NULL, state = '{}' WHERE key = ?", [key])

@@ -20,7 +20,7 @@ from teamtape.schema.messages import Accepted, Command, Notification, Notify, Re
 from teamtape.schema.names import nearest
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.stores.db import find_running, location_of, replay_run
-from teamtape.stores.lookup import no_run
+from teamtape.stores.reading import no_run
 from teamtape.team import commands
 from teamtape.team.approvals import with_checked_edits
 from teamtape.team.connection import current_client, using

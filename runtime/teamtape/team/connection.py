@@ -18,7 +18,7 @@ from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.location import Location
 from teamtape.schema.messages import Close, R, SessionRequest
 from teamtape.schema.names import refuse_unknown
-from teamtape.stores import used_files
+from teamtape.stores import sqlite_files
 from teamtape.stores.db import SqliteDb, location_of
 from teamtape.tools import call_user
 from teamtape_actors import actor_class
@@ -39,7 +39,7 @@ def using(db: Location) -> AbstractContextManager[None]:
     """Refuses a call whose SQLite file has been replaced."""
     # The system may clear out temporary files, and the user has no way to make that database anew.
     temporary = _temporary_dbs.get(os.getpid())
-    return nullcontext() if temporary and db is location_of(temporary) else used_files.using(db)
+    return nullcontext() if temporary and db is location_of(temporary) else sqlite_files.using(db)
 
 
 def _lock(action: str) -> "threading.RLock":
@@ -111,7 +111,7 @@ def disconnect(*, end_detached: bool = False) -> None:
                 _close(client)
             finally:
                 client.runtime.shut_down()
-        used_files.forget_all()
+        sqlite_files.forget_all()
 
 
 def _close(client: Client) -> None:

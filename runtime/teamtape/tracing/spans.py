@@ -1,19 +1,28 @@
 """The spans of one call: what the tape gained while that call's command owned the run."""
 
+import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
+from teamtape.core import transcript
 from teamtape.core.ids import parent_id
 from teamtape.core.replay import ReplayedRuns
+from teamtape.core.report import output_of
+from teamtape.core.state import CallState, RunState
 from teamtape.schema import events as ev
-from teamtape.tracing import attributes, content
-from teamtape.tracing.activity import Activity, activities
-from teamtape.tracing.attributes import Attributes
-from teamtape.tracing.requests import model_of
+from teamtape.schema.base import Json, as_text
+from teamtape.schema.chat import Image, Message, Text, ToolCall
+from teamtape.schema.codec import json_text
+from teamtape.tracing.activity import Activity, activities, model_of, request_of, turns_sent
 
+Attributes = dict[str, str | bool | int | float]
+
+_PROVIDERS = {"OpenAIChat": "openai", "OpenAIResponses": "openai", "AzureOpenAI": "azure.ai.openai"}
+_SETTINGS = {"temperature": "temperature", "top_p": "top_p", "seed": "seed", "max_output_tokens": "max_tokens"}
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_]\w*(?=: |$)")
 
 
@@ -53,11 +62,11 @@ class _Trace:
     def run(self, run_id: str, parent: Span | None) -> None:
         run, stretches = self._replay.run(run_id), self._stretches(run_id)
         ended = stretches[-1].closing if isinstance(stretches[-1].closing, ev.Ended) else None
-        about = attributes.of_run(self._replay, run, ended)
+        about = _run_attributes(self._replay, run, ended)
         span = self._start(f"invoke_agent {run.name}", SpanKind.INTERNAL, about, stretches[0], parent)
         if span.is_recording():
             if self._capture:
-                span.set_attributes(content.of_run(run, ended))
+                span.set_attributes(_run_content(run, ended))
             for activity in self._done[run_id]:
                 if activity.kind == "model" and activity.made:
                     self._model_call(activity, span)
@@ -69,22 +78,22 @@ class _Trace:
 
     def _model_call(self, call: Activity, parent: Span) -> None:
         run = self._replay.run(call.run_id)
-        about = attributes.of_model_call(self._replay, run, call)
+        about = _model_call_attributes(self._replay, run, call)
         span = self._start(f"chat {model_of(run, call)}", SpanKind.CLIENT, about, call, parent)
         if self._capture:
-            span.set_attributes(content.of_model_call(self._replay, call))
+            span.set_attributes(_model_call_content(self._replay, call))
         self._end(span, call)
 
     def _tool_call(self, activity: Activity, parent: Span) -> None:
         call = self._replay.run(activity.run_id).steps[activity.step].calls[activity.call]
-        about = attributes.of_tool_call(call)
+        about = _tool_call_attributes(call)
         if activity.kind == "wait" or not activity.made:
             name = "teamtape.tool.held" if activity.kind == "wait" else "teamtape.tool.not_run"
             parent.add_event(name, {"gen_ai.tool.call.id": call.call.id}, _nanoseconds(activity.start))
             return
         span = self._start(f"execute_tool {call.call.name}", SpanKind.INTERNAL, about, activity, parent)
         if self._capture:
-            span.set_attributes(content.of_tool_call(call, activity))
+            span.set_attributes(_tool_call_content(call, activity))
         self._end(span, activity)
 
     def _start(self, name: str, kind: SpanKind, about: Attributes, activity: Activity, parent: Span | None) -> Span:
@@ -116,3 +125,134 @@ def _error_type(activity: Activity) -> str | None:
 
 def _nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
+
+
+# Attributes, after OpenTelemetry's GenAI conventions. None of these holds anything that was said.
+
+
+def _run_attributes(replay: ReplayedRuns, run: RunState, ended: ev.Ended | None) -> Attributes:
+    """Usage is on the model calls alone, so that a sum over a trace counts each token once."""
+    outline, fork = run.definition.outline, run.fork
+    reused = output_of(replay, run).metrics.reused if fork else None
+    return _present(
+        {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": run.name,
+            "gen_ai.conversation.id": replay.snapshot.session_id,
+            "gen_ai.provider.name": _provider(run) or "teamtape",
+            "gen_ai.request.model": (run.definition.model or {}).get("id"),
+            "teamtape.run.id": run.run_id,
+            "teamtape.run.kind": outline.kind,
+            "teamtape.run.status": ended and ended.status.name,
+            "teamtape.run.stop_reason": ended and ended.stop_reason,
+            "teamtape.protocol": outline.protocol or None,
+            "teamtape.evaluation": run.started.turn and run.started.turn.batch,
+            "teamtape.fork.mode": fork and fork.mode,
+            "teamtape.fork.source": fork and (fork.source or fork.base),
+            "teamtape.reused.model_calls": reused and reused.model_calls,
+            "teamtape.reused.tool_calls": reused and reused.tool_calls,
+            "teamtape.reused.tokens": reused and reused.total_tokens,
+            "teamtape.reused.cost": reused and reused.cost,
+        }
+    )
+
+
+def _model_call_attributes(replay: ReplayedRuns, run: RunState, call: Activity) -> Attributes:
+    model, own, replied = model_of(run, call), run.definition.model or {}, call.replied
+    # Only the settings of the run's own model are on the tape, and not those of a fallback.
+    settings = own if own.get("id") == model else {}
+    return _present(
+        {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.conversation.id": replay.snapshot.session_id,
+            "gen_ai.provider.name": _provider(run) or "unknown",
+            "gen_ai.request.model": model,
+            **{f"gen_ai.request.{theirs}": settings.get(ours) for ours, theirs in _SETTINGS.items()},
+            "gen_ai.usage.input_tokens": replied and replied.usage.input_tokens,
+            "gen_ai.usage.output_tokens": replied and replied.usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": replied and (replied.usage.cached_tokens or None),
+            "teamtape.usage.estimated": replied and (replied.usage.estimated or None),
+            "teamtape.usage.cost": replied and replied.cost,
+            "teamtape.history_turns": turns_sent(call) or None,
+        }
+    )
+
+
+def _tool_call_attributes(call: CallState) -> Attributes:
+    return {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.call.name,
+        "gen_ai.tool.call.id": call.call.id,
+        "gen_ai.tool.type": "function",
+    }
+
+
+def _provider(run: RunState) -> str | None:
+    kind: str = (run.definition.model or {}).get("type", "")
+    return _PROVIDERS.get(kind, kind) or None
+
+
+def _present(given: dict[str, object]) -> Attributes:
+    return {name: value for name, value in given.items() if isinstance(value, str | bool | int | float)}
+
+
+# What was said, in the JSON forms of those conventions. Spans carry it only when asked to.
+
+
+def _run_content(run: RunState, ended: ev.Ended | None) -> Attributes:
+    said = _input([transcript.question(run)])
+    if ended and ended.status is ev.RunStatus.completed:
+        said |= _output(Message.of("assistant", as_text(ended.output)), "stop")
+    return said
+
+
+def _model_call_content(replay: ReplayedRuns, call: Activity) -> Attributes:
+    request = request_of(replay, call)
+    said = _input(request.messages)
+    if request.tools:
+        said["gen_ai.tool.definitions"] = json_text([{"type": "function", **dict(spec)} for spec in request.tools])
+    if replied := call.replied:
+        finish = "error" if call.discarded else "tool_call" if replied.message.tool_calls else "stop"
+        said |= _output(replied.message, finish)
+    return said
+
+
+def _tool_call_content(call: CallState, activity: Activity) -> Attributes:
+    said: Attributes = {
+        "gen_ai.tool.call.arguments": call.call.arguments if call.edited is None else as_text(call.edited)
+    }
+    if isinstance(ended := activity.closing, ev.ToolEnded) and ended.error is None:
+        said["gen_ai.tool.call.result"] = as_text(ended.output)
+    return said
+
+
+def _input(messages: Sequence[Message]) -> Attributes:
+    return {"gen_ai.input.messages": json_text([_message(message) for message in messages])}
+
+
+def _output(message: Message, finish: str) -> Attributes:
+    return {"gen_ai.output.messages": json_text([_message(message) | {"finish_reason": finish}])}
+
+
+def _message(message: Message) -> dict[str, Json]:
+    if message.role == "tool":
+        parts = [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.content}]
+    else:
+        parts = [*map(_part, message.parts), *map(_call, message.tool_calls)]
+    return {"role": message.role, "parts": parts}
+
+
+def _part(part: Text | Image) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "content": part.text}
+    # An inline image would outgrow most exporters' limits, so only its type is given.
+    url = part.url.partition(",")[0] if part.url.startswith("data:") else part.url
+    return {"type": "uri", "modality": "image", "uri": url}
+
+
+def _call(call: ToolCall) -> Json:
+    try:
+        arguments = json.loads(call.arguments)
+    except (ValueError, RecursionError):
+        arguments = call.arguments
+    return {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}

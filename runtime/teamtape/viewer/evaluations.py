@@ -1,6 +1,5 @@
 """Evaluations: their scores and prices, their items, and the items on which two of them disagree."""
 
-import json
 import math
 from collections import defaultdict
 from dataclasses import asdict
@@ -9,19 +8,17 @@ from typing import cast, get_args
 from teamtape.evaluation.comparison import PRICES, paired
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation
+from teamtape.evaluation.statistics import t_critical
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored
-from teamtape.stores.db import Db, transact
-from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo, Item
-from teamtape.viewer.intervals import interval
+from teamtape.stores.db import Db
+from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo, Item, Score
 from teamtape.viewer.query import BadQuery, NotFound, Query, snippet
 
 _EVALUATIONS_A_PAGE = 12
 _ITEMS_A_PAGE = 50
-_ANSWERS = """SELECT r.id, r.input, r.target, i.run_id, i.session_id, i.content, i.cause FROM {t}_eval_rows r
-    JOIN {t}_eval_items i ON i.evaluation = r.evaluation AND i.position = r.position
-    WHERE r.evaluation = ? AND r.id IN (...) ORDER BY i.repeat"""
+_Z = 1.959964
 
 
 async def evaluations_view(db: Db, query: Query) -> Json:
@@ -36,7 +33,7 @@ def _about(info: EvaluationInfo) -> dict[str, Json]:
         "failed": info.failed,
         "unfinished": info.unfinished,
         "scores": [
-            {"scorer": name, "mean": score.mean, "rows": score.rows, "interval": interval(score)}
+            {"scorer": name, "mean": score.mean, "rows": score.rows, "interval": _interval(score)}
             for name, score in info.scores.items()
         ],
         "price": {name: _price_of_one_item(info, name) for name in PRICES},
@@ -75,13 +72,18 @@ async def evaluation_view(db: Db, query: Query) -> Json:
 
 
 def _item(item: Item, info: EvaluationInfo) -> Json:
-    return item.model_dump(include={"id", "position", "repeat", "cause", "metrics"}) | {
+    scores = [{"value": item.scores.get(name), "error": item.scorer_errors.get(name)} for name in info.scores]
+    about = item.model_dump(include={"id", "position", "repeat", "metrics"})
+    return about | _answer(item) | {"error": snippet(item.error), "scores": scores}
+
+
+def _answer(item: Item) -> dict[str, Json]:
+    return {
         "run": {"id": item.run_id, "session": item.session_id} if item.run_id else None,
         "input": snippet(item.input),
         "target": snippet(item.target),
         "answer": snippet(item.content),
-        "error": snippet(item.error),
-        "scores": [{"value": item.scores.get(name), "error": item.scorer_errors.get(name)} for name in info.scores],
+        "cause": item.cause,
     }
 
 
@@ -131,18 +133,21 @@ async def _changes(
 async def _answers(db: Db, info: EvaluationInfo, ids: list[str]) -> dict[str, list[Json]]:
     """By row, what came of each of its repeats."""
     answers: defaultdict[str, list[Json]] = defaultdict(list)
-    if not ids:
-        return answers
-    statement = _ANSWERS.replace("...", ",".join("?" * len(ids)))
-    rows: list[Json] = await transact(db, lambda tapes: tapes.connection.fetch(statement, [info.key, *ids]), [])
-    for row, input, target, run_id, session_id, content, cause in rows:
-        answers[row].append(
-            {
-                "input": snippet(json.loads(input)),
-                "target": snippet(json.loads(target)),
-                "run": {"id": run_id, "session": session_id} if run_id else None,
-                "answer": snippet(json.loads(content or "null")),
-                "cause": cause,
-            }
-        )
+    for item in await stored.read_items_of(db, info.key, ids):
+        answers[item.id].append(_answer(item))
     return answers
+
+
+def _interval(score: Score) -> tuple[float, float] | None:
+    """At 95%: Wilson's for right-or-wrong scores, where ten of ten is no certainty, and otherwise Student's."""
+    mean, rows = score.mean, score.rows
+    if rows < 2:
+        return None
+    # Among scores from 0 to 1, only those that are all 0 or 1 spread this widely.
+    if math.isclose(score.stderr**2 * (rows - 1), mean * (1 - mean), abs_tol=1e-12):
+        shrink = 1 + _Z**2 / rows
+        centre = (mean + _Z**2 / (2 * rows)) / shrink
+        margin = _Z * math.sqrt(mean * (1 - mean) / rows + (_Z / (2 * rows)) ** 2) / shrink
+        return max(0, centre - margin), min(1, centre + margin)
+    margin = t_critical(0.05, rows - 1) * score.stderr
+    return mean - margin, mean + margin

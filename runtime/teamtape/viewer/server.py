@@ -17,7 +17,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
-from teamtape.viewer import evaluations, forks, inspection, runs, sessions
+from teamtape.viewer import evaluations, runs, sessions, timeline
 from teamtape.viewer.query import BadQuery, NotFound, Query
 
 _TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
@@ -25,8 +25,8 @@ _TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
     "session": sessions.session_view,
     "find": sessions.find_view,
     "run": runs.run_view,
-    "activity": inspection.activity_view,
-    "diff": forks.diff_view,
+    "activity": timeline.activity_view,
+    "diff": runs.diff_view,
 }
 _EVALUATION_VIEWS: dict[str, Callable[[Db, Query], Awaitable[Json]]] = {
     "evaluations": evaluations.evaluations_view,

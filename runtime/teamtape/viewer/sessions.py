@@ -1,5 +1,6 @@
-"""The list of sessions, and a session's turns with their trees of forks."""
+"""The list of sessions, a session's turns with their trees of forks, and the few facts by which a run is shown."""
 
+import time
 from itertools import groupby
 
 from teamtape.core.ids import split_id
@@ -7,27 +8,24 @@ from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.schema.base import Json
 from teamtape.schema.events import RunStatus, Started
-from teamtape.stores.lookup import is_shown, session_or_raise
-from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow
+from teamtape.schema.outputs import RunOutput
+from teamtape.session.opening import LEASE_SECONDS
+from teamtape.stores import reading
+from teamtape.stores.reading import Found, is_shown, run_or_raise, session_or_raise
+from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer.query import NotFound, Page, Query, snippet
-from teamtape.viewer.summaries import Found, status_of, summary
 
 _SESSIONS_A_PAGE = 40
 _TURNS_A_PAGE = 20
 _RUNS_A_PAGE = 12
 """Of one turn. A turn that was regenerated more often has pages of its own."""
 
-# An evaluation opens a session for each item. Those are reached from its own page.
-_LISTED = """FROM {t}_sessions s WHERE session_id IS NOT NULL
-    AND NOT EXISTS (SELECT 1 FROM {t}_runs r WHERE r.session = s.key AND r.turn = 1 AND r.batch IS NOT NULL)"""
-
 
 async def sessions_view(tapes: Tapes, query: Query) -> Json:
-    page, fetch = query.page(_SESSIONS_A_PAGE), tapes.connection.fetch
-    [(total,)] = await fetch(f"SELECT count(*) {_LISTED}")
-    statement = f"SELECT {SESSION_COLUMNS} {_LISTED} ORDER BY updated_at DESC, key DESC LIMIT ? OFFSET ?"
-    sessions = [SessionRow(*row) for row in await fetch(statement, [page.size, page.offset])]
+    # An evaluation's sessions are reached from its own page.
+    page, total = query.page(_SESSIONS_A_PAGE), await reading.count_sessions(tapes, evaluations=False)
+    sessions = await reading.find_sessions(tapes, None, page.offset, page.size, evaluations=False, by_update=True)
     listed = [_about(session) | {"latest": await _latest(tapes, session)} for session in sessions]
     return {"page": page.of(total), "sessions": listed}
 
@@ -44,7 +42,7 @@ def _about(session: SessionRow) -> dict[str, Json]:
 
 async def _latest(tapes: Tapes, session: SessionRow) -> Json:
     """Read from the index and one event, so that a list of sessions folds no run."""
-    rows = await _rows_of_turns(tapes, session, session.turns, session.turns)
+    rows = await reading.rows_of_turns(tapes, session, session.turns, session.turns)
     if not rows:
         return None
     row = rows[-1]
@@ -52,16 +50,6 @@ async def _latest(tapes: Tapes, session: SessionRow) -> Json:
     assert isinstance(started, Started)
     status = await status_of(tapes, row, RunStatus(row.status))
     return {"id": row.run_id, "name": row.name, "status": status, "input": snippet(started.input)}
-
-
-async def _rows_of_turns(tapes: Tapes, session: SessionRow, first: int, last: int) -> list[RunRow]:
-    statement = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE session = ? AND turn >= ? AND turn <= ? AND top <= ?"
-    rows = [
-        RunRow.read(values)
-        for part in session.reach()
-        for values in await tapes.connection.fetch(statement, [part.key, first, min(last, part.turn), part.position])
-    ]
-    return sorted(rows, key=lambda row: (row.turn, row.top))
 
 
 async def session_view(tapes: Tapes, query: Query) -> Json:
@@ -82,7 +70,7 @@ async def session_view(tapes: Tapes, query: Query) -> Json:
 async def read_turns(tapes: Tapes, session: SessionRow, first: int, last: int, page: Page | None = None) -> list[Json]:
     """Each turn with a page of its runs, counted from the latest."""
     page = page or Page(1, _RUNS_A_PAGE)
-    rows = await _rows_of_turns(tapes, session, first, last)
+    rows = await reading.rows_of_turns(tapes, session, first, last)
     kept = {turn.turn: turn.run_ids() for turn in await tapes.turns(session, last + 1, _TURNS_A_PAGE, first=first)}
     turns = []
     for number, group in groupby(rows, key=lambda row: row.turn):
@@ -98,16 +86,57 @@ async def read_turns(tapes: Tapes, session: SessionRow, first: int, last: int, p
 
 
 async def find_view(tapes: Tapes, query: Query) -> Json:
-    """Sessions and runs by the start of their id. LIKE would need escapes, and differs between the databases."""
-    wanted, fetch = query.text("q").strip(), tapes.connection.fetch
-    statement = "SELECT session_id FROM {t}_sessions WHERE substr(session_id, 1, ?) = ? ORDER BY session_id LIMIT ?"
-    sessions = await fetch(statement, [len(wanted), wanted, _SESSIONS_A_PAGE])
-    top = split_id(wanted)[0]
-    statement = """SELECT r.run_id, r.name, s.session_id, r.turn FROM {t}_runs r JOIN {t}_sessions s
-        ON s.key = r.session WHERE substr(r.run_id, 1, ?) = ? AND s.session_id IS NOT NULL ORDER BY r.run_id LIMIT ?"""
-    runs = await fetch(statement, [len(top), top, _SESSIONS_A_PAGE])
+    """Sessions and runs by the start of their id."""
+    wanted = query.text("q").strip()
+    runs = await reading.runs_starting(tapes, split_id(wanted)[0], _SESSIONS_A_PAGE)
     return {
         "limit": _SESSIONS_A_PAGE,
-        "sessions": [row[0] for row in sessions],
+        "sessions": await reading.sessions_starting(tapes, wanted, _SESSIONS_A_PAGE),
         "runs": [dict(zip(("id", "name", "session", "turn"), row, strict=True)) for row in runs],
+    }
+
+
+async def find_run(tapes: Tapes, run_id: str, session_id: str | None = None) -> Found:
+    """A top run as its session shows it. A member's id finds its team's run."""
+    return await run_or_raise(tapes, split_id(run_id)[0], session_id, None)
+
+
+async def status_of(tapes: Tapes, row: RunRow, status: RunStatus) -> str:
+    """The tape calls a run whose owner died `running`. Its lease tells the two apart."""
+    if status is not RunStatus.running:
+        return status.name
+    renewed = await tapes.lease(row.owner) if row.owner else None
+    return "running" if renewed and time.time() - renewed < LEASE_SECONDS else "interrupted"
+
+
+async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Json]:
+    return {
+        "id": output.run_id,
+        "session": output.session_id,
+        "turn": output.turn,
+        "evaluation": found.row.batch,
+        "name": output.name,
+        "status": await status_of(tapes, found.row, output.status),
+        "stop_reason": output.stop_reason,
+        "approved": output.approved,
+        "created_at": output.created_at,
+        "input": snippet(output.input),
+        "answer": snippet(output.content),
+        "error": snippet(output.error),
+        "metrics": output.metrics.model_dump(),
+        "fork": _fork(found.replay),
+    }
+
+
+def _fork(replay: ReplayedRuns) -> Json:
+    if (fork := replay.top.fork) is None:
+        return None
+    return {
+        "mode": fork.mode,
+        "source": fork.source or fork.base,
+        "message_index": fork.message_index,
+        "steering": snippet(fork.steering),
+        "model": fork.model,
+        "rerun": fork.rerun,
+        "corrected": list(fork.outputs),
     }

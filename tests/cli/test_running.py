@@ -161,9 +161,21 @@ def test_a_cancelled_run_goes_on_only_as_a_fork(teamtape, shop):
     assert shop() == []
 
 
+def piped(content, locale="utf-8"):
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(content)), locale, "surrogateescape")
+
+
+@pytest.mark.parametrize(
+    ("saved", "locale"), [("utf-8-sig", "cp1252"), ("utf-16", "utf-8"), ("utf-8", "ascii"), ("cp1252", "cp1252")]
+)
+def test_a_question_is_read_from_stdin_as_any_editor_saves_it(teamtape, project, monkeypatch, saved, locale):
+    monkeypatch.setattr("sys.stdin", piped("And in Zürich?\r\nBe brief.\r\n".encode(saved), locale))
+    assert teamtape("run", "-", "--json").json["input"] == "And in Zürich?\nBe brief."
+
+
 def test_a_session_is_joined_by_its_printed_id_and_not_by_any_prefix(teamtape, project, monkeypatch):
     session = teamtape("run", QUESTION, "--json").json["session_id"]
-    monkeypatch.setattr("sys.stdin", io.StringIO("And in Oslo?\n"))
+    monkeypatch.setattr("sys.stdin", piped(b"And in Oslo?\n"))
     second = teamtape("run", "-", "-s", session[:8], "--json").json
     assert (second["session_id"], second["turn"], second["input"]) == (session, 2, "And in Oslo?")
     assert [teamtape("run", QUESTION, "-s", id, "--json").json["turn"] for id in ("s10", "s1")] == [1, 1]

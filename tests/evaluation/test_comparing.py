@@ -67,18 +67,18 @@ def test_what_weakens_a_comparison_is_said(team):
 
 def test_one_call_tabulates_protocols_quality_against_cost(server, db):
     team = travel_team(http_model(server, prices={"input": 1, "output": 2}), db)
-    contest = evaluate_protocols(team, iter(cities(8)), name="p", protocols=["coordinate", "sequential"], **TRAVEL)
-    assert [(each.name, each.metrics.model_calls) for each in contest.values()] == [
+    by_protocol = evaluate_protocols(team, iter(cities(8)), name="p", protocols=["coordinate", "sequential"], **TRAVEL)
+    assert [(each.name, each.metrics.model_calls) for each in by_protocol.values()] == [
         ("p/coordinate", 48),
         ("p/sequential", 32),
     ]
-    spend = contest.comparisons["sequential"].spend
+    spend = by_protocol.comparisons["sequential"].spend
     assert (spend["model_calls"].first, spend["model_calls"].second) == (6, 4)
-    assert spend["cost"].first == pytest.approx(contest["coordinate"].metrics.cost / 8)
-    header, coordinate, sequential, *_ = (line.split() for line in str(contest).splitlines())
+    assert spend["cost"].first == pytest.approx(by_protocol["coordinate"].metrics.cost / 8)
+    header, coordinate, sequential, *_ = (line.split() for line in str(by_protocol).splitlines())
     assert header == ["protocol", "contains", "failed", "model", "calls", "tokens", "cost", "seconds"]
     assert (coordinate[:2], sequential[:2]) == (["coordinate", "0.750"], ["sequential", "0.000"])
-    assert "Scores are lower for sequential than for coordinate" in str(contest)
+    assert "Scores are lower for sequential than for coordinate" in str(by_protocol)
     assert team.protocol.name == "coordinate"
 
 

@@ -36,6 +36,8 @@ SAVED = {
     "cr.csv": table().replace("\n", "\r"),
     "unicode.txt": table("\t").encode("utf-16"),
     "unmarked.tsv": table("\t").encode("utf-16-be"),
+    "unmarked-32.csv": table().encode("utf-32-le"),
+    "packed-16.csv.gz": gzip.compress(table().encode("utf-16"), mtime=0),
     "semicolons.CSV": table(";"),
     "hint.csv": "sep=|\n" + table("|"),
     "spaced.csv": table(", "),
@@ -73,6 +75,12 @@ def test_quotes_in_a_tsv_file_may_be_plain_text(read):
 
 def test_a_legacy_encoding_is_read_when_named(read):
     assert read("a.csv", table().encode("cp1252"), encoding="cp1252") == OBJECTS
+
+
+def test_a_byte_order_mark_overrules_the_named_encoding(read):
+    assert read("a.csv", table().encode("utf-8-sig"), encoding="cp1252") == OBJECTS
+    with pytest.raises(DatasetError, match="no encoding called 'cp0'"):
+        read("a.csv", table(), encoding="cp0")
 
 
 def test_a_row_that_holds_a_list_is_not_taken_for_a_wrapper(read):

@@ -96,9 +96,13 @@ def _team_and_question(words: list[str], team: str | None) -> tuple[str | None, 
     if len(words) > 1:
         raise UsageError('Put the question in quotes, after the team if you name one: teamtape run team.yaml "..."')
     if words == ["-"]:
+        from teamtape.schema.base import decoded
         from teamtape.schema.sizes import MAX_INPUT_CHARS
 
-        words = [sys.stdin.read(MAX_INPUT_CHARS + 2).removeprefix("\ufeff").removesuffix("\n")]
+        # A locale of ASCII is one that nobody set, and UTF-8 includes it.
+        encoding = None if sys.stdin.encoding == "ascii" else sys.stdin.encoding
+        text = decoded(sys.stdin.buffer, encoding, sys.stdin.errors or "strict")
+        words = [text.read(MAX_INPUT_CHARS + 2).removesuffix("\n")]
     if not (words and words[0].strip()):
         raise UsageError('There is no question. Write: teamtape run "QUESTION", or - in its place to read stdin.')
     return team, words[0]

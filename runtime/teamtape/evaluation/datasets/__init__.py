@@ -22,7 +22,7 @@ def read_rows(source: Dataset, *, columns: Sequence[str] = (), encoding: str | N
 
     There must be a row, and each must have `columns`. Name those that you will read: they also show which
     line of a table is its header, which otherwise is judged by its shape.
-    UTF-8 and UTF-16 are recognised; others need `encoding`.
+    UTF-8, UTF-16 and UTF-32 are recognised; others need `encoding`.
 
     A row may have up to 32 million characters, and a file any number of rows, except that a JSON object which
     wraps them all counts as one row. Raises `DatasetError`, naming the line, on reaching a fault, so read the

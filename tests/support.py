@@ -104,8 +104,7 @@ class Ledger:
 
 
 def _import_path(folder):
-    """Another process must run this checkout's code, whichever is installed."""
-    return os.pathsep.join(str(ROOT / name) for name in (folder, "runtime", "actors"))
+    return os.pathsep.join(filter(None, [str(ROOT / folder), os.environ.get("PYTHONPATH")]))
 
 
 def run_example(name, *arguments, folder=None, inline=True, **environment):

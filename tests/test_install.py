@@ -129,3 +129,24 @@ def test_embedded_ray_is_quiet_stays_on_loopback_and_leaves_home_alone(tmp_path)
     assert "127.0.0.1" in {address.removeprefix("::ffff:") for address in addresses}
     assert [each for each in addresses if not ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback] == []
     assert list(home.iterdir()) == []
+
+
+def test_a_ray_that_lacks_a_private_name_starts_unless_loopback_needs_it(tmp_path):
+    source = """
+        import ray, teamtape
+        from ray._private import node, utils
+        from teamtape.testing import ScriptedModel
+        from teamtape_actors.on_ray.embedded import embedded
+
+        del utils.get_dashboard_dependency_error
+        with embedded():
+            print(node.Node.start_api_server(None))
+        del node.Node.start_api_server
+        ray.init = print  # It must not come to this.
+        try:
+            teamtape.connect()
+        except teamtape.ClusterError as error:
+            print(error)
+    """
+    out, _ = run_script(tmp_path, source)
+    assert re.fullmatch(r"None\nRay \S+ has no start_api_server, .* keep it on loopback\..*\n", out)

@@ -106,3 +106,21 @@ def test_a_session_reads_back_whole_without_ray(inline, server, db, tmp_path):
     """
     assert run_script(tmp_path, source)[0].strip() == db.get_session("s").model_dump_json()
     assert db.get_session("unknown") is None
+
+
+@pytest.mark.parametrize("unix_socket", [True, False])
+def test_the_story_with_and_without_the_unix_socket(tmp_path, unix_socket):
+    source = f"""
+        import psutil, teamtape
+        from support import QUESTION, travel_team
+        from teamtape.testing import ScriptedModel
+
+        teamtape.connect(unix_socket={unix_socket})
+        team = travel_team(ScriptedModel())
+        first = team.run(QUESTION)
+        again = team.continue_run(first, regenerate=True)
+        actors = map(psutil.Process, teamtape.actor_processes().values())
+        listening = {{any("@teamtape-" in each.laddr for each in actor.net_connections("unix")) for actor in actors}}
+        print(first.metrics.model_calls, again.metrics.model_calls, listening)
+    """
+    assert run_script(tmp_path, source) == (f"6 1 {{{unix_socket}}}\n", "")

@@ -23,6 +23,8 @@ _CPUS_PER_REPLICA = 8
 _MOST_REPLICAS = 16
 _PROBE_SECONDS = 20
 _ROUNDING = 1e-6
+OWN_PLACEMENT = {"scheduling_strategy", "label_selector", "placement_group"}
+"""With one of these Ray options, the user chooses the node."""
 
 
 @cache
@@ -57,6 +59,14 @@ def demand_of(options: Mapping[str, Any]) -> dict[str, float]:
     if kind := options.get("accelerator_type"):
         amounts[f"accelerator_type:{kind}"] = 0.001
     return {name: amount for name, amount in amounts.items() if amount}
+
+
+def preferably_on(node_id: str, unless_full: bool) -> NodeAffinitySchedulingStrategy:
+    """So that an actor starts again elsewhere if its node dies, or with `unless_full`, if others have filled it."""
+    try:
+        return NodeAffinitySchedulingStrategy(node_id, soft=True, _spill_on_unavailable=unless_full)
+    except TypeError:  # Ray has no public word for it. Without it, the actor waits for room on that node.
+        return NodeAffinitySchedulingStrategy(node_id, soft=True)
 
 
 class Nodes:

@@ -77,10 +77,17 @@ class Pickler(cloudpickle.CloudPickler):
         return reduced
 
 
-def _is_unimportable(cached: Any) -> bool:
-    """Whether an actor cannot import this cached function."""
-    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    return cached.__module__ in by_value or "<locals>" in cached.__qualname__
+def _is_unimportable(code: Any) -> bool:
+    """Whether a function or class must travel by value. This is cloudpickle's own rule."""
+    name = str(getattr(code, "__module__", None))
+    if name == "__main__" or any(
+        f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value()
+    ):
+        return True
+    found: Any = sys.modules.get(name)
+    for part in code.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is not code
 
 
 def _mend(kind: type, members: dict[str, Any]) -> None:
@@ -317,9 +324,9 @@ def _is_mutable(value: Any) -> bool:
     if (kind := type(value)) in _PLAIN:
         return True
     if issubclass(kind, type):
-        return bool(value.__flags__ & _HEAP_TYPE) and not cloudpickle.cloudpickle._should_pickle_by_reference(value)
+        return bool(value.__flags__ & _HEAP_TYPE) and _is_unimportable(value)
     if kind is types.FunctionType:
-        return not cloudpickle.cloudpickle._should_pickle_by_reference(value)
+        return _is_unimportable(value)
     is_value = kind in _SCALARS or issubclass(kind, _VALUES) or kind in (_Call, types.UnionType)
     return not is_value and str(kind.__module__).partition(".")[0] not in _VALUE_PACKAGES
 

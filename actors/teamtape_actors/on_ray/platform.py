@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, RuntimeEnvSetupError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from teamtape.mail.sender import CONNECT_SECONDS, Unreachable
 from teamtape.schema.errors import ClusterError
@@ -18,7 +17,7 @@ from teamtape.schema.messages import Role
 from teamtape.tools import call_user
 from teamtape_actors import actor_class
 from teamtape_actors.on_ray import packing
-from teamtape_actors.on_ray.nodes import demand_of
+from teamtape_actors.on_ray.nodes import OWN_PLACEMENT, demand_of, preferably_on
 from teamtape_actors.on_ray.process import WATCH_SECONDS, Process, Setup
 from teamtape_actors.on_ray.sources import Gatherer, Reloads
 from teamtape_actors.on_ray.unix_socket import SocketClient
@@ -76,7 +75,8 @@ class RayPlatform:
         """First contact with an incarnation always goes through Ray, which knows where it is."""
         self.leave(address)
         node, name = await self._call(address, "socket")
-        if name and node == ray.get_runtime_context().get_node_id() and (client := await SocketClient.connect(name)):
+        is_near = self._setup.unix_socket and node == ray.get_runtime_context().get_node_id()
+        if is_near and name and (client := await SocketClient.connect(name)):
             self._sockets[address] = client
         reply: tuple[str, str] = await self._call(address, "exchange", sender, "", 0, "")
         return reply
@@ -162,9 +162,8 @@ class RayPlatform:
         raise ClusterError(f"The actor {address} did not start again in {CONNECT_SECONDS} s.")
 
     def _spawn_on(self, role: Role, node: str, options: dict[str, Any]) -> str:
-        if not {"scheduling_strategy", "label_selector", "placement_group"} & options.keys():
-            there = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=bool(demand_of(options)))
-            options = options | {"scheduling_strategy": there}
+        if not OWN_PLACEMENT & options.keys():
+            options = options | {"scheduling_strategy": preferably_on(node, unless_full=bool(demand_of(options)))}
         self.create(role, address := f"isolated-{secrets.token_hex(4)}", **options)
         return address
 

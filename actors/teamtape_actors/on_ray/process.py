@@ -23,6 +23,7 @@ class Setup(NamedTuple):
     detached: bool
     version: str | None
     """The driver's, if the actor's could differ."""
+    unix_socket: bool
 
     def check(self) -> None:
         if self.version and (problem := problem_of(ray.util.get_node_ip_address(), self.version, version())):
@@ -32,7 +33,7 @@ class Setup(NamedTuple):
 class Process:
     def __init__(self, setup: Setup, actor: Actor) -> None:
         setup.check()
-        self._mailbox = actor.mailbox
+        self._setup, self._mailbox = setup, actor.mailbox
         self._listening: asyncio.Future[tuple[str, asyncio.AbstractServer] | None] | None = None
         # Thousands of runs in flight make many objects and few cycles, and the default would walk them all the time.
         gc.freeze()
@@ -40,8 +41,9 @@ class Process:
 
     async def socket(self) -> tuple[str, str | None]:
         """This actor's node, and the name of its Unix socket there."""
-        self._listening = self._listening or asyncio.ensure_future(listen(self._mailbox))
-        opened = await self._listening
+        if self._setup.unix_socket:
+            self._listening = self._listening or asyncio.ensure_future(listen(self._mailbox))
+        opened = await self._listening if self._listening else None
         return ray.get_runtime_context().get_node_id(), opened[0] if opened else None
 
     async def pid(self) -> int:

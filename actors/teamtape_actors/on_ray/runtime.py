@@ -19,7 +19,7 @@ from teamtape.schema.base import digest
 from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.tools.identity import living, process_name
 from teamtape_actors.on_ray import startup
-from teamtape_actors.on_ray.nodes import Nodes, demand_of, version
+from teamtape_actors.on_ray.nodes import OWN_PLACEMENT, Nodes, demand_of, preferably_on, version
 from teamtape_actors.on_ray.platform import RayPlatform, check_options
 from teamtape_actors.on_ray.process import Setup
 from teamtape_actors.on_ray.sources import Gatherer
@@ -27,7 +27,6 @@ from teamtape_actors.on_ray.sources import Gatherer
 logger = logging.getLogger("teamtape")
 
 _MOST_SHARDS = 8
-_OWN_PLACEMENT = {"scheduling_strategy", "label_selector", "placement_group"}
 _FAILED_STARTS = 3
 # Ray puts an actor that asks for nothing on a random node, whichever it prefers.
 _TOKEN_MEMORY = 1_000_000
@@ -54,7 +53,7 @@ class RayRuntime(RayPlatform):
         detached = settings.detached and not self._embedded
         namespace = (settings.namespace or "teamtape") if detached else f"teamtape-{secrets.token_hex(4)}"
         # Embedded Ray shares the driver's disk and packages, so there is nothing to send or to check.
-        setup = Setup(namespace, detached, version=None if self._embedded else version())
+        setup = Setup(namespace, detached, None if self._embedded else version(), settings.unix_socket)
         super().__init__(setup, gatherer=None if self._embedded else Gatherer())
         self._settings, self._nodes = settings, Nodes(probe=not self._embedded)
         self._job = self._node_id, _ = self._current_job()
@@ -176,12 +175,11 @@ class RayRuntime(RayPlatform):
 
     def _create(self, group: _Group, address: str) -> Any:
         options, demand = dict(group.options), demand_of(group.options)
-        ours_to_choose = (demand or not self._embedded) and not _OWN_PLACEMENT & options.keys()
+        ours_to_choose = (demand or not self._embedded) and not OWN_PLACEMENT & options.keys()
         if group.request.local:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node_id, soft=False)
         elif ours_to_choose and (node := self._nodes.choose(group.name, demand)):
-            # Softly, so that it starts again elsewhere if its node dies or others have filled it.
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node.id, True, _spill_on_unavailable=True)
+            options["scheduling_strategy"] = preferably_on(node.id, unless_full=True)
             if not demand:
                 options["memory"] = _TOKEN_MEMORY
         return self.create(group.request.role, address, **options)

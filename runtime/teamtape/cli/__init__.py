@@ -1,4 +1,1 @@
-"""The `teamtape` command.
-
-Each command imports what it needs when it is called, so that those which only read never load the engine or Ray.
-"""
+"""The `teamtape` command. Only the module of the command that is called is imported, so reading loads no engine."""

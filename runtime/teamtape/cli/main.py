@@ -1,17 +1,20 @@
 """The entry point: the list of commands, and what becomes of an error."""
 
 import gc
+import inspect
+import io
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from teamtape.cli import acting, evaluating, keeping, looking, setting_up
 from teamtape.cli.exits import Exit, report
-from teamtape.cli.streams import prepare_streams
+from teamtape.cli.options import DbOption, InlineOption, JsonOption, QuietOption, TableOption, TeamOption
 
 _HELP = """Run teams of LLM agents, go back over their runs, and see what they did and spent.
 
@@ -30,27 +33,16 @@ of its id, and is the latest if left out. Variables are also read from .env.
 
 Exit codes: 0 finished, 1 failed, 2 wrong arguments or setup, 3 paused, 4 stopped, 5 cancelled, 130 interrupted.
 """
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "init": setting_up.init,
-    "check": setting_up.check,
-    "run": acting.run,
-    "regenerate": acting.regenerate,
-    "rerun": acting.rerun,
-    "resume": acting.resume,
-    "approve": acting.approve,
-    "reject": acting.reject,
-    "cancel": keeping.cancel,
-    "sessions": looking.sessions,
-    "runs": looking.runs,
-    "show": looking.show,
-    "diff": looking.diff,
-    "eval": evaluating.evaluate,
-    "compare": evaluating.compare,
-    "view": looking.view,
-    "export": keeping.export_session,
-    "import": keeping.import_session,
-    "delete": keeping.delete_session,
+# Each command's module.
+_COMMANDS = {
+    **dict.fromkeys(("init", "check"), "init"),
+    **dict.fromkeys(("run", "regenerate", "rerun", "resume", "approve", "reject"), "run"),
+    **dict.fromkeys(("runs", "show"), "show"),
+    "diff": "diff",
+    **dict.fromkeys(("eval", "compare"), "eval"),
+    **dict.fromkeys(("sessions", "cancel", "view", "export", "import", "delete"), "sessions"),
 }
+_FUNCTIONS = {"eval": "evaluate", "export": "export_session", "import": "import_session", "delete": "delete_session"}
 _ONLY_READ = ("check", "sessions", "runs", "show", "diff", "compare", "export")
 
 
@@ -68,6 +60,42 @@ def _options(
     pass
 
 
+def _shared(
+    team: TeamOption = None,
+    db: DbOption = None,
+    table: TableOption = None,
+    inline: InlineOption = False,
+    quiet: QuietOption = False,
+    as_json: JsonOption = False,
+) -> None: ...
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """A command that declares `work`, or `target` and `out`, gets the flags from which those are made."""
+    own, shared = dict(inspect.signature(command).parameters), dict(inspect.signature(_shared).parameters)
+    if "target" in own and own["target"].default is inspect.Parameter.empty:
+        del own["target"], own["out"], shared["inline"], shared["quiet"]
+    elif own.pop("work", None) is None:
+        return command
+
+    def call(*, team: str | None, db: str | None, table: str | None, as_json: bool, **given: Any) -> None:
+        from teamtape.cli.output import Output
+        from teamtape.cli.target import Target
+
+        target, out = Target(team, db, table), Output(as_json, given.pop("quiet", False))
+        if "inline" not in shared:
+            return command(target, out, **given)
+        from teamtape.cli.work import working
+
+        with working(target, out, given.pop("inline")) as work:
+            return command(work, **given)
+
+    parameters = own | shared
+    call.__doc__, call.__annotations__ = command.__doc__, {name: each.annotation for name, each in parameters.items()}
+    vars(call)["__signature__"] = inspect.Signature(list(parameters.values()))
+    return call
+
+
 def _application(first_word: str) -> typer.Typer:
     app = typer.Typer(
         help=_HELP,
@@ -78,9 +106,10 @@ def _application(first_word: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    # Building a command's parser takes time, so only the one that is called for is built.
+    # Importing a command and building its parser take time, so only the one that is called for is built.
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
-        app.command(name)(_COMMANDS[name])
+        command = pkgutil.resolve_name(f"teamtape.cli.{_COMMANDS[name]}:{_FUNCTIONS.get(name, name)}")
+        app.command(name)(_with_shared_options(command))
     return app
 
 
@@ -111,4 +140,28 @@ def _prepare_process(command: str) -> None:
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # Imports make many objects and little garbage. Collecting it at the default threshold only slows the start.
     gc.set_threshold(100_000)
-    prepare_streams()
+    _prepare_streams()
+
+
+class _Forgiving(io.FileIO):
+    """Drops what is written once its reader has gone, as after `| head`."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _prepare_streams() -> None:
+    """Writing to standard output or error must never end a run that has been paid for."""
+    for name in ("stdout", "stderr"):
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            with suppress(ValueError):
+                if not stream.isatty():
+                    raw = _Forgiving(stream.fileno(), "w", closefd=False)
+                    stream = io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, line_buffering=True)
+                    setattr(sys, name, stream)
+                stream.reconfigure(errors="backslashreplace")
+    if os.environ.get("NO_COLOR") or not (sys.stderr and sys.stderr.isatty()):
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Ray colours the prefix of what tools print.

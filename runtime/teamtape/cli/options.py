@@ -48,6 +48,9 @@ ModelOption = Annotated[
     str | None,
     Option("--model", metavar="NAME", help="Write with another model: one from the team's file, or module:name."),
 ]
+MostOption = Annotated[int, Option("--most", "-n", min=1, max=1_000_000, metavar="N", help="How many to list.")]
+UserOption = Annotated[str | None, Option("--user", metavar="ID", help="Only this user's.")]
+EvaluationsOption = Annotated[bool, Option("--evals", help="Include those of evaluations.")]
 RunArgument = Annotated[
     str | None, Argument(metavar="RUN", help="A run's id, or the start of it. By default the latest run.")
 ]

@@ -60,8 +60,10 @@ class Target:
     @cached_property
     def team(self) -> "Team | Agent":
         """It always has a db, since the next command is another process."""
+        from teamtape.team.options import own_db
+
         team = self.team_as_declared()
-        team.db = self._chosen_db or team._db or self._default_db()
+        team.db = self._chosen_db or own_db(team) or self._default_db()
         return team
 
     def team_as_declared(self) -> "Team | Agent":
@@ -73,7 +75,8 @@ class Target:
         if self.team_option is None:
             raise UsageError("This folder has no team.yaml. Name a team with --team, or make one with: teamtape init")
         team = _imported_team(self.team_option)
-        team.db = db or team._db
+        if db:
+            team.db = db
         return team
 
     @cached_property

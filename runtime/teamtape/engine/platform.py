@@ -56,6 +56,7 @@ class Settings:
     namespace: str | None = None
     replicas: int | None = None
     wait_for_nodes: bool = False
+    unix_socket: bool = True
     max_member_actors: int = 8
     max_in_flight: int = 10_000
     max_queued: int = 100_000

@@ -5,8 +5,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from teamtape.protocols.context import BuiltIn, standing
-from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Refuse, Roster, Route, View
-from teamtape.protocols.review import author_of, feedback_in, rejection
+from teamtape.protocols.interface import (
+    Abort,
+    Ask,
+    Finish,
+    Moves,
+    Refuse,
+    Roster,
+    Route,
+    View,
+    author_of,
+    feedback_in,
+    rejection,
+)
 from teamtape.protocols.settings import by_member, whole_number
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.errors import ConfigurationError

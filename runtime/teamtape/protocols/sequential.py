@@ -4,8 +4,7 @@ from itertools import pairwise, takewhile
 
 from teamtape.protocols.context import BuiltIn
 from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
-from teamtape.protocols.interface import Abort, Finish, Moves, Roster, Route, View
-from teamtape.protocols.review import feedback_in, rejection
+from teamtape.protocols.interface import Abort, Finish, Moves, Roster, Route, View, feedback_in, rejection
 from teamtape.protocols.settings import check_members, member_name
 from teamtape.schema.errors import ConfigurationError
 

@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
+from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from teamtape.schema.errors import ConfigurationError
@@ -102,3 +103,12 @@ def per_member(what: str, value: object, kind: type, read: Callable[[object], T]
 def by_member(setting: Any) -> Mapping[str, Any]:
     """What `per_member` returned, always as a dict."""
     return setting if isinstance(setting, Mapping) else {OTHERS: setting}
+
+
+def cycle_in(predecessors: Mapping[str, Sequence[str]]) -> str | None:
+    """One cycle, written out for an error message, if there is any."""
+    try:
+        TopologicalSorter(predecessors).prepare()
+    except CycleError as error:
+        return " > ".join(error.args[1])
+    return None

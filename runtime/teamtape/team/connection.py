@@ -59,6 +59,7 @@ def connect(address: str | None = None, **settings: Any) -> None:
       them by `namespace` ("teamtape"), and `disconnect(end_detached=True)` ends them.
     - `replicas` is how many there are of each actor. By default that follows the cluster's size.
     - `wait_for_nodes=True` lets a member ask for resources that no node has yet, for an autoscaler to add.
+    - `unix_socket=False` sends all mail through Ray's own calls, also within a node. That is slower.
     - `max_member_actors` (8): members get an actor each up to this many, and then share them.
     - `max_in_flight` (10,000) runs are under way at once. `max_queued` (100,000) more wait, and any beyond that
       raise `OverloadedError`.
@@ -92,7 +93,7 @@ def _check(settings: Settings) -> None:
 
 
 def _warn_of_unused(settings: Settings) -> None:
-    for name in ("replicas", "wait_for_nodes", "max_member_actors"):
+    for name in ("replicas", "wait_for_nodes", "unix_socket", "max_member_actors"):
         if settings.inline and getattr(settings, name) != getattr(Settings(), name):
             logger.warning("%s has no effect with inline=True, which starts no Ray actors.", name)
 

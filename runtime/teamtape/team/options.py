@@ -133,6 +133,10 @@ class Configured:
         return f"{type(self).__name__}(name={self.name!r})"
 
 
+def own_db(member: Configured) -> Db | None:
+    return member._db
+
+
 def _check(options: Options) -> None:
     given: Mapping[str, Any] = options
     check_id(name=options.get("name"))

@@ -1,8 +1,12 @@
 """Calling the user's functions, whatever their kind, without letting them block or end the event loop."""
 
 import asyncio
+import contextlib
+import contextvars
 import functools
 import inspect
+import os
+import queue
 import threading
 import types
 import weakref
@@ -14,7 +18,63 @@ from pydantic.fields import FieldInfo
 
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools.conversion import to_json
-from teamtape.tools.threads import run_on_thread
+
+_IDLE_SECONDS = 60
+
+Outcome = tuple[Any, BaseException | None]
+_Job = tuple[Callable[[], Any], contextvars.Context, asyncio.Future[Outcome]]
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        # Counts the idle threads that no queued job has claimed.
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, job: _Job) -> None:
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, name="teamtape-tool", daemon=True).start()
+        self._jobs.put(job)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+
+    def _run(self, work: Callable[[], Any], context: contextvars.Context, future: asyncio.Future[Outcome]) -> None:
+        outcome: Outcome
+        try:
+            outcome = (None if future.cancelled() else context.run(work), None)
+        except BaseException as error:
+            outcome = (None, error)
+        # Before the caller wakes, so that its next call finds this thread.
+        self._idle.release()
+        with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
+            future.get_loop().call_soon_threadsafe(_deliver, future, outcome)
+
+
+def _deliver(future: asyncio.Future[Outcome], outcome: Outcome) -> None:
+    if not future.done():
+        future.set_result(outcome)
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)
+
+
+def run_on_thread(work: Callable[[], Any]) -> asyncio.Future[Outcome]:
+    """Its result or its exception, as a pair, because a future cannot carry StopIteration or SystemExit."""
+    future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+    _pool.submit((work, contextvars.copy_context(), future))
+    return future
+
 
 __all__ = ["call_by_name", "call_user", "check_parameters", "declares", "is_async", "name_of", "to_json"]
 

@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import math
+import re
 import sys
 from collections import UserList, UserString, deque
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
@@ -20,7 +21,7 @@ from pydantic import BaseModel, RootModel
 from teamtape.schema.base import Json, as_text, valid_json
 from teamtape.schema.chat import Image
 from teamtape.schema.sizes import MAX_DEPTH, MAX_RESULT_CHARS
-from teamtape.tools import objects, tables
+from teamtape.tools import conversion, tables
 from teamtape.tools.tables import has, is_instance
 
 # Python refuses to write an integer of more than 4,300 digits.
@@ -105,7 +106,7 @@ class _Conversion:
             return [self.convert(item, parents) for item in value]  # type: ignore[union-attr]
         if isinstance(value, Set):
             return _in_order([self.convert(item, parents) for item in value])
-        if self.images is not None and (image := objects.as_image(value)):
+        if self.images is not None and (image := conversion.as_image(value)):
             self.images.append(image)
             return f"[image {len(self.images)}]"
         if isinstance(value, BaseModel):
@@ -160,7 +161,7 @@ class _Conversion:
             except UnicodeDecodeError:
                 return base64.b64encode(value).decode()
         if isinstance(value, str | UserString):
-            return objects.plain_text(value)
+            return conversion.plain_text(value)
         if not self.lenient and (labelled := _with_labels(value)) is not NotImplemented:
             return labelled
         if isinstance(value, io.IOBase):
@@ -190,11 +191,11 @@ class _Conversion:
             raise _NoData(value, "It is a query that has not run: return what its collect() or compute() gives.")
         if has(value, "__iter__", "filter"):  # An ORM's query, or a data frame's groups.
             raise _NoData(value, "It has not been evaluated: return its rows, such as list(query), or an aggregate.")
-        if self.images is None and objects.as_image(value):
+        if self.images is None and conversion.as_image(value):
             raise _NoData(value, "Only a tool can return an image.")
         if has(value, "__array__"):
             return self.convert(value.__array__(), parents)
-        if (text := objects.whole_text(value, or_repr=False)) is not None:
+        if (text := conversion.whole_text(value, or_repr=False)) is not None:
             return text
         self.objects_read += 1
         if self.objects_read > _MAX_OBJECTS:
@@ -202,7 +203,7 @@ class _Conversion:
         try:
             return self.convert(_contents(value), parents)
         except _NoData:
-            if (text := objects.whole_text(value, or_repr=True)) is None:
+            if (text := conversion.whole_text(value, or_repr=True)) is None:
                 raise
             return text
 
@@ -210,10 +211,10 @@ class _Conversion:
         """Its text, unless that is a table's or an address and the data can be had."""
         text = f"<{type(value).__qualname__}>"
         with contextlib.suppress(Exception):
-            text = objects.plain_text(value)
+            text = conversion.plain_text(value)
             if (table := tables.from_table(value)) is not NotImplemented:
                 return self.convert(table, parents)
-            if objects.has_address(text):
+            if conversion.has_address(text):
                 return _Conversion(False, None).convert(value, parents[:-1])
         return text
 
@@ -243,7 +244,7 @@ def _contents(value: Any) -> Any:
     if has(value, "keys", "__getitem__"):  # A row, such as asyncpg's.
         names = list(value.keys())
         return tables.row(names, value.values() if has(value, "values") else [value[name] for name in names])
-    attributes = objects.public_attributes(value)
+    attributes = conversion.public_attributes(value)
     if isinstance(value, UserList):
         return value.data
     if has(value, "__iter__", "__len__") or isinstance(value, Sequence):
@@ -278,3 +279,80 @@ def _in_order(items: list[Json]) -> list[Json]:
 def _is_excluded(model: BaseModel, name: str) -> bool:
     field = type(model).model_fields.get(name)
     return field is not None and bool(field.exclude)
+
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]{6}")
+_ELLIPSIS = re.compile(r"\.\.\.|…")
+_SECRET_NAME = re.compile(
+    r"(^|[_-])(pass(word|wd|phrase)|secret|credentials?|authorization|cookies?|(api|access|private|secret)[_-]?key)$"
+    r"|^(token|auth)$|(access|api|auth|bearer|bot|refresh|session)[_-]?token$",
+    re.IGNORECASE,
+)
+_MASK = "***"
+
+
+def plain_text(value: Any) -> str:
+    return "".join(str(value))  # Unlike `str`, this never gives a subclass back.
+
+
+def whole_text(value: Any, *, or_repr: bool) -> str | None:
+    """Its own `__str__`, or else its own `__repr__`, unless that holds an address or is shortened."""
+    has_str = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
+    if not has_str and not or_repr:
+        return None
+    text = plain_text(value)
+    if isinstance(value, BaseException | type):
+        return text
+    if _ADDRESS.search(text) or (_ELLIPSIS.search(text) and (not has_str or has(value, "shape"))):
+        return None
+    # By convention, a repr in angle brackets only names its object.
+    return text if has_str or not text.startswith("<") else None
+
+
+def has_address(text: str) -> bool:
+    return _ADDRESS.search(text) is not None
+
+
+def public_attributes(value: Any) -> dict[str, Any]:
+    """With credentials masked. A property counts only if it has a private attribute of its name: others may do work."""
+    if inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, io.IOBase):
+        return {}
+    kind = type(value)
+    slots = [
+        name
+        for base in reversed(kind.__mro__)
+        for name, member in vars(base).items()
+        if inspect.ismemberdescriptor(member) and "__slots__" in vars(base)
+    ]
+    stored = {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    unshown = {field.name for field in getattr(kind, "__attrs_attrs__", ()) if field.repr is False}
+    public = {}
+    for name, item in stored.items():
+        if not name.startswith("_"):
+            public[name] = _MASK if name in unshown else item
+        elif (bare := name.rpartition("__")[2].lstrip("_")) and isinstance(getattr(kind, bare, None), property):
+            public[bare] = getattr(value, bare)
+    return {name: _masked(item) if isinstance(item, Mapping) else item for name, item in _masked(public).items()}
+
+
+def _masked(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {
+        name: _MASK if isinstance(name, str) and _SECRET_NAME.search(name) and item is not None else item
+        for name, item in values.items()
+    }
+
+
+def as_image(value: Any) -> Image | None:
+    """An `Image`, a PIL image or a Matplotlib figure, as the first."""
+    if isinstance(value, Image):
+        return value
+    file, kind = io.BytesIO(), "png"
+    if is_instance(value, "PIL.Image", "Image"):
+        kind = "jpeg" if value.format == "JPEG" and value.mode in ("L", "RGB") else "png"
+        is_storable = value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+        (value if is_storable else value.convert("RGBA")).save(file, kind, quality=95)
+    elif is_instance(value, "matplotlib.figure", "Figure"):
+        value.savefig(file, format=kind)
+    else:
+        return None
+    return Image(url=f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}")

@@ -22,7 +22,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from teamtape.schema.base import Json, valid_json
 from teamtape.schema.errors import ConfigurationError
-from teamtape.tools import json_schema
+from teamtape.tools import arguments as json_schema
 from teamtape.tools.arguments import Problem, refusal, unknown_argument
 from teamtape.tools.calling import (
     Parameter,

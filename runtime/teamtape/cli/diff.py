@@ -1,14 +1,18 @@
-"""Two runs side by side."""
+"""`diff`: two runs side by side."""
 
 import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from rich.text import Text
+from typer import Argument
 
+from teamtape.cli.exits import UsageError
+from teamtape.cli.finding import find_run
 from teamtape.cli.output import Output, short
+from teamtape.cli.target import Target
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.team.printing import cost_text, status_text
 from teamtape.terminal import one_line, safe
@@ -91,3 +95,21 @@ def changes(old: str, new: str) -> Iterator[tuple[Change, str]]:
             yield "same" if kind == "equal" else "removed", "".join(before[start:end])
         if new_start < new_end and kind != "equal":
             yield "added", "".join(after[new_start:new_end])
+
+
+def diff(
+    target: Target,
+    out: Output,
+    ids: Annotated[
+        list[str] | None,
+        Argument(metavar="[OLD] NEW", help="One run is compared with its source. By default that is the latest."),
+    ] = None,
+) -> None:
+    """Show how two runs differ in answer, members and spend."""
+    first, last = (ids[:-1], ids[-1]) if ids else ([], None)
+    if len(first) > 1:
+        raise UsageError("diff takes at most two runs.")
+    new = find_run(target.db, last)
+    if (source := first[0] if first else new.forked_from_run_id) is None:
+        raise UsageError(f"Run {short(new.run_id)} is not a fork of another. Name two runs: teamtape diff OLD NEW")
+    Difference(find_run(target.db, source), new).print(out)

@@ -1,32 +1,24 @@
-"""The commands that run a team."""
+"""`run`, `regenerate`, `rerun`, `resume`, `approve` and `reject`: the commands that run a team."""
 
 import os
 import sys
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from teamtape.cli import options
 from teamtape.cli.exits import UsageError
+from teamtape.cli.finding import session_to_join
 from teamtape.cli.options import (
-    DbOption,
-    InlineOption,
     InstructionsOption,
-    JsonOption,
     LimitOption,
     ModelOption,
     PermissionOption,
-    QuietOption,
     RunArgument,
-    TableOption,
-    TeamOption,
 )
-
-if TYPE_CHECKING:
-    from teamtape.cli.working import Work
-    from teamtape.schema.outputs import Requirement, RunOutput
+from teamtape.cli.work import Work, exit_code
+from teamtape.schema.outputs import Requirement, RunOutput
 
 _Keep = Annotated[bool, Option("--keep", help="Keep the old answer in the session's history, beside the new one.")]
 _Only = Annotated[
@@ -40,17 +32,8 @@ _ON_RESUMING = {
 }
 
 
-def start_work(
-    team: str | None, db: str | None, table: str | None, inline: bool, quiet: bool, as_json: bool
-) -> AbstractContextManager["Work"]:
-    from teamtape.cli.output import Output
-    from teamtape.cli.target import Target
-    from teamtape.cli.working import working
-
-    return working(Target(team, db, table), Output(as_json, quiet), inline)
-
-
 def run(
+    work: Work,
     words: Annotated[
         list[str] | None, Argument(metavar="[TEAM] QUESTION", help="The question, in quotes, or - to read stdin.")
     ] = None,
@@ -63,30 +46,21 @@ def run(
     protocol: Annotated[str | None, Option(metavar="NAME", help="One of the team's allowed_protocols.")] = None,
     permission: PermissionOption = None,
     limit: LimitOption = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Ask a team a question, and watch it work."""
-    from teamtape.cli.finding import session_to_join
-
-    team, question = _team_and_question(words or [], team)
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        stream = work.target.team.run(
-            question,
-            stream=True,
-            session_id=session_to_join(work.target.team.db, session),
-            user_id=user,
-            run_id=run_id,
-            images=image,
-            protocol=protocol,
-            permissions=permission,
-            limits=work.limits(limit),
-        )
-        work.finish(stream)
+    work.target.team_option, question = _team_and_question(words or [], work.target.team_option)
+    stream = work.target.team.run(
+        question,
+        stream=True,
+        session_id=session_to_join(work.target.team.db, session),
+        user_id=user,
+        run_id=run_id,
+        images=image,
+        protocol=protocol,
+        permissions=permission,
+        limits=work.limits(limit),
+    )
+    work.finish(stream)
 
 
 def _team_and_question(words: list[str], team: str | None) -> tuple[str | None, str]:
@@ -109,33 +83,28 @@ def _team_and_question(words: list[str], team: str | None) -> tuple[str | None, 
 
 
 def regenerate(
+    work: Work,
     run: RunArgument = None,
     instructions: InstructionsOption = None,
     model: ModelOption = None,
     keep: _Keep = False,
     limit: LimitOption = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Write a run's answer again, without asking its members again."""
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        stream = work.target.team.continue_run(
-            work.find(run),
-            stream=True,
-            regenerate=True,
-            additional_instructions=instructions,
-            model=work.target.model(model),
-            replace_original=not keep,
-            limits=work.limits(limit),
-        )
-        work.finish(stream, model)
+    stream = work.target.team.continue_run(
+        work.find(run),
+        stream=True,
+        regenerate=True,
+        additional_instructions=instructions,
+        model=work.target.model(model),
+        replace_original=not keep,
+        limits=work.limits(limit),
+    )
+    work.finish(stream, model)
 
 
 def rerun(
+    work: Work,
     run: RunArgument = None,
     member: Annotated[
         list[str] | None, Option("--member", "-m", metavar="NAME", help="Ask this member again. Repeatable.")
@@ -147,12 +116,6 @@ def rerun(
     instructions: InstructionsOption = None,
     keep: _Keep = False,
     limit: LimitOption = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Redo part of a run, and reuse the rest.
 
@@ -165,12 +128,12 @@ def rerun(
     where: dict[str, Any] = {"rerun": member, "outputs": outputs or None}
     if not (member or outputs):
         where = {"continue_from": "last_user" if at is None else at}
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        where |= {"additional_instructions": instructions, "limits": work.limits(limit)}
-        work.finish(work.target.team.continue_run(work.find(run), stream=True, replace_original=not keep, **where))
+    where |= {"additional_instructions": instructions, "limits": work.limits(limit)}
+    work.finish(work.target.team.continue_run(work.find(run), stream=True, replace_original=not keep, **where))
 
 
 def resume(
+    work: Work,
     run: RunArgument = None,
     extend: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Raise a limit, as in max_model_calls=200. Repeatable.")
@@ -178,34 +141,26 @@ def resume(
     fork: Annotated[bool, Option("--fork", help="Go on in a new run, as a cancelled one must.")] = False,
     every: Annotated[bool, Option("--all", help="Finish every run of the team that a crash interrupted.")] = False,
     model: ModelOption = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Go on with an interrupted, failed or stopped run."""
     if every and (run or extend or fork or model):
         raise UsageError("--all takes no run, --extend, --fork or --model.")
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        if every:
-            _recover(work)
-        found = work.find(run)
-        if not fork and (remark := _ON_RESUMING.get(found.status.name)):
-            work.out.note(remark)
-        stream = work.target.team.continue_run(
-            found,
-            stream=True,
-            fork=fork,
-            model=work.target.model(model),
-            extend_limits=options.limits("--extend", extend),
-        )
-        work.finish(stream, model)
+    if every:
+        _recover(work)
+    found = work.find(run)
+    if not fork and (remark := _ON_RESUMING.get(found.status.name)):
+        work.out.note(remark)
+    stream = work.target.team.continue_run(
+        found,
+        stream=True,
+        fork=fork,
+        model=work.target.model(model),
+        extend_limits=options.limits("--extend", extend),
+    )
+    work.finish(stream, model)
 
 
-def _recover(work: "Work") -> None:
-    from teamtape.cli.working import exit_code
+def _recover(work: Work) -> None:
 
     runs = work.target.team.recover()
     for each in runs:
@@ -216,6 +171,7 @@ def _recover(work: "Work") -> None:
 
 
 def approve(
+    work: Work,
     run: RunArgument = None,
     only: _Only = None,
     result: Annotated[str | None, Option(metavar="TEXT", help="The call's result. The tool does not run.")] = None,
@@ -224,56 +180,43 @@ def approve(
     ] = None,
     by: _By = None,
     note: _Note = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Allow the tool calls that a paused run waits for, and go on."""
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        waiting = _waiting(work, paused := work.find(run), only)
-        if result is not None and note is not None:
-            work.out.note("--note has no effect with --result.")
-        if result is not None and args is not None:
-            raise UsageError("Pass --args to run the tool, or --result to stand in for it, and not both.")
-        if (result is not None or args is not None) and len(waiting) > 1:
-            flag = "--args" if result is None else "--result"
-            raise UsageError(f"{flag} is for one call, and several are waiting. Choose one with --only.")
-        edited = None if args is None else options.value_of(args)
-        if args is not None and not isinstance(edited, dict):
-            raise UsageError("""--args takes a JSON object, such as '{"cents": 500}'.""")
-        for each in waiting:
-            if result is not None:
-                each.provide_result(options.value_of(result), by=by)
-            elif each.kind == "external_execution":
-                raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
-            else:
-                each.confirm(by=by, note=note, tool_args=edited)
-        work.finish(work.target.team.continue_run(paused, stream=True))
+    waiting = _waiting(work, paused := work.find(run), only)
+    if result is not None and note is not None:
+        work.out.note("--note has no effect with --result.")
+    if result is not None and args is not None:
+        raise UsageError("Pass --args to run the tool, or --result to stand in for it, and not both.")
+    if (result is not None or args is not None) and len(waiting) > 1:
+        flag = "--args" if result is None else "--result"
+        raise UsageError(f"{flag} is for one call, and several are waiting. Choose one with --only.")
+    edited = None if args is None else options.value_of(args)
+    if args is not None and not isinstance(edited, dict):
+        raise UsageError("""--args takes a JSON object, such as '{"cents": 500}'.""")
+    for each in waiting:
+        if result is not None:
+            each.provide_result(options.value_of(result), by=by)
+        elif each.kind == "external_execution":
+            raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
+        else:
+            each.confirm(by=by, note=note, tool_args=edited)
+    work.finish(work.target.team.continue_run(paused, stream=True))
 
 
 def reject(
+    work: Work,
     run: RunArgument = None,
     only: _Only = None,
     by: _By = None,
     note: _Note = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Refuse the tool calls that a paused run waits for, and go on."""
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        for each in _waiting(work, paused := work.find(run), only):
-            each.reject(note=note, by=by)
-        work.finish(work.target.team.continue_run(paused, stream=True))
+    for each in _waiting(work, paused := work.find(run), only):
+        each.reject(note=note, by=by)
+    work.finish(work.target.team.continue_run(paused, stream=True))
 
 
-def _waiting(work: "Work", run: "RunOutput", only: list[str] | None) -> list["Requirement"]:
+def _waiting(work: Work, run: RunOutput, only: list[str] | None) -> list[Requirement]:
     """An older paused run is never taken in the latest's place, or approving twice would approve two runs."""
     if not run.requirements:
         inbox = work.target.command("runs", "--status", "paused")

@@ -1,14 +1,18 @@
-"""The commands that come before a first run."""
+"""`init` and `check`: the commands that come before a first run."""
 
+import shlex
 import sys
 from contextlib import redirect_stdout
+from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
 from teamtape.cli.exits import UsageError
-from teamtape.cli.options import DbOption, JsonOption, TableOption, TeamOption
+from teamtape.cli.options import JsonOption
+from teamtape.cli.output import Output
+from teamtape.cli.target import Target
 
 _STARTER = ("team.yaml", "tools.py", "stand_in.py", "questions.jsonl")
 _IGNORED = ".env\nteamtape.db*\n__pycache__/\n"
@@ -26,10 +30,6 @@ def init(
     as_json: JsonOption = False,
 ) -> None:
     """Write a small project that works with no API key."""
-    import shlex
-    from importlib import resources
-
-    from teamtape.cli.output import Output
 
     if taken := [name for name in _STARTER if (folder / name).exists()]:
         raise UsageError(f"{folder / taken[0]} exists, so nothing was written. Name a new folder: teamtape init FOLDER")
@@ -46,17 +46,12 @@ def init(
 
 
 def check(
+    target: Target,
+    out: Output,
     named: Annotated[str | None, Argument(metavar="TEAM", help="The same as --team.")] = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Review a team's routes, limits, log and tools. No model is called."""
-    from teamtape.cli.output import Output
-    from teamtape.cli.target import Target
-
-    out = Output(as_json)
+    target.team_option = named or target.team_option
     with redirect_stdout(sys.stderr):
-        report = Target(named or team, db, table).team_as_declared().check()
+        report = target.team_as_declared().check()
     out.result(report, str(report))

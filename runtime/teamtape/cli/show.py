@@ -1,28 +1,71 @@
-"""A run as a tree, as a transcript, and as a row of a list."""
+"""`show` and `runs`: a run as a tree or a transcript, and runs as a list."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 from rich.console import RenderableType
 from rich.text import Text
 from rich.tree import Tree
+from typer import Option
 
-from teamtape.cli.output import local_time, short
+from teamtape.cli.finding import find_run, find_session, list_runs, place_of
+from teamtape.cli.options import EvaluationsOption, MostOption, RunArgument, UserOption
+from teamtape.cli.output import Output, local_time, short
+from teamtape.cli.target import Target
+from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SELF, SUPERVISOR, Step
-from teamtape.team.printing import (
-    call_text,
-    metrics_text,
-    spend_text,
-    status_text,
-    verdict_text,
-    waiting_lines,
-)
+from teamtape.team.config.nodes import Node
+from teamtape.team.printing import call_text, metrics_text, spend_text, status_text, verdict_text, waiting_lines
 from teamtape.terminal import one_line, safe
 
 RUN_HEADER = ("run", "session", "started", "status", "calls", "fork of", "question")
 _LINE_CHARS = 200
 _REUSED = ("  reused", "italic blue")
+
+
+def runs(
+    target: Target,
+    out: Output,
+    session: Annotated[
+        str | None, Option("--session", "-s", metavar="ID", help="Only this session's: its id, or the start of it.")
+    ] = None,
+    status: Annotated[
+        str | None, Option("--status", metavar="STATUS", help="Only those that are paused, running, error, ...")
+    ] = None,
+    most: MostOption = 20,
+    user: UserOption = None,
+    evaluations: EvaluationsOption = False,
+) -> None:
+    """List runs, newest first."""
+    status = "error" if status and status.lower() == "failed" else status
+    wanted = RunStatus[Node(status, "--status", 0, "it").choice(RunStatus.__members__)] if status else None
+    session_id = find_session(target.db, session) if session else None
+    everything = evaluations or session is not None
+    listed = list_runs(target.db, most, status=wanted, session_id=session_id, user_id=user, evaluations=everything)
+    if out.as_json:
+        out.json(listed)
+    elif listed:
+        out.table(RUN_HEADER, map(run_row, listed))
+    else:
+        out.note(f"No {'such ' if wanted or user else ''}runs in {place_of(target.db)}.")
+
+
+def show(
+    target: Target,
+    out: Output,
+    run: RunArgument = None,
+    full: Annotated[bool, Option("--full", help="Cut no text short.")] = False,
+    messages: Annotated[bool, Option("--messages", help="Show its numbered messages, as for rerun --from.")] = False,
+) -> None:
+    """Show a run as a tree: routes, verdicts, stop reason and spend."""
+    found = find_run(target.db, run)
+    if out.as_json:
+        out.json(found.messages if messages else found)
+    else:
+        drawing = Drawing(full)
+        out.styled(*(drawing.transcript(found) if messages else drawing.page(found)))
 
 
 def run_row(run: RunOutput) -> list[str | Text]:

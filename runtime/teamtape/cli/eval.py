@@ -1,4 +1,4 @@
-"""The commands that measure a team."""
+"""`eval` and `compare`: the commands that measure a team."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,24 +7,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from teamtape.blocking import wait
 from teamtape.cli import options
-from teamtape.cli.acting import start_work
 from teamtape.cli.exits import Exit, UsageError
 from teamtape.cli.options import (
-    DbOption,
-    InlineOption,
     InstructionsOption,
-    JsonOption,
     LimitOption,
     ModelOption,
     PermissionOption,
-    QuietOption,
-    TableOption,
-    TeamOption,
 )
+from teamtape.cli.output import Output
+from teamtape.cli.target import Target
+from teamtape.cli.work import Work, limit_behind
+from teamtape.stores.evaluation_records import BUDGET, PAUSED
+from teamtape.team.config.imports import import_object, is_import_path
+from teamtape.team.config.nodes import Node
 
 if TYPE_CHECKING:
-    from teamtape.cli.working import Work
     from teamtape.evaluation.report import Watcher
     from teamtape.evaluation.results import Evaluation
 
@@ -36,6 +35,7 @@ def _column(flag: str, meaning: str) -> Any:
 
 
 def evaluate(
+    work: Work,
     words: Annotated[
         list[str] | None, Argument(metavar="[TEAM] DATASET", help="A file of rows: JSON Lines, JSON, CSV or TSV.")
     ] = None,
@@ -69,12 +69,6 @@ def evaluate(
     file: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Write items to .jsonl or .csv.")
     ] = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    inline: InlineOption = False,
-    quiet: QuietOption = False,
-    as_json: JsonOption = False,
 ) -> None:
     """Run a team on each row of a data set, and score it.
 
@@ -82,27 +76,26 @@ def evaluate(
     """
     for_rows = {"input": input, "target": target, "id": id, "reuse": reuse, "protocol": protocol, "repeats": repeats}
     for_rows = _given(for_rows | {"encoding": encoding, "permissions": permission})
-    team, dataset = _team_and_dataset(words or [], team, regenerate is not None)
+    work.target.team_option, dataset = _team_and_dataset(words or [], work.target.team_option, regenerate is not None)
     _check_choice(regenerate, name, for_rows, bool(instructions or model), file)
-    with start_work(team, db, table, inline, quiet, as_json) as work:
-        from teamtape import evaluation
-        from teamtape.evaluation.datasets.rows import MissingColumnError
+    from teamtape import evaluation
+    from teamtape.evaluation.datasets.rows import MissingColumnError
 
-        shared = _given({"concurrency": concurrency, "retry_failed": retry_failed, "accept_changes": accept_changes})
-        shared |= {"budget": options.limits("--budget", budget), "limits": work.limits(limit)}
-        shared |= {"name": name or Path(dataset).stem, "progress": _progress(work), "team": work.target.team}
-        if regenerate is None:
-            rows: dict[str, Any] = {"target": "target", **for_rows}
-            try:
-                done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
-            except MissingColumnError as error:
-                raise UsageError(f"{error} Choose among them with --input, --target and --id.") from None
-        else:
-            source = evaluation.load_evaluation(regenerate, work.target.team.db)
-            shared |= {"additional_instructions": instructions, "model": work.target.model(model)}
-            scorers = _scorers(work, scorer) if scorer else _stored_scorers(work, source)
-            done = source.regenerate(scorers=scorers, **shared)
-        _finish(work, done, file)
+    shared = _given({"concurrency": concurrency, "retry_failed": retry_failed, "accept_changes": accept_changes})
+    shared |= {"budget": options.limits("--budget", budget), "limits": work.limits(limit)}
+    shared |= {"name": name or Path(dataset).stem, "progress": _progress(work), "team": work.target.team}
+    if regenerate is None:
+        rows: dict[str, Any] = {"target": "target", **for_rows}
+        try:
+            done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
+        except MissingColumnError as error:
+            raise UsageError(f"{error} Choose among them with --input, --target and --id.") from None
+    else:
+        source = evaluation.load_evaluation(regenerate, work.target.team.db)
+        shared |= {"additional_instructions": instructions, "model": work.target.model(model)}
+        scorers = _scorers(work, scorer) if scorer else _stored_scorers(work, source)
+        done = source.regenerate(scorers=scorers, **shared)
+    _finish(work, done, file)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
@@ -132,10 +125,8 @@ def _check_choice(
         raise UsageError(f"--output takes a .jsonl or .csv file that does not exist yet, which {file} is not.")
 
 
-def _scorers(work: "Work", names: list[str] | None) -> list[Any]:
+def _scorers(work: Work, names: list[str] | None) -> list[Any]:
     from teamtape import evaluation
-    from teamtape.team.config.imports import import_object, is_import_path
-    from teamtape.team.config.nodes import Node
 
     return [
         import_object(name, work.target.folder)
@@ -145,7 +136,7 @@ def _scorers(work: "Work", names: list[str] | None) -> list[Any]:
     ]
 
 
-def _stored_scorers(work: "Work", source: "Evaluation") -> list[Any]:
+def _stored_scorers(work: Work, source: "Evaluation") -> list[Any]:
     from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 
     if own := [name for name in source.scores if name not in _SCORERS]:
@@ -159,7 +150,7 @@ def _stored_scorers(work: "Work", source: "Evaluation") -> list[Any]:
     return scorers
 
 
-def _progress(work: "Work") -> "bool | Watcher":
+def _progress(work: Work) -> "bool | Watcher":
     """A bar in a terminal, and in a log, a line for each tenth."""
     if work.out.quiet or work.out.notes.is_interactive:
         return not work.out.quiet
@@ -173,7 +164,7 @@ def _progress(work: "Work") -> "bool | Watcher":
     return tell
 
 
-def _finish(work: "Work", done: "Evaluation", file: Path | None) -> None:
+def _finish(work: Work, done: "Evaluation", file: Path | None) -> None:
     facts = done.info.model_dump(exclude={"key", "setup", "scorers"})
     work.out.result(facts | {"failed": done.failed, "complete": done.complete}, str(done))
     if file:
@@ -184,9 +175,7 @@ def _finish(work: "Work", done: "Evaluation", file: Path | None) -> None:
     raise typer.Exit(Exit.stopped if not done.complete else Exit.failed if done.failed else Exit.finished)
 
 
-def _next_steps(work: "Work", done: "Evaluation") -> Iterator[str]:
-    from teamtape.cli.working import limit_behind
-    from teamtape.stores.evaluation_records import BUDGET, PAUSED
+def _next_steps(work: Work, done: "Evaluation") -> Iterator[str]:
 
     causes = done.info.failures
     yield f"For the runs that have no answer, see: {work.target.command('runs', '--evals')}"
@@ -201,25 +190,19 @@ def _next_steps(work: "Work", done: "Evaluation") -> Iterator[str]:
 
 
 def compare(
+    target: Target,
+    out: Output,
     names: Annotated[
         list[str] | None, Argument(metavar="FIRST SECOND", help="Two evaluations. By default the latest two.")
     ] = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Tell whether two evaluations differ, item by item."""
     from teamtape import evaluation
-    from teamtape.blocking import wait
-    from teamtape.cli.output import Output
-    from teamtape.cli.target import Target
     from teamtape.stores.evaluations import read_names
 
-    out, tape = Output(as_json), Target(team, db, table).db
-    stored = wait(read_names(tape))
+    stored = wait(read_names(target.db))
     if len(pair := names or stored[:2][::-1]) != 2:
         there = f"Stored: {', '.join(stored)}." if stored else "None is stored yet."
         raise UsageError(f"compare takes two evaluations. {there} Make one with: teamtape eval DATASET --name NAME")
-    found = evaluation.compare(*(evaluation.load_evaluation(name, tape) for name in pair))
+    found = evaluation.compare(*(evaluation.load_evaluation(name, target.db) for name in pair))
     out.result(vars(found), str(found))

@@ -1,6 +1,9 @@
-"""The commands that change or copy a tape, and need neither the team's code nor Ray."""
+"""`sessions`, `export`, `import`, `delete`, `cancel` and `view`. They need neither the team's code nor Ray."""
 
+import contextlib
+import re
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -8,94 +11,103 @@ import typer
 from typer import Argument, Option
 
 from teamtape.cli.exits import Exit, UsageError
-from teamtape.cli.options import DbOption, JsonOption, RunArgument, TableOption, TeamOption
+from teamtape.cli.finding import find_run, find_session, list_sessions, place_of
+from teamtape.cli.options import (
+    EvaluationsOption,
+    MostOption,
+    RunArgument,
+    UserOption,
+)
+from teamtape.cli.output import Output, local_time, short
+from teamtape.cli.target import Target
+from teamtape.team.printing import status_text
+from teamtape.terminal import one_line
+
+_QUESTION_CHARS = 80
+
+
+def sessions(
+    target: Target,
+    out: Output,
+    most: MostOption = 20,
+    user: UserOption = None,
+    evaluations: EvaluationsOption = False,
+) -> None:
+    """List sessions, newest first."""
+    listed = list_sessions(target.db, most, user, evaluations)
+    if out.as_json:
+        return out.json([dict(info) | {"last_run_id": last and last.run_id} for info, last in listed])
+    if not listed:
+        return out.note(f"No sessions in {place_of(target.db)}.")
+    rows = [
+        [
+            *(short(info.session_id), local_time(info.updated_at), str(info.turns)),
+            *((status_text(last.status), one_line(last.input, _QUESTION_CHARS)) if last else ("", "")),
+        ]
+        for info, last in listed
+    ]
+    return out.table(["session", "updated", "turns", "status", "last question"], rows)
 
 
 def cancel(
+    target: Target,
+    out: Output,
     run: RunArgument = None,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Cancel a running or paused run, whichever process has it."""
     from teamtape.agent import Agent
-    from teamtape.cli.finding import find_run
-    from teamtape.cli.output import Output, short
-    from teamtape.cli.target import Target
 
-    out, tape = Output(as_json), Target(team, db, table).db
-    found = find_run(tape, run)
+    found = find_run(target.db, run)
     # Cancelling takes no ownership, so any agent on the same tape can do it.
-    cancelled = Agent(db=tape).cancel_run(found.run_id, session_id=found.session_id)
+    cancelled = Agent(db=target.db).cancel_run(found.run_id, session_id=found.session_id)
     said = f"Run {short(found.run_id)} {'is cancelled' if cancelled else 'had already ended'}."
     out.result({"run_id": found.run_id, "cancelled": cancelled}, said)
 
 
 def export_session(
+    target: Target,
+    out: Output,
     session: Annotated[
         str | None, Argument(metavar="SESSION", help="Its id, or the start of it. By default the latest run's.")
     ] = None,
     file: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="By default SESSION.jsonl.")] = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Write a session to a file that another database can import."""
-    import re
 
-    from teamtape.cli.finding import find_session
-    from teamtape.cli.output import Output, short
-    from teamtape.cli.target import Target
-
-    out, tape = Output(as_json), Target(team, db, table).db
-    session_id = find_session(tape, session)
+    session_id = find_session(target.db, session)
     # A session's id may be anything, such as ../x.
     file = file or Path(re.sub(r"[^\w-]", "_", short(session_id))[:60] + ".jsonl")
     if str(file) == "-":
         raise UsageError("A session is exported to a file, and not to stdout. Name one with --output.")
     if file.exists() and not force:
         raise UsageError(f"{file} exists. Name another file with --output, or replace it with --force.")
-    tape.export_session(session_id, file)
+    target.db.export_session(session_id, file)
     out.result({"session_id": session_id, "file": str(file)}, file.as_posix())
 
 
 def import_session(
+    target: Target,
+    out: Output,
     file: Annotated[Path, Argument(metavar="FILE", help="A file that export wrote.")],
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Add an exported session to the database."""
-    from teamtape.cli.output import Output
-    from teamtape.cli.target import Target
-
     if not file.exists():
         raise UsageError(f"There is no file {file}.")
-    session_id = Target(team, db, table).db.import_session(file)
-    Output(as_json).result({"session_id": session_id}, session_id)
+    session_id = target.db.import_session(file)
+    out.result({"session_id": session_id}, session_id)
 
 
 def delete_session(
+    target: Target,
+    out: Output,
     session: Annotated[str, Argument(metavar="SESSION", help="Its id, or the start of it.")],
     cascade: Annotated[bool, Option("--cascade", help="Also delete the sessions that were forked from it.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
-    team: TeamOption = None,
-    db: DbOption = None,
-    table: TableOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Delete a session for good."""
-    from teamtape.cli.finding import find_session
-    from teamtape.cli.output import Output
-    from teamtape.cli.target import Target
-
-    out, tape = Output(as_json), Target(team, db, table).db
     try:
-        session_id = find_session(tape, session)
+        session_id = find_session(target.db, session)
     except UsageError:
         if not cascade:
             raise
@@ -104,6 +116,25 @@ def delete_session(
         raise UsageError(f"Deleting the session {session_id!r} cannot be undone. Add --yes to do it.")
     if not (yes or typer.confirm(f"Delete the session {session_id!r} for good?", err=True)):
         raise typer.Exit(Exit.cancelled)
-    if not tape.delete_session(session_id, cascade=cascade):
+    if not target.db.delete_session(session_id, cascade=cascade):
         raise UsageError(f"There is no session {session_id!r}. One that is deleted already needs its whole id.")
     out.result({"session_id": session_id, "deleted": True}, f"Session {session_id} is deleted.")
+
+
+def view(
+    target: Target,
+    out: Output,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="By default a free one.", show_default=False)] = 0,
+    open_browser: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False,
+) -> None:
+    """Serve a local page of sessions, runs and evaluations."""
+    import webbrowser
+
+    from teamtape.viewer import viewing
+
+    with contextlib.suppress(KeyboardInterrupt), viewing(target.db, port) as url:
+        out.note(f"Showing {place_of(target.db)} until Ctrl-C. Open this address, which holds the token:")
+        out.result({"url": url}, url)
+        if open_browser:
+            webbrowser.open(url)
+        threading.Event().wait()

@@ -1,0 +1,114 @@
+"""Keeping a Ray of our own on loopback, out of the home folder, quiet, and ending with its driver.
+
+Ray has no public settings for this, so these are its private names. A Ray that we only join never comes here.
+A name that has gone costs start-up time or quiet, unless loopback depends on it.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import pkgutil
+import secrets
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from teamtape.schema.errors import ClusterError
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes loopback the node's address anywhere.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, any busy process on the machine starves the actors.
+}
+# One for the life of the process, since Ray remembers the first that it reads.
+_TOKEN = secrets.token_hex(32)
+# Asks Linux for SIGKILL when the parent dies, and then becomes the command that follows.
+_DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+@contextlib.contextmanager
+def embedded() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(_restore, {name: os.environ.get(name) for name in (*_ENVIRONMENT, "RAY_AUTH_TOKEN")})
+        os.environ.update(_ENVIRONMENT | _own_token())
+        _replace(undo, "ray_constants", "ENABLE_RAY_CLUSTER", lambda _: False, for_loopback=True)
+        # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
+        _replace(undo, "node:Node", "start_api_server", lambda _: _nothing, for_loopback=True)
+        # Under `uv run`, Ray would copy the working folder and start each worker through uv.
+        _replace(undo, "ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", lambda _: False)
+        # As if ray[default] were not installed, which spares the driver importing the dashboard's libraries.
+        _replace(undo, "utils", "get_dashboard_dependency_error", lambda _: ImportError)
+        # One node has nothing to autoscale.
+        _replace(undo, "node:Node", "start_monitor", lambda _: _nothing)
+        _replace(
+            undo, "services", "start_ray_process", lambda start: functools.partial(_without_lingering_agents, start)
+        )
+        # Ray hands this one to its logging thread, which keeps it, and looks it up again when it shuts down.
+        _replace(None, "worker", "print_to_stdstream", _unless_raylet)
+        yield
+
+
+def _replace(
+    undo: contextlib.ExitStack | None, place: str, name: str, make: Callable[[Any], Any], for_loopback: bool = False
+) -> None:
+    try:
+        owner = pkgutil.resolve_name(f"ray._private.{place}")
+        original = getattr(owner, name)
+    except (ImportError, AttributeError):
+        if for_loopback:
+            raise ClusterError(
+                f"Ray {ray.__version__} has no {name}, without which teamtape cannot keep it on loopback. Install a "
+                "version of Ray that teamtape declares, or start Ray yourself and call ray.init() first."
+            ) from None
+        return
+    setattr(owner, name, make(original))
+    if undo:
+        undo.callback(setattr, owner, name, original)
+
+
+def _restore(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _nothing(*arguments: object, **options: object) -> None:
+    pass
+
+
+def _without_lingering_agents(start: Any, command: list[str], *arguments: Any, **options: Any) -> Any:
+    """The raylet's two agents would outlive a killed driver by a minute."""
+    changed = []
+    for part in command:
+        flag, _, agent = part.partition("=")
+        if flag.endswith("_agent_command") and sys.platform == "linux":
+            part = f"{flag}={subprocess.list2cmdline([sys.executable, '-Sc', _DIE_WITH_PARENT])} {agent}"
+        changed.append(part)
+    return start(changed, *arguments, **options)
+
+
+def _own_token() -> dict[str, str]:
+    """Left without a token, Ray writes one into the user's home and says so."""
+    configured = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
+    return {} if configured or (Path.home() / ".ray" / "auth_token").exists() else {"RAY_AUTH_TOKEN": _TOKEN}
+
+
+def _unless_raylet(print_message: Any) -> Any:
+    """What tools print still reaches the driver. Ray's page about each dead worker goes to our log."""
+
+    def unless_raylet(data: dict[str, Any], ignore_prefix: bool) -> None:
+        if data.get("pid") == "raylet":
+            logging.getLogger("teamtape").info("Ray says: %s", " ".join(data["lines"]))
+        else:
+            print_message(data, ignore_prefix)
+
+    return print_message if print_message.__name__ == unless_raylet.__name__ else unless_raylet

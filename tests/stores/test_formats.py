@@ -141,7 +141,7 @@ def test_each_tape_of_a_file_is_upgraded_by_its_own_first_write(inline, tmp_path
 
 
 UPGRADER = """
-    import os, signal, sys
+    import itertools, os, signal, sys
     import teamtape
     from support import Ledger
     from teamtape.stores import formats
@@ -149,27 +149,29 @@ UPGRADER = """
     kind, target, table, folder, name, fatal = sys.argv[1:]
     db = (teamtape.SqliteDb if kind == "sqlite" else teamtape.PostgresDb)(target, session_table=table)
     ledger, upgrade = Ledger(folder), formats.upgrade
+    calls = itertools.count(1)
 
-    class Mortal:
-        calls = 0
+    def mortal(method):
+        async def call(*arguments, **options):
+            result = await method(*arguments, **options)
+            if fatal in (method.__name__, str(next(calls))):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
 
-        def __init__(self, connection):
-            self.connection = connection
+        return call
 
-        def __getattr__(self, method):
-            async def call(*arguments, **options):
-                result = await getattr(self.connection, method)(*arguments, **options)
-                self.calls += 1
-                if fatal in (method, str(self.calls)):
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return result
-
-            return call
-
-    async def watched(connection, *arguments):
+    async def watched(connection):
         ledger.add(name)
         await ledger.await_at()
-        await upgrade(Mortal(connection), *arguments)
+        read_format, connection.commit = connection.read_format, mortal(connection.commit)
+
+        async def locked():
+            found = await read_format()
+            connection.fetch = mortal(connection.fetch)
+            return found
+
+        connection.read_format = locked
+        await upgrade(connection)
 
     formats.upgrade = watched
     teamtape.connect(inline=True)
@@ -178,7 +180,7 @@ UPGRADER = """
 
 
 def upgrader(db, ledger, name, fatal=""):
-    """Its first write finds format 1 and waits at the gate. It is killed after the `fatal` call of the upgrade."""
+    """Its first write finds format 1 and waits at the gate. It is killed after the `fatal` statement, or the commit."""
     where = db._location
     arguments = (where.kind, where.target, where.table, ledger.folder, name, fatal)
     return start_script(ledger.folder, UPGRADER, *arguments, name=f"{name}.py")
@@ -187,10 +189,7 @@ def upgrader(db, ledger, name, fatal=""):
 def test_a_kill_during_the_upgrade_loses_nothing(old, ledger):
     rows, before = contents(old), sessions(old)
     ledger.open()
-    # After the first change, the last, and the commit. Two calls take the lock and read the format, and SQLite ends
-    # with two that mark the file.
-    calls = 2 + len(migrations(old._location.kind, 1)) + 2 * isinstance(old, SqliteDb)
-    for fatal in (3, calls, "commit"):
+    for fatal in (1, len(migrations(old._location.kind, 1)), "commit"):
         assert (format_of(old), contents(old)) == (1, rows)
         process = upgrader(old, ledger, "killed", fatal)
         errors = process.communicate(timeout=150)[1]

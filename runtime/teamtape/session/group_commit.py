@@ -145,10 +145,8 @@ class GroupCommit:
             if any(isinstance(request, _FROM_RUNS) for request in requests):
                 raise replaced_error(self._location.target)
             self._file_replaced = False
-        if (connection := self._connection) is None:
-            connection = self._connection = await self._connect(self._location, True)
-            assert connection is not None
-            await connection.go_direct()
+        connection = self._connection = self._connection or await self._connect(self._location, True)
+        assert connection is not None
         session_ids = {request.session_id for request in requests if request.session_id}
         run_ids = {split_id(run_id)[0] for request in requests if (run_id := _run_id(request))}
         try:

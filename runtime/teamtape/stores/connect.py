@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.location import Location
-from teamtape.stores import sqlite_files
+from teamtape.stores import formats, sqlite_files
 from teamtape.stores.sql import Connection, Unavailable
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ async def borrowed(location: Location, write: bool) -> AsyncIterator[Connection 
         connection = pool.take() or await connect(location, write)
         try:
             if connection and write:
-                await connection.prepare_to_write()  # It may have been opened for reading.
+                await formats.upgrade(connection)  # It may have been opened for reading.
             yield connection
         except BaseException:
             if connection:

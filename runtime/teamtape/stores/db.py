@@ -126,18 +126,13 @@ class Db:
         if not found:  # Looked for by reading first, so that no database is made only to delete from it.
             return False
 
-        async def delete(tapes: Tapes) -> bool:
-            deleted = await deletion.delete_session(tapes, session_id, user_id, cascade, time.time())
-            if cascade:
-                await deletion.erase_copied_answers(tapes.connection)
-            return deleted
-
-        deleted = await _alone(self, delete, False)
+        deleted = await _alone(self, lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade), False)
         if self._location.kind == "sqlite":
             # The log holds copies of the erased rows. If a reader is in the way, the last connection empties it.
             with suppress(StorageError):
                 async with borrowed(self._location, write=True) as connection:
                     assert connection is not None
+                    await connection.fetch("PRAGMA busy_timeout=1000")
                     await connection.empty_log()
         return deleted
 

@@ -1,6 +1,7 @@
 """Deleting a session: it is hidden, and then whatever nothing else refers to is erased."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -23,26 +24,23 @@ from teamtape.stores.tapes import (
 )
 
 
-async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool, now: float) -> bool:
+async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool) -> bool:
     if not (doomed := await find(tapes, session_id, user_id, cascade)):
         return False
     if cascade:
         doomed = await _with_dependants(tapes.connection, doomed)
     for each in doomed:
         if each.session_id is not None:
-            await _close(tapes, each, now)
+            await _close(tapes, each, time.time())
     keys = {each.key for each in doomed}
     await sweep(tapes.connection, keys, despite_evaluations=keys if cascade else set())
-    return True
-
-
-async def erase_copied_answers(connection: Connection) -> None:
-    """An evaluation keeps each item's answer beside its scores. That copy goes with the run; the scores stay."""
-    if await connection.has_table("evaluations"):
-        await connection.fetch(
+    if cascade and await tapes.connection.has_table("evaluations"):
+        # An evaluation keeps each item's answer beside its scores. That copy goes with the run; the scores stay.
+        await tapes.connection.fetch(
             """UPDATE {t}_eval_items SET content = NULL, error = NULL WHERE run_id IS NOT NULL
             AND NOT EXISTS (SELECT 1 FROM {t}_runs r WHERE r.run_id = {t}_eval_items.run_id)"""
         )
+    return True
 
 
 async def find(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool) -> list[SessionRow]:

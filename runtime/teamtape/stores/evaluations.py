@@ -25,17 +25,9 @@ Which = Literal["all", "answered", "failed", "wrong"]
 _COUNTS = ("model_calls", "tool_calls", "input_tokens", "output_tokens", "estimated")
 _SPEND = (*_COUNTS, "cost", "duration")
 _METRICS = (*_SPEND, *(f"reused_{name}" for name in _SPEND))
-_OUTCOME = (
-    "run_id",
-    "session_id",
-    "status",
-    "cause",
-    "error",
-    "content",
-    "reused_members",
-    "failed_members",
-    *_METRICS,
-)
+_PLAIN = ("run_id", "session_id", "status", "cause", "error")
+_AS_JSON = ("content", "reused_members", "failed_members")
+_OUTCOME = (*_PLAIN, *_AS_JSON, *_METRICS)
 
 # `evaluation` is an evaluation's key, and `position` a row's place in it. `cause` is NULL for an answered item.
 # `setup`, `scorers`, `input`, `target`, `state`, `data`, `content` and the lists of members hold JSON.
@@ -153,9 +145,9 @@ async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, 
     async def work(connection: Connection) -> dict[tuple[str, int], tuple[str, str, str | None]]:
         # Joined, SQLite would go through all the items for each page.
         id_at = await _ids_by_position(connection, key, wanted)
-        statement = f"""SELECT position, repeat, run_id, session_id, cause FROM {{t}}_eval_items
-            WHERE {_of(key)} AND run_id IS NOT NULL AND position IN (...)"""
-        rows = await fetch_in(connection, statement, id_at)
+        statement = """SELECT position, repeat, run_id, session_id, cause FROM {t}_eval_items
+            WHERE evaluation = ? AND run_id IS NOT NULL AND position IN (...)"""
+        rows = await fetch_in(connection, statement, id_at, [key])
         return {(id_at[at], repeat): (run_id, session_id, cause) for at, repeat, run_id, session_id, cause in rows}
 
     return await _read(db, work, {})
@@ -201,14 +193,9 @@ async def count_other_targets(db: Db, key: str, other_key: str) -> int:
     return sum(count for (count,) in await _fetch(db, statement, [key, other_key]))
 
 
-def _of(key: str) -> str:
-    # `fetch_in` takes no other value. A key is hexadecimal, which `fromhex` makes sure of.
-    return f"evaluation = '{bytes.fromhex(key).hex()}'"
-
-
 async def _ids_by_position(connection: Connection, key: str, ids: Iterable[str]) -> dict[int, str]:
-    statement = f"SELECT position, id FROM {{t}}_eval_rows WHERE {_of(key)} AND id IN (...)"
-    return dict(map(tuple, await fetch_in(connection, statement, ids)))
+    statement = "SELECT position, id FROM {t}_eval_rows WHERE evaluation = ? AND id IN (...)"
+    return dict(map(tuple, await fetch_in(connection, statement, ids, [key])))
 
 
 async def _headings(connection: Connection, test: str, values: Sequence[object]) -> list[Heading]:
@@ -273,9 +260,10 @@ def _metrics(values: Sequence[Any]) -> Metrics:
 async def _items(connection: Connection, key: str, test: str, values: Sequence[object]) -> list[Item]:
     statement = f"SELECT i.position, i.repeat, {_CASE}, {', '.join(_OUTCOME)} FROM {_ITEMS} WHERE i.evaluation = ?"
     items = {(row[0], row[1]): _item(*row) for row in await connection.fetch(f"{statement} {test}", [key, *values])}
-    statement = f"""SELECT position, repeat, scorer, value, error FROM {{t}}_eval_scores
-        WHERE {_of(key)} AND position IN (...)"""
-    for position, repeat, scorer, value, error in await fetch_in(connection, statement, {at for at, _ in items}):
+    statement = """SELECT position, repeat, scorer, value, error FROM {t}_eval_scores
+        WHERE evaluation = ? AND position IN (...)"""
+    scores = await fetch_in(connection, statement, {at for at, _ in items}, [key])
+    for position, repeat, scorer, value, error in scores:
         if (item := items.get((position, repeat))) and error is None:
             item.scores[scorer] = value
         elif item:
@@ -284,25 +272,12 @@ async def _items(connection: Connection, key: str, test: str, values: Sequence[o
 
 
 def _item(position: int, repeat: int, id: str, *values: Any) -> Item:
-    input, target, state, data, run_id, session_id, status, cause, error, content, reused, failed, *metrics = values
-    return Item(
-        id=id,
-        position=position,
-        repeat=repeat,
-        input=json.loads(input),
-        target=json.loads(target),
-        session_state=json.loads(state),
-        row=json.loads(data),
-        run_id=run_id,
-        session_id=session_id,
-        status=status,
-        cause=cause,
-        error=error,
-        content=json.loads(content or "null"),
-        reused_members=json.loads(reused or "[]"),
-        failed_members=json.loads(failed or "[]"),
-        metrics=_metrics(metrics),
-    )
+    case = dict(zip(("input", "target", "session_state", "row"), map(json.loads, values[:4]), strict=True))
+    stored = dict(zip(_OUTCOME, values[4:], strict=True))
+    outcome = {name: stored[name] for name in _PLAIN}
+    outcome |= {name: json.loads(stored[name] or ("null" if name == "content" else "[]")) for name in _AS_JSON}
+    metrics = _metrics([stored[name] for name in _METRICS])
+    return Item(id=id, position=position, repeat=repeat, metrics=metrics, **case, **outcome)
 
 
 # Writing.
@@ -386,7 +361,7 @@ async def set_halted(db: Db, key: str, reason: str | None) -> None:
 
 def _outcome(item: Item) -> list[Any]:
     values: list[Any] = [item.run_id, item.session_id, item.status.value, item.cause, item.error]
-    values += [json_text(item.content), json_text(item.reused_members), json_text(item.failed_members)]
+    values += [json_text(getattr(item, name)) for name in _AS_JSON]
     for spend in (item.metrics, item.metrics.reused):
         values += [*(int(getattr(spend, name)) for name in _COUNTS), spend.cost, float(spend.duration)]
     return values

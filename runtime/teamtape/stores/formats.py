@@ -45,6 +45,8 @@ _FORMAT_2 = ("ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT
 _MIGRATIONS = (_FORMAT_1, _FORMAT_2)
 """Each leads to its format from the one before. Format 0 is a database without the tape."""
 
+APPLICATION_ID = int.from_bytes(b"Tape")
+_MARK_FILE = (f"PRAGMA application_id={APPLICATION_ID}", f"PRAGMA user_version={FORMAT_VERSION}")
 _DIALECTS = {
     "sqlite": {
         "bytes": "BLOB",
@@ -69,17 +71,20 @@ def migrations(kind: str, start: int) -> list[str]:
         *(statement.format(t="{t}", **_DIALECTS[kind]) for statement in steps),
         "CREATE TABLE IF NOT EXISTS {t}_format AS SELECT 0 AS version",
         f"UPDATE {{t}}_format SET version = {FORMAT_VERSION}",
+        *(_MARK_FILE if kind == "sqlite" else ()),
     ]
 
 
-async def upgrade(connection: Connection, kind: str, *also: str) -> None:
-    """Make the tape, or bring it to the present format, in one transaction, which `also` runs these statements."""
-    await connection.begin(write=True, locks=[EVERYTHING])
-    # Read under the lock, since another process may have come first.
-    if (start := await connection.read_format()) < FORMAT_VERSION:
-        for statement in (*migrations(kind, start), *also):
-            await connection.fetch(statement)
-    await connection.commit()
+async def upgrade(connection: Connection) -> None:
+    """Make the tape, or bring it to the present format, in one transaction."""
+    if connection.format < FORMAT_VERSION:
+        await connection.begin(write=True, locks=[EVERYTHING])
+        # Read again under the lock, since another process may have come first.
+        if (start := await connection.read_format()) < FORMAT_VERSION:
+            for statement in migrations(connection.kind, start):
+                await connection.fetch(statement)
+        await connection.commit()
+        connection.format = FORMAT_VERSION
 
 
 def refuse_newer(place: object, version: int, outcome: str = "") -> None:

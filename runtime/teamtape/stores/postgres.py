@@ -11,7 +11,6 @@ from typing import Any
 import asyncpg
 
 from teamtape.schema.errors import StorageError
-from teamtape.schema.events import FORMAT_VERSION
 from teamtape.schema.location import Location
 from teamtape.stores import formats, postgres_url
 from teamtape.stores.sql import EVERYTHING, Connection, Unavailable, Values
@@ -28,6 +27,8 @@ _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClie
 
 
 class PostgresConnection(Connection):
+    kind = "postgres"
+
     def __init__(self, location: Location) -> None:
         self._location, self._table = location, location.table
         self._name = f"PostgreSQL at {postgres_url.shown(location.target)}"
@@ -45,10 +46,10 @@ class PostgresConnection(Connection):
         except ValueError as error:
             raise StorageError(f"{self._name} cannot be used: {self._said(error)}. Check db_url.") from None
         self._connected = True
-        self._format = await self.read_format()
+        self.format = await self.read_format()
         if write:
-            await self.prepare_to_write()
-        return self._format > 0
+            await formats.upgrade(self)
+        return self.format > 0
 
     async def read_format(self) -> int:
         names = [
@@ -61,11 +62,6 @@ class PostgresConnection(Connection):
         version: int = (await self.fetch("SELECT version FROM {t}_format"))[0][0] if found else 0
         formats.refuse_newer(self._name, version)
         return version
-
-    async def prepare_to_write(self) -> None:
-        if self._format < FORMAT_VERSION:
-            await formats.upgrade(self, "postgres")
-            self._format = FORMAT_VERSION
 
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 WHERE to_regclass(?) IS NOT NULL", [f"{self._table}_{name}"]))
@@ -128,18 +124,15 @@ class PostgresConnection(Connection):
         try:
             yield
         except _FAILURES as error:
-            raise self._explained(error) from None
-
-    def _explained(self, error: Exception) -> StorageError:
-        code, said = getattr(error, "sqlstate", None) or "", self._said(error)
-        if code == "55P03":
-            return Unavailable(f"{self._name} is locked by another connection")
-        lost = not code and not isinstance(error, ValueError)
-        if lost or code.startswith(_PASSING):
-            return Unavailable(f"{self._name} is unavailable ({said})")
-        if code.startswith(("28", "3D")):
-            return StorageError(f"{self._name} refused the connection: {said}. Check db_url.")
-        return StorageError(f"{self._name} cannot be used: {said}.")
+            code, said = getattr(error, "sqlstate", None) or "", self._said(error)
+            if code == "55P03":
+                raise Unavailable(f"{self._name} is locked by another connection") from None
+            lost = not code and not isinstance(error, ValueError)
+            if lost or code.startswith(_PASSING):
+                raise Unavailable(f"{self._name} is unavailable ({said})") from None
+            if code.startswith(("28", "3D")):
+                raise StorageError(f"{self._name} refused the connection: {said}. Check db_url.") from None
+            raise StorageError(f"{self._name} cannot be used: {said}.") from None
 
     def _said(self, error: Exception) -> str:
         text = str(error).partition("\n")[0].rstrip(".") or type(error).__name__

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from teamtape.schema import events as ev
 from teamtape.schema.codec import decode_stored
@@ -12,18 +11,20 @@ from teamtape.stores.rows import RunRow
 from teamtape.stores.sql import Connection
 from teamtape.stores.tapes import DELETED, Stored, Tapes, hide, pages, places_of
 
+# Who is driving a run is part of its lease and not of its events. Losing that would interrupt the run.
 _OWNED = """SELECT r.owner, r.control, r.run_id, r.epoch FROM {t}_runs r
     JOIN {t}_leases l ON l.owner = r.owner WHERE l.renewed_at > ?"""
+_GIVE_BACK = "UPDATE {t}_runs SET owner = ?, control = ? WHERE run_id = ? AND epoch = ?"
 _RECENT_LEASE_SECONDS = 60
 
 
 async def rebuild_indexes(connection: Connection, now: float) -> None:
-    owned = await _owned_runs(connection, now)
+    owned = await connection.fetch(_OWNED, [now - _RECENT_LEASE_SECONDS])
     for table in ("sessions", "runs", "turns", "batches"):
         await connection.fetch(f"DELETE FROM {{t}}_{table}")
     keys = [key for (key,) in await connection.fetch("SELECT DISTINCT session FROM {t}_events")]
     uses = await _replay_all(connection, keys)
-    await _give_back(connection, owned)
+    await connection.execute_many(_GIVE_BACK, owned)
     counted = await connection.fetch("SELECT digest, uses FROM {t}_texts")
     wrong = [(uses[name], name) for name, count in counted if uses[name] != count]
     await connection.execute_many("UPDATE {t}_texts SET uses = ? WHERE digest = ?", wrong)
@@ -32,23 +33,14 @@ async def rebuild_indexes(connection: Connection, now: float) -> None:
 
 async def reindex(connection: Connection, keys: Iterable[int], now: float) -> None:
     """Index some sessions afresh. Batches keep their totals, to which a replay would add a second time."""
-    owned = await _owned_runs(connection, now)
-    batches = [tuple(row) for row in await connection.fetch("SELECT name, spent FROM {t}_batches")]
+    owned = await connection.fetch(_OWNED, [now - _RECENT_LEASE_SECONDS])
+    batches = await connection.fetch("SELECT spent, name FROM {t}_batches")
     rows = [(key,) for key in keys]
     for table, column in (("sessions", "key"), ("runs", "session"), ("turns", "session")):
         await connection.execute_many(f"DELETE FROM {{t}}_{table} WHERE {column} = ?", rows)
     await _replay_all(connection, [key for (key,) in rows])
-    await _give_back(connection, owned)
-    await connection.execute_many("UPDATE {t}_batches SET spent = ? WHERE name = ?", [row[::-1] for row in batches])
-
-
-async def _owned_runs(connection: Connection, now: float) -> list[tuple[Any, ...]]:
-    """Who is driving a run is part of its lease and not of its events. Losing that would interrupt the run."""
-    return [tuple(row) for row in await connection.fetch(_OWNED, [now - _RECENT_LEASE_SECONDS])]
-
-
-async def _give_back(connection: Connection, owned: list[tuple[Any, ...]]) -> None:
-    await connection.execute_many("UPDATE {t}_runs SET owner = ?, control = ? WHERE run_id = ? AND epoch = ?", owned)
+    await connection.execute_many(_GIVE_BACK, owned)
+    await connection.execute_many("UPDATE {t}_batches SET spent = ? WHERE name = ?", batches)
 
 
 async def _replay_all(connection: Connection, keys: list[int]) -> Counter[str]:

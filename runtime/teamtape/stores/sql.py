@@ -18,6 +18,9 @@ class Unavailable(StorageError):
 class Connection(Protocol):
     """Statements use `?` for values, and `{t}` for the prefix of the tables' names."""
 
+    kind: str
+    format: int = 0
+    """The tape's, when it was opened or upgraded."""
     idle_check_seconds: float = 30
     """How often a writer that is idle should call `is_current` and `empty_log`."""
 
@@ -27,9 +30,6 @@ class Connection(Protocol):
     async def read_format(self) -> int:
         """The tape's format, or 0 if it is not there. Raises if it is newer than ours, or another program's."""
 
-    async def prepare_to_write(self) -> None:
-        """Make the tape or upgrade it, unless it is in the present format."""
-
     async def has_table(self, name: str) -> bool: ...
 
     async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
@@ -37,7 +37,8 @@ class Connection(Protocol):
 
     async def fetch(self, statement: str, values: Values = ()) -> list[Any]: ...
 
-    async def execute_many(self, statement: str, rows: Sequence[Values]) -> None: ...
+    async def execute_many(self, statement: str, rows: Sequence[Values]) -> None:
+        """Like `begin`, it may be put off until the next `fetch` or `commit`, which then raises its errors."""
 
     async def commit(self) -> None: ...
 
@@ -55,18 +56,14 @@ class Connection(Protocol):
         """Leave a database that is a file whole without its write-ahead log, unless a reader is in the way."""
         return
 
-    async def go_direct(self) -> None:
-        """Run statements on the event loop's thread from now on, if the driver has a thread of its own."""
-        return
-
 
 _MAX_VALUES = 500
 
 
-async def fetch_in(connection: Connection, statement: str, wanted: Iterable[Any]) -> list[Any]:
-    """Run a statement whose `(...)` stands for a list of values, however long."""
+async def fetch_in(connection: Connection, statement: str, wanted: Iterable[Any], before: Values = ()) -> list[Any]:
+    """Run a statement whose `(...)` stands for a list of values, however long. Its other values come `before`."""
     values, rows = list(wanted), []
     for start in range(0, len(values), _MAX_VALUES):
         some = values[start : start + _MAX_VALUES]
-        rows += await connection.fetch(statement.replace("(...)", f"({','.join('?' * len(some))})"), some)
+        rows += await connection.fetch(statement.replace("(...)", f"({','.join('?' * len(some))})"), [*before, *some])
     return rows

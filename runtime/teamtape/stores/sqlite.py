@@ -1,36 +1,83 @@
 """A connection to a SQLite file."""
 
-import asyncio
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import aiosqlite
 
 from teamtape.schema.errors import StorageError
-from teamtape.schema.events import FORMAT_VERSION
 from teamtape.schema.location import Location
 from teamtape.stores import formats
 from teamtape.stores.sql import Connection, Unavailable, Values
 from teamtape.stores.sqlite_files import WrittenFile, remove_foreign_log, replaced_error
 
-_APPLICATION_ID = int.from_bytes(b"Tape")
 _LOCK_WAIT_SECONDS = 1.0
 _LOCK_POLL_SECONDS = 0.002
+_PROBLEMS = {
+    sqlite3.SQLITE_NOTADB: "is not a SQLite database. Choose another file.",
+    sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup, or try sqlite3's .recover on a copy.",
+    sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or choose another file.",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check the permissions of the file and its folder.",
+}
+
+
+class _Deferring(sqlite3.Connection):
+    """It lives on aiosqlite's thread. A trip there costs more than most statements do, so `BEGIN` and writes wait in
+    `deferred`, and go along with the next query or the commit. That takes a transaction from about nine trips to two.
+    """
+
+    deferred: deque[tuple[str, Sequence[Values] | None]]
+    lock_wait: float
+
+    def execute(self, statement: str, values: Any = (), /) -> sqlite3.Cursor:
+        self._catch_up()
+        return super().execute(statement, values)
+
+    def commit(self) -> None:
+        self._catch_up()
+        super().commit()
+
+    def rollback(self) -> None:
+        self.deferred.clear()
+        super().rollback()
+
+    def _catch_up(self) -> None:
+        while self.deferred:
+            statement, rows = self.deferred[0]
+            if rows is None:
+                self._begin(statement)
+            else:
+                self.executemany(statement, rows)
+            self.deferred.popleft()  # Only now, so that nothing is committed after one that failed.
+
+    def _begin(self, statement: str) -> None:
+        # SQLite's own waiting backs off to 100 ms, which would leave a busy writer in another process the lock.
+        give_up = time.monotonic() + self.lock_wait
+        while not self.in_transaction:
+            try:
+                super().execute(statement)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= give_up:
+                    raise
+                time.sleep(_LOCK_POLL_SECONDS)
 
 
 class SqliteConnection(Connection):
+    kind = "sqlite"
     idle_check_seconds = 0.05
 
     def __init__(self, location: Location) -> None:
         self._path, self._table = Path(location.target), location.table
         self._lock_wait = min(_LOCK_WAIT_SECONDS, location.retry_seconds)
         self._file: WrittenFile | None = None
-        self._connected = self._direct = False
-        self._format = 0
+        self._deferred: deque[tuple[str, Sequence[Values] | None]] = deque()
+        self._connected = False
 
     async def open(self, write: bool) -> bool:
         if self._path.is_dir():
@@ -41,29 +88,27 @@ class SqliteConnection(Connection):
             # SQLite reads a WAL database through a helper file, which a read-only folder cannot take.
             sealed = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
             await self._connect("immutable=1" if sealed else "mode=ro")
-            self._format = await self.read_format()
+            self.format = await self.read_format()
         if write:
             await self.close()
             self._make_writable()
             await self._connect("mode=rwc")
             for pragma in ("synchronous=FULL", "secure_delete=ON", "journal_mode=WAL"):
                 await self.fetch(f"PRAGMA {pragma}")
-            await self.prepare_to_write()
+            await formats.upgrade(self)
+            await self.fetch("PRAGMA busy_timeout=0")
             self._file = WrittenFile(self._path, self._table)
-        return write or self._format > 0
+        return write or self.format > 0
 
     async def _connect(self, mode: str) -> None:
-        def connector() -> sqlite3.Connection:
-            address = f"{self._path.as_uri()}?{mode}"
-            self._raw = sqlite3.connect(
-                address, self._lock_wait, uri=True, isolation_level=None, check_same_thread=False
-            )
-            return self._raw
+        class Bound(_Deferring):
+            deferred, lock_wait = self._deferred, self._lock_wait
 
-        try:
-            self._db = await aiosqlite.Connection(connector, iter_chunk_size=64)
-        except sqlite3.Error as error:
-            raise self._explained(error) from None
+        address = f"{self._path.as_uri()}?{mode}"
+        with self._explaining():
+            self._db = await aiosqlite.connect(
+                address, timeout=self._lock_wait, uri=True, isolation_level=None, factory=Bound
+            )
         self._connected = True
 
     async def read_format(self) -> int:
@@ -73,18 +118,12 @@ class SqliteConnection(Connection):
                 (SELECT count(*) FROM sqlite_master WHERE name = '{t}_format')
             FROM pragma_application_id, pragma_user_version"""
         )
-        if application != _APPLICATION_ID and (application or tables):
+        if application != formats.APPLICATION_ID and (application or tables):
             raise StorageError(f"{self._path} is another program's database. Choose another file.")
         formats.refuse_newer(self._path, newest)  # The file's number is that of the newest of its tapes.
         if has_tape and has_format:
             return int((await self.fetch("SELECT version FROM {t}_format"))[0][0])
         return 1 if has_tape else 0
-
-    async def prepare_to_write(self) -> None:
-        if self._format < FORMAT_VERSION:
-            marks = f"PRAGMA application_id={_APPLICATION_ID}", f"PRAGMA user_version={FORMAT_VERSION}"
-            await formats.upgrade(self, "sqlite", *marks)
-            self._format = FORMAT_VERSION
 
     async def has_table(self, name: str) -> bool:
         return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = ?", [f"{self._table}_{name}"]))
@@ -99,48 +138,20 @@ class SqliteConnection(Connection):
             raise StorageError(f"{self._path} is read-only. Make it writable, or choose another file.")
 
     async def begin(self, write: bool, locks: Iterable[str] = ()) -> None:
-        give_up = asyncio.get_running_loop().time() + (self._lock_wait if self._direct else 0)
-        while True:
-            try:
-                await self.fetch("BEGIN IMMEDIATE" if write else "BEGIN")
-                return
-            except Unavailable:
-                if asyncio.get_running_loop().time() >= give_up:
-                    raise
-            await asyncio.sleep(_LOCK_POLL_SECONDS)
-
-    async def go_direct(self) -> None:
-        """For the session actor, whose statements take less time than handing each to a thread would.
-
-        Only commits, which wait for the disk, still go there. Locks are waited for in `begin`.
-        """
-        await self.fetch("PRAGMA busy_timeout=0")
-        self._direct = True
+        self._deferred.append(("BEGIN IMMEDIATE" if write else "BEGIN", None))
 
     async def fetch(self, statement: str, values: Values = ()) -> list[Any]:
-        try:
-            if self._direct:
-                return self._raw.execute(statement.replace("{t}", self._table), values).fetchall()
+        with self._explaining():
             return list(await self._db.execute_fetchall(statement.replace("{t}", self._table), values))
-        except sqlite3.Error as error:
-            raise self._explained(error) from None
 
     async def execute_many(self, statement: str, rows: Sequence[Values]) -> None:
-        try:
-            if self._direct:
-                self._raw.executemany(statement.replace("{t}", self._table), rows)
-            else:
-                await self._db.executemany(statement.replace("{t}", self._table), rows)
-        except sqlite3.Error as error:
-            raise self._explained(error) from None
+        self._deferred.append((statement.replace("{t}", self._table), rows))
 
     async def commit(self) -> None:
         if self.is_replaced():
             raise replaced_error(self._path)
-        try:
+        with self._explaining():
             await self._db.commit()
-        except sqlite3.Error as error:
-            raise self._explained(error) from None
         if self._file:
             self._file.change()  # A commit may start the log again, or copy it into the file.
 
@@ -177,16 +188,14 @@ class SqliteConnection(Connection):
     def is_replaced(self) -> bool:
         return self._file is not None and self._file.change() in ("moved", "overwritten")
 
-    def _explained(self, error: sqlite3.Error) -> StorageError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
-            return Unavailable(f"{self._path} is locked by another connection")
-        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-            return Unavailable(f"{self._path} cannot be written; its disk may be full ({error})")
-        problems = {
-            sqlite3.SQLITE_NOTADB: "is not a SQLite database. Choose another file.",
-            sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a backup, or try sqlite3's .recover on a copy.",
-            sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or choose another file.",
-            sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check the permissions of the file and its folder.",
-        }
-        return StorageError(f"{self._path} {problems.get(code, f'cannot be used: {error}.')}")
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
+                raise Unavailable(f"{self._path} is locked by another connection") from None
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise Unavailable(f"{self._path} cannot be written; its disk may be full ({error})") from None
+            raise StorageError(f"{self._path} {_PROBLEMS.get(code, f'cannot be used: {error}.')}") from None

@@ -25,6 +25,10 @@ _SAVE_TEXT = """INSERT INTO {t}_texts (digest, uses, body) VALUES (?,?,?)
 _SAVE_BATCH = "INSERT INTO {t}_batches (name, spent) VALUES (?,?) ON CONFLICT (name) DO UPDATE SET spent=excluded.spent"
 _SAVE_LEASE = """INSERT INTO {t}_leases (owner, renewed_at) VALUES (?,?)
     ON CONFLICT (owner) DO UPDATE SET renewed_at=excluded.renewed_at"""
+_RUN_WIDTH = len(RUN_COLUMNS.split(","))
+_READ_RUNS = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE run_id IN (...)"
+_READ_RUNS_AND_SESSIONS = f"""SELECT r.{RUN_COLUMNS.replace(", ", ", r.")}, s.{SESSION_COLUMNS.replace(", ", ", s.")}
+    FROM {{t}}_runs r LEFT JOIN {{t}}_sessions s ON s.key = r.session WHERE r.run_id IN (...)"""
 _READ_TAPES = """SELECT r.run_id, e.position, e.at, e.path, e.data FROM {t}_runs r
     JOIN {t}_events e ON e.session = r.session AND e.top = r.top WHERE r.run_id IN (...)"""
 _READ_TURNS = """SELECT session, turn, position, answers, member FROM {t}_turns t
@@ -56,13 +60,16 @@ class Tapes:
     # Reading.
 
     async def prefetch(self, session_ids: Iterable[str] = (), run_ids: Iterable[str] = ()) -> None:
-        if wanted := {name for name in session_ids if name not in self._sessions}:
-            found = {row.session_id or "": row for row in await sessions_where(self.connection, "session_id", wanted)}
-            self._sessions |= dict.fromkeys(wanted) | found
-        if wanted := {name for name in run_ids if name not in self._runs}:
-            statement = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE run_id IN (...)"
-            rows = {values[0]: RunRow.read(values) for values in await fetch_in(self.connection, statement, wanted)}
-            self._runs |= dict.fromkeys(wanted) | rows
+        sessions = {name for name in session_ids if name not in self._sessions}
+        if runs := {name for name in run_ids if name not in self._runs}:
+            # A run's session comes along, which saves most of the session actor's transactions a query.
+            rows = await fetch_in(self.connection, _READ_RUNS_AND_SESSIONS if sessions else _READ_RUNS, runs)
+            self._runs |= dict.fromkeys(runs) | {row[0]: RunRow.read(row[:_RUN_WIDTH]) for row in rows}
+            found = [SessionRow(*row[_RUN_WIDTH:]) for row in rows if sessions]
+            self._sessions |= {row.session_id: row for row in found if row.session_id in sessions}
+        if sessions := {name for name in sessions if name not in self._sessions}:
+            found = await sessions_where(self.connection, "session_id", sessions)
+            self._sessions |= dict.fromkeys(sessions) | {row.session_id or "": row for row in found}
 
     async def session(self, session_id: str, user_id: str | None = None) -> SessionRow | None:
         """With `user_id`, only that user's."""
@@ -336,11 +343,9 @@ async def pages(connection: Connection, key: int, places: Sequence[Place]) -> As
     for start in range(0, len(places), PAGE):
         some = places[start : start + PAGE]
         tops, positions = {place.top for place in some}, {place.position for place in some}
-        statement = (
-            "SELECT session, top, position, at, path, data FROM {t}_events"
-            f" WHERE session = ? AND position >= ? AND position <= ? AND top IN ({','.join('?' * len(tops))})"
-        )
-        rows = await connection.fetch(statement, [key, some[0].position, some[-1].position, *tops])
+        statement = """SELECT session, top, position, at, path, data FROM {t}_events
+            WHERE session = ? AND position >= ? AND position <= ? AND top IN (...)"""
+        rows = await fetch_in(connection, statement, tops, [key, some[0].position, some[-1].position])
         yield sorted((Stored(*row) for row in rows if row[2] in positions), key=lambda row: row.position)
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import cast, get_args
 
+from aiohttp import web
+
 from teamtape.evaluation.comparison import PRICES, paired
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation
@@ -14,7 +16,7 @@ from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo, Item, Score
-from teamtape.viewer.query import BadQuery, NotFound, Query, snippet
+from teamtape.viewer.query import Query, snippet
 
 _EVALUATIONS_A_PAGE = 12
 _ITEMS_A_PAGE = 50
@@ -51,13 +53,13 @@ def _price_of_one_item(info: EvaluationInfo, measure: str) -> float | None:
 async def _info(db: Db, name: str) -> EvaluationInfo:
     if info := await stored.read_evaluation(db, name):
         return info
-    raise NotFound(f"There is no evaluation {name!r}.")
+    raise web.HTTPNotFound(text=f"There is no evaluation {name!r}.")
 
 
 async def evaluation_view(db: Db, query: Query) -> Json:
     page, which = query.page(_ITEMS_A_PAGE), query.optional("which") or "all"
     if which not in get_args(stored.Which):
-        raise BadQuery(f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
+        raise web.HTTPBadRequest(text=f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
     info = await _info(db, query.text("name"))
     items = await stored.read_items(
         db, info.key, which=cast(stored.Which, which), limit=page.size + 1, offset=page.offset
@@ -92,7 +94,7 @@ async def comparison_view(db: Db, query: Query) -> Json:
     scorers = [name for name in first.scores if name in second.scores]
     scorer = query.optional("scorer") or next(iter(scorers), None)
     if scorer is not None and scorer not in scorers:
-        raise NotFound(f"The two have no scorer {scorer!r} in common.")
+        raise web.HTTPNotFound(text=f"The two have no scorer {scorer!r} in common.")
     page, changes = query.page(_ITEMS_A_PAGE), await _changes(db, first, second, scorer) if scorer else []
     some = changes[page.offset : page.offset + page.size]
     before, after = [await _answers(db, info, [row for row, _, _ in some]) for info in (first, second)]

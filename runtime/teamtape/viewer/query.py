@@ -4,18 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from aiohttp import web
+
 from teamtape.schema.base import Json, as_text, valid_text
 
 _MAX_DIGITS = 12
 _SNIPPET = 240
-
-
-class BadQuery(ValueError):
-    pass
-
-
-class NotFound(LookupError):
-    pass
 
 
 class Page(NamedTuple):
@@ -40,14 +34,14 @@ class Query:
 
     def text(self, name: str) -> str:
         if (value := self.optional(name)) is None:
-            raise BadQuery(f"The address lacks {name}=.")
+            raise web.HTTPBadRequest(text=f"The address lacks {name}=.")
         return value
 
     def number(self, name: str) -> int | None:
         if (value := self.optional(name)) is None:
             return None
         if not (value.isascii() and value.isdigit() and len(value) <= _MAX_DIGITS and int(value)):
-            raise BadQuery(f"{name}={value!r} must be a whole number, 1 or more.")
+            raise web.HTTPBadRequest(text=f"{name}={value!r} must be a whole number, 1 or more.")
         return int(value)
 
     def page(self, size: int) -> Page:

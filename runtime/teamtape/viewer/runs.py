@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from aiohttp import web
+
 from teamtape.core.budget import Account
 from teamtape.core.forks import source_of
 from teamtape.core.ids import path_and_ancestors, split_id
@@ -18,7 +20,7 @@ from teamtape.schema.outputs import Requirement, RunOutput, TeamRunOutput
 from teamtape.schema.steps import SELF, SUPERVISOR, Step
 from teamtape.stores.reading import Found
 from teamtape.stores.tapes import Tapes
-from teamtape.viewer.query import NotFound, Query, shown, snippet
+from teamtape.viewer.query import Query, shown, snippet
 from teamtape.viewer.sessions import find_run, read_turns, summary
 from teamtape.viewer.timeline import Placed, placed_activities, timeline_of
 
@@ -131,7 +133,7 @@ async def diff_view(tapes: Tapes, query: Query) -> Json:
     second = await find_run(tapes, query.text("id"), query.optional("session"))
     fork = second.replay.top.fork
     if (other := query.optional("against") or (fork.source or fork.base if fork else None)) is None:
-        raise NotFound("This run is no fork, so it has no source to be compared with.")
+        raise web.HTTPNotFound(text="This run is no fork, so it has no source to be compared with.")
     in_same_session = source_of(fork) is not None and not query.optional("against")
     first = await find_run(tapes, other, second.session.session_id if in_same_session else None)
     before, after = output_of(first.replay), output_of(second.replay)

@@ -18,7 +18,7 @@ from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer import evaluations, runs, sessions, timeline
-from teamtape.viewer.query import BadQuery, NotFound, Query
+from teamtape.viewer.query import Query
 
 _TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
     "sessions": sessions.sessions_view,
@@ -72,6 +72,10 @@ def viewing(db: Db, port: int = 0) -> Iterator[str]:
         wait(runner.cleanup())
 
 
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+
+
 class _Site:
     def __init__(self, db: Db) -> None:
         # In the path and not in a cookie, which the browser would send to every other port of this host too.
@@ -82,6 +86,7 @@ class _Site:
 
     async def listen(self, port: int) -> web.AppRunner:
         app = web.Application()
+        app.on_response_prepare.append(_add_headers)
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -93,11 +98,6 @@ class _Site:
         return runner
 
     async def _handle(self, request: web.Request) -> web.Response:
-        response = await self._answer(request)
-        response.headers.update(_HEADERS)
-        return response
-
-    async def _answer(self, request: web.Request) -> web.Response:
         token, slash, path = request.match_info["path"].partition("/")
         # Any port will do, so that the page can be reached through an SSH tunnel.
         if request.headers.get("Host", "").partition(":")[0].lower() not in _LOOPBACK_NAMES:
@@ -119,9 +119,8 @@ class _Site:
     async def _view(self, name: str, request: web.Request) -> web.Response:
         try:
             view = await self._read(name, Query(request.query))
-        except (BadQuery, NotFound, TeamtapeError) as error:
-            status = 400 if isinstance(error, BadQuery) else 404 if isinstance(error, LookupError) else 503
-            return web.Response(status=status, text=str(error))
+        except TeamtapeError as error:
+            return web.Response(status=404 if isinstance(error, LookupError) else 503, text=str(error))
         body = to_json(view, inf_nan_mode="null")
         tag = f'"{hashlib.blake2b(body, digest_size=12).hexdigest()}"'
         if request.headers.get("If-None-Match") == tag:
@@ -132,7 +131,7 @@ class _Site:
         if name in _EVALUATION_VIEWS:
             return await _EVALUATION_VIEWS[name](self._db, query)
         if name not in _TAPE_VIEWS:
-            raise NotFound("There is no such page.")
+            raise web.HTTPNotFound(text="There is no such page.")
         if (view := await transact(self._db, lambda tapes: _TAPE_VIEWS[name](tapes, query), None)) is None:
-            raise NotFound("Nothing is on this tape yet. Runs appear here as soon as they start.")
+            raise web.HTTPNotFound(text="Nothing is on this tape yet. Runs appear here as soon as they start.")
         return view

@@ -3,6 +3,8 @@
 import time
 from itertools import groupby
 
+from aiohttp import web
+
 from teamtape.core.ids import split_id
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
@@ -14,7 +16,7 @@ from teamtape.stores import reading
 from teamtape.stores.reading import Found, is_shown, run_or_raise, session_or_raise
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
-from teamtape.viewer.query import NotFound, Page, Query, snippet
+from teamtape.viewer.query import Page, Query, snippet
 
 _SESSIONS_A_PAGE = 40
 _TURNS_A_PAGE = 20
@@ -57,7 +59,9 @@ async def session_view(tapes: Tapes, query: Query) -> Json:
     session = await session_or_raise(tapes, query.text("id"), None)
     if only := query.number("turn"):
         if only > session.turns:
-            raise NotFound(f"Session {session.session_id!r} has no turn {only}; its last is {session.turns}.")
+            raise web.HTTPNotFound(
+                text=f"Session {session.session_id!r} has no turn {only}; its last is {session.turns}."
+            )
         page = query.page(_RUNS_A_PAGE)
         turns = await read_turns(tapes, session, only, only, page)
         return _about(session) | {"page": page.of(turns[0]["total"] if turns else 0), "listed": turns}

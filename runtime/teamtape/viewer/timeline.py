@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from aiohttp import web
+
 from teamtape.core.ids import parent_id, split_id
 from teamtape.core.replay import ReplayedRuns, children
 from teamtape.core.reuse import request_digest
@@ -16,7 +18,7 @@ from teamtape.schema.events import Ended, RunStatus
 from teamtape.stores.reading import Found, history
 from teamtape.stores.tapes import Tapes, sessions_where
 from teamtape.tracing.activity import Activity, activities, asked_by, model_of, request_of, turns_sent
-from teamtape.viewer.query import NotFound, Query, shown
+from teamtape.viewer.query import Query, shown
 from teamtape.viewer.sessions import find_run, status_of
 
 Lane = tuple[str, ...]
@@ -115,7 +117,7 @@ async def activity_view(tapes: Tapes, query: Query) -> Json:
     found, wanted = await find_run(tapes, query.text("id"), query.optional("session")), query.text("pick")
     replay = found.replay
     if (placed := next((each for each in placed_activities(replay) if each.activity.id == wanted), None)) is None:
-        raise NotFound("This run has no such step.")
+        raise web.HTTPNotFound(text="This run has no such step.")
     activity = placed.activity
     run = replay.run(activity.run_id)
     if activity.kind == "model":

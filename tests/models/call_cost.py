@@ -1,6 +1,7 @@
 """Prints the client's CPU time for one model call, through the adapters and through the openai SDK."""
 
 import asyncio
+import json
 import multiprocessing
 import statistics
 import time
@@ -8,13 +9,14 @@ from collections.abc import Awaitable, Callable
 from multiprocessing.connection import Connection
 
 import aiohttp
+import httpx2
 import openai
 
 from teamtape.models import OpenAIChat, OpenAIResponses
 from teamtape.schema.chat import Message, ModelRequest, ToolSpec
 from teamtape.testing import ModelServer
 
-IN_FLIGHT, CALLS_EACH, ROUNDS = 50, 20, 3
+IN_FLIGHT, CALLS_EACH, ROUNDS = 50, 10, 5
 TOOL = {"name": "get_weather", "parameters": {"properties": {"city": {"type": "string"}}, "required": ["city"]}}
 MESSAGES = [("system", "You answer questions on the weather. " * 8), ("user", "What is the weather in Paris?")]
 
@@ -43,6 +45,13 @@ async def compare(url: str) -> None:
     chat, responses = (api("m", base_url=url).resolved() for api in (OpenAIChat, OpenAIResponses))
     sdk = openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0, http_client=openai.DefaultAioHttpClient())
 
+    plain = openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0)
+
+    async def raw(client: openai.AsyncOpenAI) -> object:
+        path, content = f"{url}/chat/completions", json.dumps(body).encode()
+        response = await client.post(path, content=content, cast_to=httpx2.Response, stream=True)
+        return json.loads(await response.aread())
+
     async def bare() -> object:
         async with session.post(f"{url}/chat/completions", json=body) as response:
             return await response.json()
@@ -50,14 +59,17 @@ async def compare(url: str) -> None:
     clients = {
         "SDK, typed create": lambda: sdk.chat.completions.create(**body),
         "SDK, low-level post": lambda: sdk.post("/chat/completions", body=body, cast_to=object),
+        "SDK, raw post": lambda: raw(sdk),
+        "SDK, raw post, httpx2": lambda: raw(plain),
         "bare aiohttp": bare,
         "OpenAIChat": lambda: chat.respond(request),
         "OpenAIChat, streamed": lambda: chat.respond(request, lambda text: None),
         "OpenAIResponses": lambda: responses.respond(request),
     }
-    async with sdk, aiohttp.ClientSession() as session:
-        for name, call in clients.items():
-            print(f"{name:22}{statistics.median([await milliseconds_a_call(call) for _ in range(ROUNDS)]):.2f} ms")
+    async with sdk, plain, aiohttp.ClientSession() as session:
+        rounds = [{name: await milliseconds_a_call(call) for name, call in clients.items()} for _ in range(ROUNDS)]
+    for name in clients:
+        print(f"{name:22}{statistics.median(each[name] for each in rounds):.2f} ms")
 
 
 if __name__ == "__main__":

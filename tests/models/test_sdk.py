@@ -204,3 +204,23 @@ assert client.responses.create(model="m", input="Hi.").output_text == chat.choic
 """
     with ModelServer() as server:
         subprocess.run([sys.executable, "-c", program, server.url], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_only_actors_that_call_models_import_the_sdk_and_before_they_are_asked(tmp_path):
+    program = """
+import pathlib, sys, time, psutil
+from teamtape import Agent, OpenAIChat, SqliteDb, Team
+
+def has_sdk(actor):
+    [process] = [each for each in psutil.Process().children(True) if actor in "".join(each.cmdline()[:1])] or [None]
+    return process and "jiter" in pathlib.Path(f"/proc/{process.pid}/maps").read_text()
+
+team = Team([Agent(name="idle")], model=OpenAIChat("m", base_url=sys.argv[1]), db=SqliteDb("tape.db"))
+assert team.run("Hi.").content == "No need to ask."
+while not has_sdk("MemberActor"):
+    time.sleep(0.02)
+assert (has_sdk("TeamActor"), has_sdk("SessionActor"), "openai" in sys.modules) == (True, False, False)
+"""
+    with ModelServer(["No need to ask."]) as server:
+        subprocess.run([sys.executable, "-c", program, server.url], cwd=tmp_path, check=True, timeout=120)

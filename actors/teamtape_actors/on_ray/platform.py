@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -183,6 +184,25 @@ class WorkerProcess(Process, RayPlatform):
         Process.__init__(self, setup, actor)
         self._actor = actor
         self._forgetting: asyncio.Task[None] | None = None
+        self._warming, self._is_new = threading.Lock(), True
+
+    async def warm_up(self) -> None:
+        await self.offload(self._import_sdk)
+
+    def _import_sdk(self) -> None:
+        # A failure is met again, and reported, by the first run.
+        with self._warming, suppress(Exception):
+            if self._is_new:
+                self._is_new = False
+                from teamtape.models import sdk
+
+                sdk.warm_up(None)
+
+    def unpack(self, text: str) -> Any:
+        # The user's code may import the same packages, and two threads that do so can see them half made.
+        with self._warming:
+            self._is_new = False
+        return super().unpack(text)
 
     async def socket(self) -> tuple[str, str | None]:
         if self._setup.detached:

@@ -189,6 +189,8 @@ class RayRuntime(RayPlatform):
         failed_starts = 0
         while failed_starts < _FAILED_STARTS:
             try:
+                if group.request.uses_sdk:
+                    await handle.control.remote("warm_up")
                 await handle.control.remote("outlive")
                 failed_starts = 0
             except RayError as error:

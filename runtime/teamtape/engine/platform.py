@@ -44,6 +44,8 @@ class PlacementRequest:
     """It must be on the driver's machine."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """A member's own Ray options, and its `replicas`."""
+    uses_sdk: bool = False
+    """Its model needs the openai SDK, which a new actor imports while it waits for its first task."""
 
 
 @dataclass(frozen=True, kw_only=True)

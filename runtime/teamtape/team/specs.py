@@ -9,6 +9,7 @@ from teamtape.core.structured import OutputSchema
 from teamtape.engine.platform import PlacementRequest
 from teamtape.engine.spec import Spec, SpecTree, model_label, with_fallbacks
 from teamtape.models.base import Model
+from teamtape.models.http_model import HttpModel
 from teamtape.protocols.coordinate import Coordinate
 from teamtape.protocols.delegation import DELEGATE
 from teamtape.protocols.interface import Roster
@@ -78,9 +79,9 @@ def spec_tree_of(member: Member, above: Inherited, protocol: Any = None, name: s
     spec = _spec(member, name, below, protocol, roster, members)
     options = _copied(member.ray_options) | ({"replicas": member.replicas} if member.replicas else {})
     role: Role = "team" if is_team(member) else "agent" if options else "member"
-    tree = SpecTree(
-        spec, PlacementRequest("supervisor" if name == SUPERVISOR else role, name, options=options), members
-    )
+    role = "supervisor" if name == SUPERVISOR else role
+    request = PlacementRequest(role, name, options=options, uses_sdk=isinstance(spec.model, HttpModel))
+    tree = SpecTree(spec, request, members)
     if spec.limits.max_cost is not None:
         check_prices(tree)
     return tree

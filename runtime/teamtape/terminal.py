@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable, Sequence
 
 from pydantic_core import to_jsonable_python
 
@@ -26,6 +27,12 @@ def safe_json(value: object, indent: int | None = None, ascii_only: bool = False
     plain = to_jsonable_python(value, fallback=str, inf_nan_mode="null")
     text = json.dumps(plain, ensure_ascii=ascii_only, indent=indent)
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def columns(rows: Iterable[Sequence[str]]) -> list[str]:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def mean_text(mean: float, stderr: float) -> str:

@@ -49,7 +49,6 @@ _VALUES = (
     *(types.BuiltinFunctionType, functools.partial, property, staticmethod, classmethod, types.GenericAlias),
 )
 _HEAP_TYPE = 1 << 9
-_NOT_SENT = ("_spec_trees", "_signature")
 _VALUE_PACKAGES = frozenset({"teamtape", "typing", "datetime", "decimal", "pathlib", "uuid", "re", "dataclasses"})
 # Code tests for these with `is`, so a copy would count as a real default.
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY")}
@@ -383,7 +382,8 @@ def _mutable_among(values: Iterable[Any], in_ours: bool, seen: dict[int, object]
         if (in_ours and kind in _PLAIN) or issubclass(kind, tuple | frozenset):
             inner, ours = items_of(value), in_ours
         elif _is_ours(value):
-            inner, ours = [each for name, each in attributes_of(value).items() if name not in _NOT_SENT], True
+            caches = getattr(kind, "__caches__", ())
+            inner, ours = [each for name, each in attributes_of(value).items() if name not in caches], True
         elif kind is functools.partial:
             inner, ours = (value.func, *value.args, *value.keywords.values()), False
         elif _is_mutable(value):

@@ -111,7 +111,7 @@ class RayPlatform:
         last_line = str(error).strip().splitlines()[-1] if str(error).strip() else type(error).__name__
         init_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
         if init_failed or isinstance(error, ActorUnschedulableError | RuntimeEnvSetupError):
-            return ClusterError(f"The actor {address} cannot start: {last_line.rpartition('ClusterError: ')[2]}")
+            return ClusterError(f"The actor {address} cannot start: {last_line}")
         if isinstance(error, ActorDiedError) and self._handles.get(address) is handle:
             del self._handles[address]  # Its creator may make another under the same name.
         return Unreachable(last_line)

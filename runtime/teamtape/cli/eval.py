@@ -10,12 +10,7 @@ from typer import Argument, Option
 from teamtape.blocking import wait
 from teamtape.cli import options
 from teamtape.cli.exits import Exit, UsageError
-from teamtape.cli.options import (
-    InstructionsOption,
-    LimitOption,
-    ModelOption,
-    PermissionOption,
-)
+from teamtape.cli.options import InstructionsOption, LimitOption, ModelOption, PermissionOption
 from teamtape.cli.output import Output
 from teamtape.cli.target import Target
 from teamtape.cli.work import Work, limit_behind

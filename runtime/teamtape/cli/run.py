@@ -10,13 +10,7 @@ from typer import Argument, Option
 from teamtape.cli import options
 from teamtape.cli.exits import UsageError
 from teamtape.cli.finding import session_to_join
-from teamtape.cli.options import (
-    InstructionsOption,
-    LimitOption,
-    ModelOption,
-    PermissionOption,
-    RunArgument,
-)
+from teamtape.cli.options import InstructionsOption, LimitOption, ModelOption, PermissionOption, RunArgument
 from teamtape.cli.work import Work, exit_code
 from teamtape.schema.outputs import Requirement, RunOutput
 
@@ -203,13 +197,7 @@ def approve(
     work.finish(work.target.team.continue_run(paused, stream=True))
 
 
-def reject(
-    work: Work,
-    run: RunArgument = None,
-    only: _Only = None,
-    by: _By = None,
-    note: _Note = None,
-) -> None:
+def reject(work: Work, run: RunArgument = None, only: _Only = None, by: _By = None, note: _Note = None) -> None:
     """Refuse the tool calls that a paused run waits for, and go on."""
     for each in _waiting(work, paused := work.find(run), only):
         each.reject(note=note, by=by)

@@ -12,12 +12,7 @@ from typer import Argument, Option
 
 from teamtape.cli.exits import Exit, UsageError
 from teamtape.cli.finding import find_run, find_session, list_sessions, place_of
-from teamtape.cli.options import (
-    EvaluationsOption,
-    MostOption,
-    RunArgument,
-    UserOption,
-)
+from teamtape.cli.options import EvaluationsOption, MostOption, RunArgument, UserOption
 from teamtape.cli.output import Output, local_time, short
 from teamtape.cli.target import Target
 from teamtape.team.printing import status_text
@@ -27,11 +22,7 @@ _QUESTION_CHARS = 80
 
 
 def sessions(
-    target: Target,
-    out: Output,
-    most: MostOption = 20,
-    user: UserOption = None,
-    evaluations: EvaluationsOption = False,
+    target: Target, out: Output, most: MostOption = 20, user: UserOption = None, evaluations: EvaluationsOption = False
 ) -> None:
     """List sessions, newest first."""
     listed = list_sessions(target.db, most, user, evaluations)
@@ -49,11 +40,7 @@ def sessions(
     return out.table(["session", "updated", "turns", "status", "last question"], rows)
 
 
-def cancel(
-    target: Target,
-    out: Output,
-    run: RunArgument = None,
-) -> None:
+def cancel(target: Target, out: Output, run: RunArgument = None) -> None:
     """Cancel a running or paused run, whichever process has it."""
     from teamtape.agent import Agent
 
@@ -87,9 +74,7 @@ def export_session(
 
 
 def import_session(
-    target: Target,
-    out: Output,
-    file: Annotated[Path, Argument(metavar="FILE", help="A file that export wrote.")],
+    target: Target, out: Output, file: Annotated[Path, Argument(metavar="FILE", help="A file that export wrote.")]
 ) -> None:
     """Add an exported session to the database."""
     if not file.exists():

@@ -16,11 +16,10 @@ from teamtape.cli.finding import find_run
 from teamtape.cli.output import Output, short
 from teamtape.cli.target import Target
 from teamtape.schema.events import RunStatus
-from teamtape.schema.limits import Limits
+from teamtape.schema.limits import Limits, as_limits, looser
 from teamtape.schema.live import RunEvent
 from teamtape.schema.outputs import RunOutput
 from teamtape.team.connection import connect, disconnect
-from teamtape.team.options import as_limits
 from teamtape.team.printing import Progress, outcome_lines
 from teamtape.terminal import safe
 
@@ -52,10 +51,9 @@ class Work:
 
     def limits(self, given: Sequence[str] | None) -> dict[str, Any]:
         wanted, caps = options.limits("--limit", given), as_limits(self.target.team.limits).caps()
-        for name, value in list(wanted.items()):
-            if value is not None and (cap := caps.get(name)) is not None and value > cap:
-                self.out.note(f"--limit only tightens, so {name} stays at the team's {cap:g}.")
-                del wanted[name]
+        for name in looser(caps, wanted):
+            self.out.note(f"--limit only tightens, so {name} stays at the team's {caps[name]:g}.")
+            del wanted[name]
         return wanted
 
     def finish(self, stream: Iterable[RunEvent | RunOutput], model: str | None = None) -> NoReturn:

@@ -13,7 +13,16 @@ from teamtape.core.state import CallState, Exchange, RunState
 from teamtape.protocols.interface import is_work, verdict_on
 from teamtape.schema.base import Json
 from teamtape.schema.events import Ended, RunStatus
-from teamtape.schema.outputs import Checkpoint, Metrics, Requirement, RunOutput, Spend, TeamRunOutput, ToolExecution
+from teamtape.schema.outputs import (
+    Checkpoint,
+    Metrics,
+    Requirement,
+    RunOutput,
+    Spend,
+    TeamRunOutput,
+    ToolExecution,
+    edits_of,
+)
 from teamtape.schema.steps import SUPERVISOR, Step, Verdict
 
 _LEFT_BEHIND = Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
@@ -73,7 +82,7 @@ def _output(replay: ReplayedRuns, run: RunState, parent_ended: Ended | None) -> 
         fields["supervisor_responses"] = [output for number, output in members.items() if number in by_supervisor]
     output = (TeamRunOutput if is_team else RunOutput).model_validate(fields)
     if (post := run.checks.get("post")) and post.edits:
-        output._edits = post.edits
+        edits_of(output).extend(post.edits)
     return output
 
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from teamtape.blocking import wait
-from teamtape.evaluation.report import caveats, table
+from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import Difference, paired_difference
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.names import nearest
 from teamtape.stores import evaluations
-from teamtape.terminal import counted
+from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo
+from teamtape.terminal import columns, counted
 
 PRICES = ("model_calls", "total_tokens", "cost", "duration")
 _LABELS = ("model calls", "tokens", "cost", "seconds")
@@ -59,11 +60,11 @@ class Comparison(Mapping[str, Difference]):
             if change := self.spend.get(name):
                 share = f"{change.difference / change.first:+.0%}" if change.first else ""
                 rows.append([label, _amount(change.first), _amount(change.second), share])
-        return "\n".join([*verdicts, table(rows), *self.notes])
+        return "\n".join([*verdicts, *columns(rows), *self.notes])
 
 
-def _amount(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+def _amount(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
 def compare(first: Evaluation, second: Evaluation) -> Comparison:
@@ -103,9 +104,9 @@ def _spend(
 ) -> dict[str, Change]:
     shared, spend = old.keys() & new.keys(), {}
     for index, name in enumerate(PRICES):
-        columns = [[side[id][index] for id in shared] for side in (old, new)]
-        if all(any(value is not None for value in column) for column in columns):
-            spend[name] = Change(*(math.fsum(value or 0 for value in column) / len(shared) for column in columns))
+        sides = [[side[id][index] for id in shared] for side in (old, new)]
+        if all(any(value is not None for value in column) for column in sides):
+            spend[name] = Change(*(math.fsum(value or 0 for value in column) / len(shared) for column in sides))
     return spend
 
 
@@ -131,21 +132,22 @@ class ProtocolComparison(Mapping[str, Evaluation]):
         rows = [["protocol", *first.scores, "failed", *_LABELS]]
         for name, evaluation in self.items():
             scores = [str(evaluation.scores.get(scorer, "-")) for scorer in first.scores]
-            rows.append([name, *scores, f"{evaluation.failed:,}", *_price_of_one_item(evaluation)])
+            prices = [_amount(price_of_one_item(evaluation.info, measure)) for measure in PRICES]
+            rows.append([name, *scores, f"{evaluation.failed:,}", *prices])
         verdicts = [
             f"{scorer}: {difference.sentence(baseline, name)}"
             for name, comparison in self.comparisons.items()
             for scorer, difference in comparison.items()
         ]
         notes = [caveat for evaluation in self.values() for caveat in caveats(evaluation.info)]
-        return "\n".join([table(rows), "Calls, tokens, cost and seconds are means for one item.", *verdicts, *notes])
+        return "\n".join([*columns(rows), "Calls, tokens, cost and seconds are means for one item.", *verdicts, *notes])
 
 
-def _price_of_one_item(evaluation: Evaluation) -> Iterator[str]:
-    metrics = evaluation.metrics
-    for name in PRICES:
-        parts = [part for spend in (metrics, metrics.reused) if (part := getattr(spend, name)) is not None]
-        yield _amount(sum(parts) / evaluation.total) if parts else "-"
+def price_of_one_item(info: EvaluationInfo, measure: str) -> float | None:
+    """Spent and reused together, since that is what the team would cost if it were shipped."""
+    parts = [part for spend in (info.metrics, info.metrics.reused) if (part := getattr(spend, measure)) is not None]
+    ran = info.total - info.failures.get(UNFINISHED, 0) - info.failures.get(NO_SOURCE, 0)
+    return sum(parts) / ran if parts and ran else None
 
 
 async def compare_protocols(by_protocol: dict[str, Evaluation]) -> ProtocolComparison:

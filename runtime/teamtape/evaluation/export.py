@@ -1,17 +1,16 @@
 """Writing results to a file, one record at a time. A file that was there is replaced only by a whole new one."""
 
-import contextlib
 import csv
 import json
 import os
 import re
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from teamtape.schema.base import as_text
 from teamtape.schema.errors import ConfigurationError
+from teamtape.stores.archive import replacing
 from teamtape.stores.evaluation_records import Item
 from teamtape.tools import to_json
 
@@ -54,7 +53,7 @@ def _flat(record: dict[str, Any]) -> dict[str, Any]:
 def write_jsonl(path: str | os.PathLike[str], records: Records) -> int:
     """Write one JSON object a line, with every value as it is. Returns how many."""
     count = 0
-    with _replacing(path, "utf-8") as file:
+    with replacing(path, "utf-8") as file:
         for record in records:
             line = json.dumps(to_json(record, lenient=True), ensure_ascii=False)
             # Some readers take these for line ends.
@@ -71,7 +70,7 @@ def write_csv(path: str | os.PathLike[str], records: Records, columns: Sequence[
     """
     count = 0
     # Without the byte order mark, Excel does not read UTF-8.
-    with _replacing(path, "utf-8-sig") as file:
+    with replacing(path, "utf-8-sig") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
         for record in records:
@@ -87,21 +86,3 @@ def _cell(value: Any) -> str | float:
     text = as_text(value)
     is_converted = len(text) <= _LONGEST_DATE and _NUMBER_OR_DATE.fullmatch(text)
     return f"'{text}" if (is_converted or _FORMULA.match(text)) and not _PLAIN_NUMBER.fullmatch(text) else text
-
-
-@contextlib.contextmanager
-def _replacing(path: str | os.PathLike[str], encoding: str) -> Iterator[TextIO]:
-    target = Path(path).expanduser()
-    if target.exists() and not target.is_file():  # A pipe or a device must be written to, and not replaced.
-        with target.open("w", encoding=encoding, newline="") as file:
-            yield file
-        return
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with partial.open("w", encoding=encoding, newline="") as file:
-            yield file
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,23 +1,18 @@
 """Evaluations as people see them: the report at the end, and the progress on the way."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from teamtape.schema.outputs import Spend
 from teamtape.stores.evaluation_records import HELD_UP, EvaluationInfo, Item
-from teamtape.terminal import counted
+from teamtape.terminal import columns, counted
 
 
 def spend_text(spend: Spend) -> str:
     cost = "" if spend.cost is None else f", cost {spend.cost:,.4f}"
     return f"{counted(spend.model_calls, 'model call')}, {counted(spend.total_tokens, 'token')}{cost}"
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def report(info: EvaluationInfo) -> str:
@@ -30,7 +25,7 @@ def report(info: EvaluationInfo) -> str:
     if source := info.regenerated_from or info.reused_from:
         lines.append(("reused", f"{spend_text(info.metrics.reused)}, from {source}"))
         lines += [("", f"{name} in {counted(count, 'item')}") for name, count in info.reused_members.items()]
-    body = ["  " + line for line in table(lines).split("\n")]
+    body = ["  " + line for line in columns(lines)]
     return "\n".join([f"{info.name}: {info.team} on {counted(info.total, 'item')}{repeats}", *body, *caveats(info)])
 
 
@@ -109,11 +104,11 @@ def shown(progress: Progress, how: bool | Watcher | None) -> Iterator[Watcher]:
     if how is None and not (console.is_terminal or console.is_jupyter):
         yield lambda _: None
         return
-    columns = (
+    parts = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=None),
         bars.TextColumn("{task.fields[progress]}", markup=False),
     )
-    with bars.Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
+    with bars.Progress(*parts, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
         task = bar.add_task(progress.name, total=progress.total, completed=progress.done, progress=progress)
         yield lambda now: bar.update(task, completed=now.done)

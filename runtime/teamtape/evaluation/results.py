@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from teamtape.blocking import at_home, blocking, wait
-from teamtape.evaluation.batches import CONCURRENCY, PAGE, BatchOptions, whole_number
+from teamtape.evaluation.batches import CONCURRENCY, PAGE, BatchOptions
 from teamtape.evaluation.report import report
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
-from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.names import check_count, check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import Metrics, RunOutput
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
@@ -75,7 +75,7 @@ class Evaluation:
         self.db, self.info = db, info
         self._code = makings or UserCode()
 
-    def _fingerprinted(self) -> dict[str, Any]:
+    def __fingerprint_state__(self) -> dict[str, Any]:
         """The attributes as stored fingerprints know them, where a tool or a scorer holds an evaluation."""
         return {"db": self.db, "info": self.info, "_makings": self._code}
 
@@ -147,7 +147,7 @@ class Evaluation:
         from teamtape.evaluation.scorers import by_name
 
         named, key = by_name(scorers), self.info.key
-        whole_number("concurrency", concurrency)
+        check_count("concurrency", concurrency)
         await evaluations.revise(self.db, key, scorers=stable_fingerprints(named), afresh=True)
         await at_home(score_from_tape(self.db, key, named, self._typed, concurrency))
         self.info = await info_or_raise(self.db, self.name)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 
 from teamtape.blocking import at_home, wait
 from teamtape.engine.spec import SpecTree
-from teamtape.evaluation.batches import BatchOptions, whole_number
+from teamtape.evaluation.batches import BatchOptions
 from teamtape.evaluation.batches.batch import Batch, Earlier, copy_of
 from teamtape.evaluation.comparison import ProtocolComparison, compare_protocols
 from teamtape.evaluation.datasets import Dataset
@@ -18,12 +18,12 @@ from teamtape.evaluation.scorers import Scorers, by_name
 from teamtape.protocols.registry import BUILT_IN, as_protocol, protocol_name
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.messages import Start
-from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.names import check_count, check_id, check_type, nearest, refuse_unknown
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item
 from teamtape.team import calls
-from teamtape.team.options import check_type
+from teamtape.team.options import check_policy
 from teamtape.team.runnable import Runnable
 from teamtape.team.team import Team
 
@@ -117,14 +117,13 @@ class DatasetBatch(Batch):
     def __init__(self, team: Runnable[Any], name: str, protocol: Any, options: DatasetOptions) -> None:
         refuse_unknown("evaluate", options, ["name", "protocol", *DatasetOptions.__annotations__])
         team, self._protocol = _variant(team, protocol, options.get("db"))
-        if (policy := options.get("on_unknown_outcome")) not in (None, "pause", "retry"):
-            raise ConfigurationError(f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.")
+        check_policy(policy := options.get("on_unknown_outcome"))
         self.retry_unknown = policy == "retry"
         tree = calls.spec_tree(team, self._protocol, self.retry_unknown)
         if policy == "pause" and (retrying := [each for each in tree.walk() if each.spec.retry_unknown]):
             message = "on_unknown_outcome='pause' has no effect on %s, whose own setting is 'retry'."
             logging.getLogger("teamtape").warning(message, retrying[0].spec.name)
-        self._repeats = whole_number("repeats", options.get("repeats", 1))
+        self._repeats = check_count("repeats", options.get("repeats", 1))
         self._permissions = _names("permissions", options.get("permissions"))
         self._force = _names("force", options.get("force"))
         _check_force(self._force, tree, options)

@@ -1,17 +1,15 @@
 """What the engine needs from a model."""
 
-import asyncio
 import inspect
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field
 
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
+from teamtape.threads import run_on_thread
 
 OnText = Callable[[str], None]
 
@@ -82,21 +80,9 @@ class Model(ABC):
 
 
 async def call_without_blocking(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A sync function may block for good, so it takes no place in a pool and does not hold up the process's exit."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        if not outcome.set_running_or_notify_cancel():
-            return
-        try:
-            outcome.set_result(function(*arguments))
-        except StopIteration:  # asyncio cannot carry this one, and would wait for ever
-            outcome.set_exception(RuntimeError("The function ran out of values to return."))
-        except BaseException as error:
-            outcome.set_exception(error)
-
     if inspect.iscoroutinefunction(function):
         return await function(*arguments)
-    threading.Thread(target=run, name="teamtape-model", daemon=True).start()
-    result = await asyncio.wrap_future(outcome)
+    result, failure = await run_on_thread(lambda: function(*arguments))
+    if failure is not None:
+        raise RuntimeError("The function ran out of values.") if isinstance(failure, StopIteration) else failure
     return await result if inspect.isawaitable(result) else result

@@ -8,7 +8,18 @@ from typing import Any, NamedTuple
 from teamtape.protocols.context import BuiltIn, standing
 from teamtape.protocols.edges import END, Edge, as_edge, reachable, upstream
 from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
-from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View, feedback_in, rejection
+from teamtape.protocols.interface import (
+    Abort,
+    Ask,
+    Finish,
+    Moves,
+    Rejection,
+    Roster,
+    Route,
+    View,
+    feedback_in,
+    rejection,
+)
 from teamtape.protocols.settings import check_members, cycle_in, member_names
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.steps import Step
@@ -159,7 +170,7 @@ class Graph(BuiltIn):
         for edge in self.edges:
             then = ", ".join("finish" if name == END else name for name in edge.target)
             bound = f", in a new round, at most {edge.max_times} times" if edge.max_times else ""
-            routes.append(Route(edge.describe(), then + bound))
+            routes.append((Rejection if edge.when == "rejected" else Route)(edge.describe(), then + bound))
         return (*routes, *failure_routes(self.on_failure, roster))
 
     def _check_names(self, roster: Roster) -> None:

@@ -11,6 +11,7 @@ from teamtape.protocols.interface import (
     Finish,
     Moves,
     Refuse,
+    Rejection,
     Roster,
     Route,
     View,
@@ -147,7 +148,7 @@ class Hierarchical(BuiltIn):
         revisions = f"in a new round, at most {self.max_revisions} times"
         return (
             Route("at the start, and after a member answers or fails", "the supervisor"),
-            *([Route(f"{roster.reviewer} rejects", "the supervisor")] if roster.reviewer else []),
+            *([Rejection(f"{roster.reviewer} rejects", "the supervisor")] if roster.reviewer else []),
             Route("the supervisor delegates", f"the one named, of: {', '.join(roster.members)}"),
             Route("the supervisor revises", f"the one named, {revisions}, of: {', '.join(roster.workers)}"),
             Route("the supervisor finishes", f"finish{approved}"),

@@ -128,6 +128,10 @@ class Route(NamedTuple):
     then: str
 
 
+class Rejection(Route):
+    """The route that rejected work takes."""
+
+
 class Protocol:
     """Decides who acts next, as a pure function of the run so far.
 

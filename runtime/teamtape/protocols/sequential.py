@@ -4,7 +4,7 @@ from itertools import pairwise, takewhile
 
 from teamtape.protocols.context import BuiltIn
 from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
-from teamtape.protocols.interface import Abort, Finish, Moves, Roster, Route, View, feedback_in, rejection
+from teamtape.protocols.interface import Abort, Finish, Moves, Rejection, Roster, Route, View, feedback_in, rejection
 from teamtape.protocols.settings import check_members, member_name
 from teamtape.schema.errors import ConfigurationError
 
@@ -72,7 +72,7 @@ class Sequential(BuiltIn):
             check_members(what, [self.rework_to], order[: order.index(roster.reviewer)], "rework_to")
         if roster.reviewer is not None:
             then = f"{self.rework_to}, and those after it, in a new round" if self.rework_to else "end as rejected"
-            routes.append(Route(f"{roster.reviewer} rejects", then))
+            routes.append(Rejection(f"{roster.reviewer} rejects", then))
         return (*routes, *failure_routes(self.on_failure, roster))
 
 

@@ -50,7 +50,7 @@ class Message(Record):
         texts = [part.text for part in self.parts if isinstance(part, Text)]
         return "".join(texts) if texts else None
 
-    def _fingerprinted(self) -> dict[str, Json]:
+    def __fingerprint_state__(self) -> dict[str, Json]:
         return {name: value for name, value in self if name != "reasoning" or value is not None}
 
 

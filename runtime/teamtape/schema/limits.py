@@ -1,5 +1,6 @@
 """The budget of a run."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, ValidationError
@@ -41,6 +42,17 @@ class Limits(Record):
     def chosen(self) -> dict[str, float | None]:
         """Only the limits that were spelt out, so that a default never overrides a choice made elsewhere."""
         return {name: value for name, value in self if name in self.model_fields_set}
+
+
+def as_limits(given: Limits | Mapping[str, Any] | None, name: str = "limits") -> Limits:
+    if not isinstance(given, Limits | Mapping | None):
+        raise ConfigurationError(f"{name} must be Limits(...) or a dict, such as {{'max_cost': 5}}, and is {given!r}.")
+    return given if isinstance(given, Limits) else Limits(**given or {})
+
+
+def looser(caps: Caps, wanted: Mapping[str, float | None]) -> list[str]:
+    """The wanted limits that `tightened` ignores."""
+    return [name for name, cap in wanted.items() if name in caps and (cap is None or cap > caps[name])]
 
 
 def tightened(caps: Caps, wanted: dict[str, float | None]) -> Caps:

@@ -1,7 +1,8 @@
-"""Errors for misspelt and unusable names."""
+"""Errors for misspelt and unusable names, and for arguments of the wrong kind."""
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from teamtape.schema.base import valid_text
 from teamtape.schema.errors import ConfigurationError
@@ -38,3 +39,14 @@ def check_id(**ids: object) -> None:
             raise ConfigurationError(f"{name} has {len(value):,} characters, and the limit is {MAX_ID_CHARS}.")
         if valid_text(value) != value:
             raise ConfigurationError(f"{name}={value!r} holds a NUL or a lone surrogate.")
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigurationError(f"{name} must be {wanted}, and is a {type(value).__name__}.", option=name)
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise ConfigurationError(f"{name}={value!r} must be a whole number, {least} or more.", option=name)
+    return value

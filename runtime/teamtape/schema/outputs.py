@@ -129,7 +129,7 @@ class RunOutput(Output):
     tools: list[ToolExecution] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     """What was changed or lost on the way, in this run or a member's, though the run went on."""
-    _edits: tuple[Edit, ...] = PrivateAttr(default=())
+    _edits: list[Edit] = PrivateAttr(default_factory=list)
 
     @property
     def agent_name(self) -> str | None:
@@ -149,6 +149,11 @@ class RunOutput(Output):
             cause = f": {self.error}" if self.error else "."
             raise RunFailedError(f"Run {self.run_id} of {self.name} has no answer; it is {self.status.name}{cause}")
         return self
+
+
+def edits_of(output: RunOutput) -> list[Edit]:
+    """What post-hooks set in its structured answer. Not an attribute, since those are public for good."""
+    return output._edits
 
 
 class TeamRunOutput(RunOutput):

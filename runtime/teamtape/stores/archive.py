@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TextIO
 
 from pydantic import ValidationError
 
@@ -62,25 +62,30 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path, header: Header) -> Iterator[Writer]:
-    """A file appears whole or not at all. A pipe is written to directly."""
-    direct = path.exists() and not path.is_file()
-    target = path if direct else path.resolve()
-    draft = path if direct else target.with_name(f".teamtape-{secrets.token_hex(4)}.part")
+def replacing(path: str | os.PathLike[str], encoding: str) -> Iterator[TextIO]:
+    """A file appears whole or not at all. A pipe or a device is written to directly."""
+    if (target := Path(path).expanduser()).exists() and not target.is_file():
+        with target.open("w", encoding=encoding, newline="") as file:
+            yield file
+        return
+    draft = (target := target.resolve()).with_name(f".teamtape-{secrets.token_hex(8)}.part")
+    draft.parent.mkdir(parents=True, exist_ok=True)
     try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", newline="\n") as file:
-                yield (writer := Writer(file, header))
-                writer.end()
-                if not direct:
-                    file.flush()
-                    os.fsync(file.fileno())
-            if not direct:
-                draft.replace(target)
-        finally:
-            if not direct:
-                draft.unlink(missing_ok=True)
+        with draft.open("w", encoding=encoding, newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path, header: Header) -> Iterator[Writer]:
+    try:
+        with replacing(path, "utf-8") as file:
+            yield (writer := Writer(file, header))
+            writer.end()
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -35,10 +35,13 @@ class Db:
         if not isinstance(session_table, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,39}", session_table):
             raise ConfigurationError(
                 f"session_table={session_table!r} cannot name tables. Use up to 40 ASCII letters, digits and "
-                "underscores, not starting with a digit."
+                "underscores, not starting with a digit.",
+                option="session_table",
             )
         if not isinstance(retry_seconds, int | float) or not 0 <= retry_seconds < math.inf:
-            raise ConfigurationError(f"retry_seconds={retry_seconds!r} must be a number of seconds, 0 or more.")
+            raise ConfigurationError(
+                f"retry_seconds={retry_seconds!r} must be a number of seconds, 0 or more.", option="retry_seconds"
+            )
         self._location = Location(kind=kind, target=target, table=session_table.lower(), retry_seconds=retry_seconds)
 
     async def aget_session(

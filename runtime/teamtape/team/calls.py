@@ -18,7 +18,7 @@ from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuable
 from teamtape.schema.events import RunStatus
 from teamtape.schema.messages import Accepted, Command, Notification, Notify, Regenerate, Resume, Start
 from teamtape.schema.names import nearest
-from teamtape.schema.outputs import RunOutput, TeamRunOutput
+from teamtape.schema.outputs import RunOutput, TeamRunOutput, edits_of
 from teamtape.stores.db import find_running, location_of, replay_run
 from teamtape.stores.reading import no_run
 from teamtape.team import commands
@@ -196,7 +196,9 @@ def typed(member: Member | None, output: RunOutput) -> Any:
     """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
     if isinstance(member, Configured) and member.output_schema and output.content is not None:
         with suppress(Exception):
-            output.content = with_edits(OutputSchema.of(member.output_schema).instance(output.content), output._edits)
+            output.content = with_edits(
+                OutputSchema.of(member.output_schema).instance(output.content), edits_of(output)
+            )
     if is_team(member) and isinstance(output, TeamRunOutput):
         members = {member_name(each): each for each in member.members}
         for response in output.member_responses:

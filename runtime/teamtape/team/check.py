@@ -1,11 +1,11 @@
 """What a launch review would ask of a team, answered without a key, a call or Ray."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from teamtape.engine.spec import SpecTree, with_fallbacks
-from teamtape.protocols.interface import Roster, Route
-from teamtape.protocols.registry import protocol_name
+from teamtape.protocols.interface import Rejection, Roster, Route
+from teamtape.protocols.registry import BUILT_IN, protocol_name
 from teamtape.schema.base import Record
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import RunKind, read_definition
@@ -14,7 +14,7 @@ from teamtape.team.options import Configured
 from teamtape.team.roster import is_team
 from teamtape.team.specs import Inherited, spec_tree_of
 from teamtape.team.unused import unused_options
-from teamtape.terminal import counted, safe
+from teamtape.terminal import columns, counted, safe
 
 
 class ToolReport(Record):
@@ -76,7 +76,7 @@ class Report(MemberReport):
             lines += ["", f"A request may choose {name!r}: {protocol.name}", *_indented(_protocol_lines(protocol))]
         tools = "Tools (one that only reads needs no safeguard):" if self.tools else "Tools: none"
         lines += ["", f"Log: durable, in {self.db}" if self.durable else "Log: temporary, not durable"]
-        lines += ["", tools, *_indented(_columns(map(_tool_row, self.tools)))]
+        lines += ["", tools, *_indented(columns(map(_tool_row, self.tools)))]
         if self.warnings:
             lines += ["", "Warnings:", *_indented(f"- {warning}" for warning in self.warnings)]
         return safe("\n".join(lines))
@@ -107,19 +107,13 @@ def _worst_case(member: MemberReport) -> str:
 
 def _protocol_lines(protocol: ProtocolReport) -> Iterator[str]:
     yield "Routes:" if protocol.routes else "Routes: unknown, since the protocol has no check() that lists them"
-    yield from _indented(_columns((route.when, f"-> {route.then}") for route in protocol.routes))
+    yield from _indented(columns((route.when, f"-> {route.then}") for route in protocol.routes))
     yield f"Rejections: {protocol.rejections or 'none, since there is no reviewer'}"
 
 
 def _tool_row(tool: ToolReport) -> tuple[str, str, str]:
     gaps = f"lacks {', '.join(tool.lacks)}" if tool.lacks else "has every safeguard"
     return tool.member, tool.name, gaps + ("; a crash may run it twice" if tool.retried_blindly else "")
-
-
-def _columns(rows: Iterable[Sequence[str]]) -> list[str]:
-    table = list(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -186,8 +180,11 @@ def _bound(caps: Caps, name: str) -> int | None:
 def _protocol(tree: SpecTree) -> ProtocolReport:
     protocol, roster = tree.spec.protocol, tree.spec.roster
     check: Any = getattr(protocol, "check", lambda _: ())
-    routes = [Route(*route) for route in check(roster) or ()]
-    rejections = [route.then for route in routes if "reject" in route.when]
+    listed = list(check(roster) or ())
+    routes = [Route(*route) for route in listed]
+    # The user's own protocol has only its words to say so.
+    is_ours = type(protocol) in BUILT_IN.values()
+    rejections = [each[1] for each in listed if (isinstance(each, Rejection) if is_ours else "reject" in each[0])]
     return ProtocolReport(
         name=protocol_name(protocol),
         routes=[*routes, *_review_gate(roster)] if routes else [],

@@ -15,12 +15,11 @@ from teamtape.schema.base import Json, as_text, digest
 from teamtape.schema.chat import Image
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Resolution
-from teamtape.schema.limits import Limits
+from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.messages import Branch, Regenerate, Resume, Start
-from teamtape.schema.names import check_id, nearest, refuse_unknown
+from teamtape.schema.names import check_id, check_type, nearest, refuse_unknown
 from teamtape.schema.outputs import Requirement, RunOutput
 from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_INPUT_CHARS
-from teamtape.team.options import as_limits, check_type
 from teamtape.tools import to_json
 from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators
 from teamtape.tools.state import stored_state

@@ -17,7 +17,7 @@ from teamtape.engine.platform import Runtime, Settings
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.location import Location
 from teamtape.schema.messages import Close, R, SessionRequest
-from teamtape.schema.names import refuse_unknown
+from teamtape.schema.names import check_count, refuse_unknown
 from teamtape.stores import sqlite_files
 from teamtape.stores.db import SqliteDb, location_of
 from teamtape.tools import call_user
@@ -80,9 +80,8 @@ def connect(address: str | None = None, **settings: Any) -> None:
 
 def _check(settings: Settings) -> None:
     for name, least in (("max_member_actors", 1), ("max_in_flight", 1), ("max_queued", 0), ("replicas", 1)):
-        value = getattr(settings, name)
-        if (not isinstance(value, int) or value < least) and (name, value) != ("replicas", None):
-            raise ConfigurationError(f"{name}={value!r} must be a whole number, {least} or more.")
+        if name != "replicas" or settings.replicas is not None:
+            check_count(name, getattr(settings, name), least)
     if settings.inline and (settings.address or settings.detached):
         other = "an address" if settings.address else "detached=True"
         raise ConfigurationError(f"connect() takes {other} or inline=True, not both.")

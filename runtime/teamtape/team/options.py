@@ -9,8 +9,8 @@ from teamtape.engine.hooks import HOOK_PARAMETERS
 from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.limits import Limits
-from teamtape.schema.names import check_id
+from teamtape.schema.limits import Limits, as_limits
+from teamtape.schema.names import check_count, check_id, check_type
 from teamtape.stores.db import Db
 from teamtape.team.connection import temporary_db
 from teamtape.tools import ToolSet, as_tools, check_parameters, check_tool_hook
@@ -62,23 +62,11 @@ _TYPES: dict[str, tuple[Any, str]] = {
 }
 
 
-def as_limits(given: Limits | Mapping[str, Any] | None) -> Limits:
-    if given is None or isinstance(given, Limits):
-        return given or Limits()
-    if not isinstance(given, Mapping):
-        raise ConfigurationError(f"limits must be Limits(...) or a dict, and is {given!r}.")
-    return Limits(**given)
-
-
-def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise ConfigurationError(f"{name} must be {wanted}, and is a {type(value).__name__}.", option=name)
-
-
 class Configured:
     """The settings of an agent or a team, as attributes. The next run sees any change to them."""
 
     _kind: ClassVar[Literal["agent", "team"]] = "agent"
+    __caches__ = ("_spec_trees",)
     # Only a team has these.
     members: "list[Configured | Function]"
     protocol: Any
@@ -124,7 +112,7 @@ class Configured:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spec_trees": {}}
 
-    def _fingerprinted(self) -> dict[str, Any]:
+    def __fingerprint_state__(self) -> dict[str, Any]:
         """The attributes that stored fingerprints cover, where a protocol or a tool holds an agent."""
         added = ("_has_window", "_spec_trees")
         return {name: value for name, value in vars(self).items() if name not in added} | {"_lineups": {}}
@@ -137,23 +125,27 @@ def own_db(member: Configured) -> Db | None:
     return member._db
 
 
+def check_policy(policy: object) -> None:
+    if policy not in (None, "pause", "retry"):
+        raise ConfigurationError(
+            f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.", option="on_unknown_outcome"
+        )
+
+
 def _check(options: Options) -> None:
     given: Mapping[str, Any] = options
     check_id(name=options.get("name"))
     for name, (kind, wanted) in _TYPES.items():
         check_type(name, given.get(name), kind, wanted)
     for name in ("num_history_runs", "max_history_tokens", "replicas"):
-        if (count := given.get(name)) is not None and (type(count) is not int or count < 1):
-            raise ConfigurationError(f"{name}={count!r} must be a whole number, 1 or more.", option=name)
+        if given.get(name) is not None:
+            check_count(name, given[name])
     schema = given.get("output_schema")
     if schema is not None and not (isinstance(schema, type) and issubclass(schema, BaseModel)):
         raise ConfigurationError(
             f"output_schema must be a subclass of pydantic's BaseModel, and is {schema!r}.", option="output_schema"
         )
-    if (policy := given.get("on_unknown_outcome")) not in (None, "pause", "retry"):
-        raise ConfigurationError(
-            f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.", option="on_unknown_outcome"
-        )
+    check_policy(given.get("on_unknown_outcome"))
     for hook in options.get("pre_hooks") or ():
         check_parameters(hook, ["run_input", *HOOK_PARAMETERS], "pre-hook")
     for hook in options.get("post_hooks") or ():

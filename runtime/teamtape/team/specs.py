@@ -18,11 +18,12 @@ from teamtape.schema.base import digest, valid_text
 from teamtape.schema.chat import Window
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
+from teamtape.schema.limits import as_limits
 from teamtape.schema.messages import Role
 from teamtape.schema.sizes import MAX_NESTING
 from teamtape.schema.steps import SUPERVISOR
 from teamtape.team.changes import tracker_of
-from teamtape.team.options import Configured, Function, as_limits
+from teamtape.team.options import Configured, Function
 from teamtape.team.roster import Member, check_member, is_team, kind_of, member_name, roster_of
 from teamtape.tools import Tool, as_tools, fingerprint, tool
 from teamtape.tools.state import stored_state

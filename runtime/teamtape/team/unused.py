@@ -10,7 +10,7 @@ from teamtape.protocols.handoff import Handoff
 from teamtape.protocols.hierarchical import Hierarchical
 from teamtape.protocols.registry import protocol_name
 from teamtape.protocols.sequential import Sequential
-from teamtape.schema.limits import Caps
+from teamtape.schema.limits import Caps, looser
 from teamtape.schema.messages import Branch, Command, ForkCommand, Resume
 from teamtape.schema.outputs import RunOutput
 from teamtape.schema.steps import SELF, SUPERVISOR
@@ -82,9 +82,8 @@ def unused_inline(tree: SpecTree) -> Iterator[str]:
 
 def unused_arguments(command: Command, own_limits: Caps, output: RunOutput, granted: tuple[str, ...]) -> Iterator[str]:
     """Of one call, once it has returned. `granted` are the permissions that its run had."""
-    for name, cap in command.limits.items():
-        if not isinstance(command, Resume) and name in own_limits and (cap is None or cap > own_limits[name]):
-            yield f"limits= can only tighten, so {name} stays at {own_limits[name]:g}."
+    for name in () if isinstance(command, Resume) else looser(own_limits, command.limits):
+        yield f"limits= can only tighten, so {name} stays at {own_limits[name]:g}."
     if wider := sorted(set(command.permissions or ()).difference(granted)):
         yield f"permissions= can only narrow those of a run, so it was not given {', '.join(wider)}."
     if isinstance(command, ForkCommand) and output.content is not None:

@@ -1,12 +1,8 @@
 """Calling the user's functions, whatever their kind, without letting them block or end the event loop."""
 
 import asyncio
-import contextlib
-import contextvars
 import functools
 import inspect
-import os
-import queue
 import threading
 import types
 import weakref
@@ -17,66 +13,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from teamtape.schema.errors import ConfigurationError
+from teamtape.threads import run_on_thread
 from teamtape.tools.conversion import to_json
-
-_IDLE_SECONDS = 60
-
-Outcome = tuple[Any, BaseException | None]
-_Job = tuple[Callable[[], Any], contextvars.Context, asyncio.Future[Outcome]]
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        # Counts the idle threads that no queued job has claimed.
-        self._idle = threading.Semaphore(0)
-
-    def submit(self, job: _Job) -> None:
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._work, name="teamtape-tool", daemon=True).start()
-        self._jobs.put(job)
-
-    def _work(self) -> None:
-        while True:
-            try:
-                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
-            except queue.Empty:
-                if self._idle.acquire(blocking=False):
-                    return
-
-    def _run(self, work: Callable[[], Any], context: contextvars.Context, future: asyncio.Future[Outcome]) -> None:
-        outcome: Outcome
-        try:
-            outcome = (None if future.cancelled() else context.run(work), None)
-        except BaseException as error:
-            outcome = (None, error)
-        # Before the caller wakes, so that its next call finds this thread.
-        self._idle.release()
-        with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
-            future.get_loop().call_soon_threadsafe(_deliver, future, outcome)
-
-
-def _deliver(future: asyncio.Future[Outcome], outcome: Outcome) -> None:
-    if not future.done():
-        future.set_result(outcome)
-
-
-_pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.reset)
-
-
-def run_on_thread(work: Callable[[], Any]) -> asyncio.Future[Outcome]:
-    """Its result or its exception, as a pair, because a future cannot carry StopIteration or SystemExit."""
-    future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-    _pool.submit((work, contextvars.copy_context(), future))
-    return future
-
-
-__all__ = ["call_by_name", "call_user", "check_parameters", "declares", "is_async", "name_of", "to_json"]
 
 UserFunction = Callable[..., Any]
 Parameter = inspect.Parameter
@@ -124,18 +62,11 @@ def _as_ordinary(function: UserFunction, error: BaseException) -> RuntimeError:
 
 def is_async(function: UserFunction) -> bool:
     """Whether calling it returns at once, with something to await or to iterate asynchronously."""
-    while not isinstance(function, types.FunctionType | types.MethodType):
-        if isinstance(function, functools.partial):
-            function = function.func
-        elif inspect.iscoroutinefunction(function):  # Compiled functions, and mocks.
-            return True
-        elif isinstance(function, Wrapper):
-            function = function.function
-        elif callable(function) and isinstance(type(function).__call__, types.FunctionType):
-            function = type(function).__call__
-        else:
-            return False
-    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    function = innermost(function)
+    # Compiled functions and mocks pass the first test.
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        return True
+    return callable(function) and isinstance(method := type(function).__call__, types.FunctionType) and is_async(method)
 
 
 class Wrapper:
@@ -149,9 +80,15 @@ class Wrapper:
         return self.function(*args, **kwargs)
 
 
-def name_of(function: UserFunction) -> str:
-    while not hasattr(function, "__name__") and isinstance(function, functools.partial | Wrapper):
+def innermost(function: Any, stop_at: Callable[[Any], object] = lambda each: False) -> Any:
+    """What is called in the end, through partials and wrappers."""
+    while isinstance(function, functools.partial | Wrapper) and not stop_at(function):
         function = function.func if isinstance(function, functools.partial) else function.function
+    return function
+
+
+def name_of(function: UserFunction) -> str:
+    function = innermost(function, stop_at=lambda each: hasattr(each, "__name__"))
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -246,8 +183,7 @@ def all_parameters_of(function: UserFunction) -> dict[str, Parameter]:
 
 def _aliases(function: Any, parameters: Mapping[str, Parameter]) -> dict[str, str]:
     """The keywords by which pydantic takes the fields of a model, or the parameters under `validate_call`."""
-    while isinstance(function, functools.partial | Wrapper):
-        function = function.func if isinstance(function, functools.partial) else function.function
+    function = innermost(function)
     fields: list[tuple[str, Any]] = []
     if isinstance(function, type) and issubclass(function, BaseModel):
         if not any(map(function.model_config.get, ("validate_by_name", "populate_by_name"))):

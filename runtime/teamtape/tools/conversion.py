@@ -21,7 +21,7 @@ from pydantic import BaseModel, RootModel
 from teamtape.schema.base import Json, as_text, valid_json
 from teamtape.schema.chat import Image
 from teamtape.schema.sizes import MAX_DEPTH, MAX_RESULT_CHARS
-from teamtape.tools import conversion, tables
+from teamtape.tools import tables
 from teamtape.tools.tables import has, is_instance
 
 # Python refuses to write an integer of more than 4,300 digits.
@@ -106,7 +106,7 @@ class _Conversion:
             return [self.convert(item, parents) for item in value]  # type: ignore[union-attr]
         if isinstance(value, Set):
             return _in_order([self.convert(item, parents) for item in value])
-        if self.images is not None and (image := conversion.as_image(value)):
+        if self.images is not None and (image := as_image(value)):
             self.images.append(image)
             return f"[image {len(self.images)}]"
         if isinstance(value, BaseModel):
@@ -161,7 +161,7 @@ class _Conversion:
             except UnicodeDecodeError:
                 return base64.b64encode(value).decode()
         if isinstance(value, str | UserString):
-            return conversion.plain_text(value)
+            return plain_text(value)
         if not self.lenient and (labelled := _with_labels(value)) is not NotImplemented:
             return labelled
         if isinstance(value, io.IOBase):
@@ -191,11 +191,11 @@ class _Conversion:
             raise _NoData(value, "It is a query that has not run: return what its collect() or compute() gives.")
         if has(value, "__iter__", "filter"):  # An ORM's query, or a data frame's groups.
             raise _NoData(value, "It has not been evaluated: return its rows, such as list(query), or an aggregate.")
-        if self.images is None and conversion.as_image(value):
+        if self.images is None and as_image(value):
             raise _NoData(value, "Only a tool can return an image.")
         if has(value, "__array__"):
             return self.convert(value.__array__(), parents)
-        if (text := conversion.whole_text(value, or_repr=False)) is not None:
+        if (text := whole_text(value, or_repr=False)) is not None:
             return text
         self.objects_read += 1
         if self.objects_read > _MAX_OBJECTS:
@@ -203,7 +203,7 @@ class _Conversion:
         try:
             return self.convert(_contents(value), parents)
         except _NoData:
-            if (text := conversion.whole_text(value, or_repr=True)) is None:
+            if (text := whole_text(value, or_repr=True)) is None:
                 raise
             return text
 
@@ -211,10 +211,10 @@ class _Conversion:
         """Its text, unless that is a table's or an address and the data can be had."""
         text = f"<{type(value).__qualname__}>"
         with contextlib.suppress(Exception):
-            text = conversion.plain_text(value)
+            text = plain_text(value)
             if (table := tables.from_table(value)) is not NotImplemented:
                 return self.convert(table, parents)
-            if conversion.has_address(text):
+            if _ADDRESS.search(text):
                 return _Conversion(False, None).convert(value, parents[:-1])
         return text
 
@@ -244,7 +244,7 @@ def _contents(value: Any) -> Any:
     if has(value, "keys", "__getitem__"):  # A row, such as asyncpg's.
         names = list(value.keys())
         return tables.row(names, value.values() if has(value, "values") else [value[name] for name in names])
-    attributes = conversion.public_attributes(value)
+    attributes = public_attributes(value)
     if isinstance(value, UserList):
         return value.data
     if has(value, "__iter__", "__len__") or isinstance(value, Sequence):
@@ -307,10 +307,6 @@ def whole_text(value: Any, *, or_repr: bool) -> str | None:
         return None
     # By convention, a repr in angle brackets only names its object.
     return text if has_str or not text.startswith("<") else None
-
-
-def has_address(text: str) -> bool:
-    return _ADDRESS.search(text) is not None
 
 
 def public_attributes(value: Any) -> dict[str, Any]:

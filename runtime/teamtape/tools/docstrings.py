@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from teamtape.schema.base import valid_text
-from teamtape.tools.calling import UserFunction, Wrapper
+from teamtape.tools.calling import UserFunction, innermost
 
 # Stands where an entry was taken out. `valid_text` leaves none in the docstring itself.
 _GAP = "\0"
@@ -26,10 +26,7 @@ _TYPE_WORDS = (
 
 def docstring_of(function: Any) -> str:
     # A partial has a docstring of its own only if one was assigned.
-    while isinstance(function, functools.partial | Wrapper):
-        if isinstance(function, functools.partial) and vars(function).get("__doc__"):
-            break
-        function = function.func if isinstance(function, functools.partial) else function.function
+    function = innermost(function, lambda each: isinstance(each, functools.partial) and vars(each).get("__doc__"))
     method = type(function).__call__
     texts = [method.__doc__ if isinstance(method, types.FunctionType) and method.__doc__ else function.__doc__]
     if isinstance(function, type) and isinstance(constructor := vars(function).get("__init__"), types.FunctionType):
@@ -45,14 +42,7 @@ def read_docstring(
     The description is the docstring less the entries of `parameters`, and of the `hidden` names that no model fills.
     """
     text = docstring_of(function)
-    if "\n" not in text and not text.startswith(":"):
-        return text, {}
-
-    import docstring_parser
-
-    try:
-        parsed = docstring_parser.parse(text)
-    except (docstring_parser.ParseError, IndexError):
+    if (parsed := _parsed(text)) is None:
         return text, {}
     described: dict[str, str] = {}
     for entry in reversed(parsed.params):
@@ -70,17 +60,21 @@ def read_docstring(
 
 def read_opening(function: UserFunction) -> tuple[str, dict[str, str]]:
     """The part of a docstring that format 1 sent, which the digests of its evaluations cover."""
-    import docstring_parser
-
-    text = docstring_of(function)
-    try:
-        parsed = docstring_parser.parse(text) if "\n" in text or text.startswith(":") else None
-    except (docstring_parser.ParseError, IndexError):
-        parsed = None
-    if parsed is None:
+    if (parsed := _parsed(text := docstring_of(function))) is None:
         return text, {}
     described = {each.arg_name: " ".join(each.description.split()) for each in parsed.params if each.description}
     return (parsed.description or "").strip(), described
+
+
+def _parsed(text: str) -> Any:
+    if "\n" not in text and not text.startswith(":"):
+        return None
+    import docstring_parser
+
+    try:
+        return docstring_parser.parse(text)
+    except (docstring_parser.ParseError, IndexError):
+        return None
 
 
 def _without_entry(text: str, name: str, words: list[str]) -> tuple[str, str]:

@@ -273,8 +273,8 @@ def wrapped_by(value: Any) -> tuple[Any, ...] | None:
 
 def _attributes(value: Any) -> dict[str, Any]:
     # A class of ours that gains an attribute must keep the digests that evaluations have stored.
-    if hasattr(type(value), "_fingerprinted"):
-        return value._fingerprinted()  # type: ignore[no-any-return]
+    if hasattr(type(value), "__fingerprint_state__"):
+        return value.__fingerprint_state__()  # type: ignore[no-any-return]
     if isinstance(value, BaseModel):
         return {**dict(value), **(value.__pydantic_private__ or {})}
     members = [(name, member) for kind in type(value).__mro__ for name, member in vars(kind).items()]

@@ -51,6 +51,8 @@ class ToolOptions(TypedDict, total=False):
 class Tool(Wrapper):
     """A function with its schema and its rules. Outside a run, calling a `Tool` just calls the function."""
 
+    __caches__ = ("_signature", "spec")
+
     def __init__(self, function: UserFunction, **options: Unpack[ToolOptions]) -> None:
         if not callable(function):
             raise ConfigurationError(f"A tool must be a function, but this is a {type(function).__name__}.")
@@ -80,8 +82,8 @@ class Tool(Wrapper):
     def __setattr__(self, name: str, value: Any) -> None:
         """A tool that is given another function offers that function's parameters."""
         if name == "function" and vars(self).get(name, value) is not value:
-            vars(self).pop("_signature", None)
-            vars(self).pop("spec", None)
+            for cached in self.__caches__:
+                vars(self).pop(cached, None)
             self.blocking, self.__wrapped__ = not is_async(value), value
         super().__setattr__(name, value)
 
@@ -180,7 +182,7 @@ class Tool(Wrapper):
         if instance is None or not isinstance(self.function, types.FunctionType):
             return self
         bound = object.__new__(type(self))
-        vars(bound).update({name: value for name, value in vars(self).items() if name not in ("_signature", "spec")})
+        vars(bound).update({name: value for name, value in vars(self).items() if name not in self.__caches__})
         bound._wrap(types.MethodType(self.function, instance))
         return bound
 

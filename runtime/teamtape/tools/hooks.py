@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from teamtape.schema.base import Json
-from teamtape.tools.calling import UserFunction, call_by_name, check_parameters, is_async, parameters_of, to_json
+from teamtape.tools.calling import UserFunction, call_by_name, check_parameters, is_async, parameters_of
 from teamtape.tools.context import RunContext
+from teamtape.tools.conversion import to_json
 from teamtape.tools.errors import ToolHookError
 
 _NAMES = ("function_name", "function_call", "arguments", "run_context")

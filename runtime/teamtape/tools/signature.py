@@ -28,10 +28,10 @@ from teamtape.tools.calling import (
     Parameter,
     UserFunction,
     VarArgs,
-    Wrapper,
     all_parameters_of,
     bound_names,
     cached_by_function,
+    innermost,
     name_of,
 )
 from teamtape.tools.context import RunContext
@@ -368,19 +368,13 @@ def _is_finite(value: Json) -> bool:
     return True
 
 
-def _innermost(function: Any) -> Any:
-    while isinstance(function, functools.partial | Wrapper):
-        function = function.func if isinstance(function, functools.partial) else function.function
-    return function
-
-
 def _resolve(function: UserFunction, parameter: Parameter) -> Any:
     """One annotation at a time, so that a return type imported only for type checkers does no harm."""
     if parameter.annotation is Parameter.empty:
         return Any
     if isinstance(parameter.annotation, str) and re.fullmatch(r"(\w+\.)*RunContext( \| None)?", parameter.annotation):
         return RunContext
-    written = inspect.unwrap(_innermost(function))
+    written = inspect.unwrap(innermost(function))
     # A generated constructor, such as a named tuple's, has no globals of its own.
     names = getattr(sys.modules.get(getattr(written, "__module__", "")), "__dict__", {})
     if not inspect.isroutine(written):

@@ -7,7 +7,7 @@ from typing import cast, get_args
 
 from aiohttp import web
 
-from teamtape.evaluation.comparison import PRICES, paired
+from teamtape.evaluation.comparison import PRICES, paired, price_of_one_item
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation
 from teamtape.evaluation.statistics import t_critical
@@ -15,7 +15,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored
 from teamtape.stores.db import Db
-from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo, Item, Score
+from teamtape.stores.evaluation_records import EvaluationInfo, Item, Score
 from teamtape.viewer.query import Query, snippet
 
 _EVALUATIONS_A_PAGE = 12
@@ -38,16 +38,9 @@ def _about(info: EvaluationInfo) -> dict[str, Json]:
             {"scorer": name, "mean": score.mean, "rows": score.rows, "interval": _interval(score)}
             for name, score in info.scores.items()
         ],
-        "price": {name: _price_of_one_item(info, name) for name in PRICES},
+        "price": {name: price_of_one_item(info, name) for name in PRICES},
         "notes": list(caveats(info)),
     }
-
-
-def _price_of_one_item(info: EvaluationInfo, measure: str) -> float | None:
-    """Spent and reused together, since that is what the team would cost if it were shipped."""
-    parts = [part for spend in (info.metrics, info.metrics.reused) if (part := getattr(spend, measure)) is not None]
-    ran = info.total - info.failures.get(UNFINISHED, 0) - info.failures.get(NO_SOURCE, 0)
-    return sum(parts) / ran if parts and ran else None
 
 
 async def _info(db: Db, name: str) -> EvaluationInfo:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from teamtape.evaluation.report import Watcher
 from teamtape.schema.errors import Advice, ConfigurationError
-from teamtape.schema.limits import Caps, Limits
+from teamtape.schema.limits import Caps, Limits, as_limits
 
 CONCURRENCY = 50
 PAGE = 500
@@ -27,17 +27,8 @@ class BatchOptions(TypedDict, total=False):
     accept_changes: bool
 
 
-def whole_number(name: str, value: object) -> int:
-    if type(value) is not int or value < 1:
-        raise ConfigurationError(f"{name}={value!r} must be a whole number, 1 or more.")
-    return value
-
-
 def chosen_limits(name: str, given: Limits | Mapping[str, Any] | None) -> Caps:
-    if given is not None and not isinstance(given, Limits | Mapping):
-        raise ConfigurationError(f"{name} must be Limits(...) or a dict, such as {{'max_cost': 5}}, and is {given!r}.")
-    limits = given if isinstance(given, Limits) else Limits(**(given or {}))
-    return {limit: cap for limit, cap in limits.chosen().items() if cap is not None}
+    return {limit: cap for limit, cap in as_limits(given, name).chosen().items() if cap is not None}
 
 
 def budget_of(options: BatchOptions) -> Caps:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from teamtape.engine.spec import SpecTree
-from teamtape.evaluation.batches import CONCURRENCY, BatchOptions, budget_of, chosen_limits, whole_number
+from teamtape.evaluation.batches import CONCURRENCY, BatchOptions, budget_of, chosen_limits
 from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 from teamtape.evaluation.batches.resuming import create_or_resume, setup_of
 from teamtape.evaluation.batches.workers import pages_of, score_from_tape, score_item, work_through
@@ -20,16 +20,15 @@ from teamtape.evaluation.scorers import Scorer
 from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError, RunNotFoundError
 from teamtape.schema.events import Resolution, RunStatus
-from teamtape.schema.limits import Caps
+from teamtape.schema.limits import looser
 from teamtape.schema.messages import Command, Regenerate, Resume, Start
-from teamtape.schema.names import check_id
+from teamtape.schema.names import check_count, check_id, check_type
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import BUDGET, FATAL, NO_SOURCE, PAUSED, EvaluationInfo, Heading, Item
 from teamtape.team import calls
 from teamtape.team.connection import current_client
-from teamtape.team.options import check_type
 from teamtape.team.runnable import Runnable
 from teamtape.team.specs import check_prices
 from teamtape.tools import call_user, to_json
@@ -61,13 +60,16 @@ class Batch(ABC):
         check_id(name="" if name is None else name)
         self.name, self.team, self.db, self.scorers, self.model = name, team, team.db, scorers, model
         self._tree, self._options = tree, options
-        self._concurrency = whole_number("concurrency", options.get("concurrency", CONCURRENCY))
+        self._concurrency = check_count("concurrency", options.get("concurrency", CONCURRENCY))
         self._budget, self._limits = budget_of(options), chosen_limits("limits", options.get("limits"))
         if not (isinstance(show := options.get("progress"), bool | None) or callable(show)):
             raise ConfigurationError(f"progress={show!r} must be True, False or a function.")
         if "max_cost" in self._budget | self._limits:
             check_prices(tree, model)
-        _warn_of_loose_limits(self._limits, tree)
+        for each in looser(caps := tree.spec.limits.caps(), self._limits):
+            logger.warning(
+                "limits= only tightens, so %s stays at the team's %g.", each, caps[each], extra=calls.IN_OUTPUT
+            )
         self.terms: dict[str, Any] = {"limits": self._limits}
         """The arguments that shape the answers, and so must stay the same for the evaluation to go on."""
         self._halted: str | None = None
@@ -168,13 +170,6 @@ def copy_of(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
     own = copy.copy(team)
     own.db = db or team.db
     return own
-
-
-def _warn_of_loose_limits(limits: Caps, tree: SpecTree) -> None:
-    caps = tree.spec.limits.caps()
-    for name, value in limits.items():
-        if (cap := caps.get(name)) is not None and value > cap:
-            logger.warning("limits= only tightens, so %s stays at the team's %g.", name, cap, extra=calls.IN_OUTPUT)
 
 
 def _cause_of(run: RunOutput) -> str | None:

@@ -15,10 +15,10 @@ from teamtape.models.base import Model
 from teamtape.schema.base import valid_text
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.messages import Regenerate
+from teamtape.schema.names import check_type
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item
 from teamtape.team import calls
-from teamtape.team.options import check_type
 from teamtape.team.runnable import Runnable
 
 

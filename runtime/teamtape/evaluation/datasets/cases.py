@@ -2,16 +2,17 @@
 
 import json
 import pickle
-import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from teamtape.evaluation.datasets import Dataset, read_rows
 from teamtape.evaluation.datasets.rows import DatasetError, Row, column_key
 from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.codec import json_text
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.names import check_id
 from teamtape.schema.sizes import MAX_INPUT_CHARS
+from teamtape.stores.case_file import CaseFile
 from teamtape.stores.evaluation_records import Case
 from teamtape.tools import to_json
 
@@ -51,19 +52,10 @@ def mapping_in(row: Row, role: str, column: Column | None) -> dict[str, Any]:
     return dict(value or {})
 
 
-class Cases:
-    """The rows wait in a temporary file, so that memory stays flat and an iterator needs only one reading."""
-
+class Cases(CaseFile):
     def __init__(self) -> None:
-        # One thread fills it and another reads it, but never at once.
-        self._file = sqlite3.connect("", check_same_thread=False)
-        self._file.execute("CREATE TABLE cases (id UNIQUE, input, target, state, data, content, place, original)")
-        self._file.execute("CREATE INDEX by_content ON cases (content)")
+        super().__init__()
         self._unpicklable: dict[str, Row] = {}
-        self.count = 0
-
-    def close(self) -> None:
-        self._file.close()
 
     def read(self, dataset: Dataset, options: Mapping[str, Any]) -> Iterator[None]:
         """Add the rows, by the keywords of `evaluate`. It yields after each, so that an event loop can go on."""
@@ -92,22 +84,19 @@ class Cases:
             mapping_in(row, "dependencies", dependencies)
         if (input := value("input")) is None or (isinstance(input, str) and not input.strip()):
             raise DatasetError(f"{row.where}: the input is empty.")
-        case = Case(id, *map(_compact, (_sized(row, "input", input), target, state, data)))
-        self.add(case, content, row.where, self._pickled(id, row) if dependencies else None)
-
-    def add(self, case: Case, content: str = "", place: str = "", original: bytes | None = None) -> None:
-        try:
-            self._file.execute("INSERT INTO cases VALUES (?,?,?,?,?,?,?,?)", (*case, content, place, original))
-        except sqlite3.IntegrityError:
-            raise DatasetError(f"{place}: the id {case.id!r} is used twice. See {self.place(case.id)}.") from None
-        self.count += 1
+        case = Case(id, *map(json_text, (_sized(row, "input", input), target, state, data)))
+        if not self.add(case, content, row.where, self._pickled(id, row) if dependencies else None):
+            raise DatasetError(f"{row.where}: the id {id!r} is used twice. See {self.place(id)}.")
 
     def _id_by_content(self, content: str) -> str:
         """Equal rows are told apart by their order."""
-        latest = "SELECT id FROM cases WHERE content = ? ORDER BY rowid DESC LIMIT 1"
-        if before := self._file.execute(latest, (content,)).fetchone():
-            return f"{content}-{int(before[0].partition('-')[2] or 1) + 1}"
-        return content
+        before = self.latest_with(content)
+        return f"{content}-{int(before.partition('-')[2] or 1) + 1}" if before else content
+
+    def original(self, id: str) -> Row:
+        """The row as it was given. It is kept only where dependencies are taken from it."""
+        row: Row = pickle.loads(pickled) if (pickled := self.pickled(id)) else self._unpicklable[id]
+        return row
 
     def _pickled(self, id: str, row: Row) -> bytes | None:
         try:
@@ -115,28 +104,6 @@ class Cases:
         except Exception:
             self._unpicklable[id] = row
             return None
-
-    def original(self, id: str) -> Row:
-        """The row as it was given. It is kept only where dependencies are taken from it."""
-        [pickled] = self._file.execute("SELECT original FROM cases WHERE id = ?", (id,)).fetchone()
-        row: Row = self._unpicklable[id] if pickled is None else pickle.loads(pickled)
-        return row
-
-    def find(self, id: str) -> Case | None:
-        found = self._file.execute("SELECT id, input, target, state, data FROM cases WHERE id = ?", (id,)).fetchone()
-        return Case(*found) if found else None
-
-    def place(self, id: str) -> str:
-        return str(self._file.execute("SELECT place FROM cases WHERE id = ?", (id,)).fetchone()[0])
-
-    def pages(self, size: int) -> Iterator[list[Case]]:
-        cursor = self._file.execute("SELECT id, input, target, state, data FROM cases ORDER BY rowid")
-        while page := cursor.fetchmany(size):
-            yield [Case(*values) for values in page]
-
-
-def _compact(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _checked_id(row: Row, value: Json) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from teamtape.agent import Agent
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import BUILT_IN, as_protocol
-from teamtape.schema.limits import Limits
+from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.steps import SUPERVISOR
 from teamtape.team.config.database import database
 from teamtape.team.config.imports import is_import_path
@@ -17,7 +17,7 @@ from teamtape.team.config.models import Models
 from teamtape.team.config.nodes import Node, same_name
 from teamtape.team.config.reading import read_file
 from teamtape.team.config.values import Reader, parameters
-from teamtape.team.options import Options, as_limits
+from teamtape.team.options import Options
 from teamtape.team.roster import Member, check_member, member_name
 from teamtape.tools import MCPTools, ToolSet, tool
 from teamtape.tools.function import ToolOptions, marked_methods

@@ -39,6 +39,12 @@ def test_routes_and_rejections():
         assert route.when in str(report) and route.then in str(report)
 
 
+def test_a_members_name_is_not_taken_for_a_rejection():
+    members = [Agent(name="rejected-claims"), writer, reviewer]
+    report = Team(members, model=ScriptedModel(), protocol=Sequential(rework_to="writer"), reviewer="reviewer").check()
+    assert report.protocol.rejections.startswith("writer, and those after it, in a new round. ")
+
+
 def test_tools_of_nested_teams_and_what_they_lack():
     report = desk(on_unknown_outcome="retry").check()
     assert [(each.member, each.name, each.lacks, each.retried_blindly) for each in report.tools] == [

@@ -82,6 +82,16 @@ def test_one_call_tabulates_protocols_quality_against_cost(server, db):
     assert team.protocol.name == "coordinate"
 
 
+def test_items_that_never_ran_do_not_make_a_protocol_look_cheap(team):
+    options = {"protocols": ["sequential"], "budget": {"max_model_calls": 8}, "concurrency": 1, **TRAVEL}
+    table = evaluate_protocols(team, cities(20), name="p", **options)
+    assert (table["sequential"].failures, table["sequential"].metrics.model_calls) == (
+        {"unfinished": 17, "budget": 1},
+        8,
+    )
+    assert str(table).splitlines()[1].split()[5] == "2.67"  # 8 calls over the 3 items that began
+
+
 def test_a_protocol_that_cannot_work_is_refused_before_any_is_paid_for(team, server):
     with pytest.raises(ConfigurationError, match="Did you mean 'sequential'"):
         evaluate_protocols(team, cities(1), name="p", protocols=["coordinate", "sequental"], **TRAVEL)

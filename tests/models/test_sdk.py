@@ -214,7 +214,7 @@ from teamtape import Agent, OpenAIChat, SqliteDb, Team
 
 def has_sdk(actor):
     [process] = [each for each in psutil.Process().children(True) if actor in "".join(each.cmdline()[:1])] or [None]
-    return process and "jiter" in pathlib.Path(f"/proc/{process.pid}/maps").read_text()
+    return process and "aiohttp" in pathlib.Path(f"/proc/{process.pid}/maps").read_text()  # its transport
 
 team = Team([Agent(name="idle")], model=OpenAIChat("m", base_url=sys.argv[1]), db=SqliteDb("tape.db"))
 assert team.run("Hi.").content == "No need to ask."

@@ -28,7 +28,8 @@ class SessionActor(Actor):
         self._tapes: dict[Location, GroupCommit] = {}
         self._endpoints = Endpoints()
 
-    def _tape(self, message: m.SessionRequest[Any]) -> GroupCommit:
+    # Quoted, since Ray pickles annotations, and pydantic's generic classes would go by value.
+    def _tape(self, message: "m.SessionRequest[Any]") -> GroupCommit:
         if message.db not in self._tapes:
             self._tapes = {location: tape for location, tape in self._tapes.items() if not tape.idle}
             self._tapes[message.db] = self._open_tape(message.db)

@@ -51,7 +51,7 @@ def refuse_at_home(action: str) -> None:
         raise RuntimeError(f"{action} inside an async tool or hook would wait for ever. Call it outside the run.")
 
 
-class _Errand(Generic[T]):
+class _HomeTask(Generic[T]):
     """A coroutine on the home loop. Unlike run_coroutine_threadsafe's, its future waits for a cancelled one's end."""
 
     def __init__(self, work: Coroutine[Any, Any, T]) -> None:
@@ -81,19 +81,19 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
     if _at_home():
         work.close()
         raise RuntimeError("A blocking teamtape call inside an async tool would wait for ever. Await its async form.")
-    errand = _Errand(work)
+    task = _HomeTask(work)
     try:
-        return errand.future.result()
+        return task.future.result()
     except BaseException:
-        if not errand.future.done():
-            errand.cancel()
-            concurrent.futures.wait([errand.future], _CLEAN_UP_SECONDS)
+        if not task.future.done():
+            task.cancel()
+            concurrent.futures.wait([task.future], _CLEAN_UP_SECONDS)
         raise
 
 
 def wait_at_most(seconds: float, work: Coroutine[Any, Any, object]) -> bool:
     """Whether the work ended in time. If not, it is left to go on."""
-    future = _Errand(work).future
+    future = _HomeTask(work).future
     if not concurrent.futures.wait([future], seconds).done:
         return False
     future.result()
@@ -104,12 +104,12 @@ async def at_home(work: Coroutine[Any, Any, T]) -> T:
     """Await the work from any loop. Cancelling the caller cancels it, and gives it a moment to clean up."""
     if _at_home():
         return await work
-    errand = _Errand(work)
-    result = asyncio.wrap_future(errand.future)
+    task = _HomeTask(work)
+    result = asyncio.wrap_future(task.future)
     try:
         return await asyncio.shield(result)
     except asyncio.CancelledError:
-        errand.cancel()
+        task.cancel()
         result.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([result], timeout=_CLEAN_UP_SECONDS)
         raise

@@ -1,5 +1,6 @@
 """What the openai SDK adds, and what it must not: accounts, refreshed keys, and clients of the user's."""
 
+import asyncio
 import functools
 import logging
 import subprocess
@@ -41,9 +42,10 @@ def test_the_account_comes_from_keywords_or_the_drivers_environment(runtime, ser
     monkeypatch.setenv("OPENAI_ORG_ID", "org-drivers")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-drivers")
     agent.run("Hi.")
-    Agent(model=AzureOpenAI("m", base_url=server.url, api_key="key")).run("Hi.")
+    for kind, key in [(AzureOpenAI, "key"), (OpenAIChat, "sk-a-customers"), (OpenAIChat, "")]:
+        Agent(model=kind("m", base_url=server.url, api_key=key)).run("Hi.")
     sent = [(headers.get("OpenAI-Organization"), headers.get("OpenAI-Project")) for headers in server.headers]
-    assert sent == [(None, "proj-given"), ("org-drivers", "proj-given"), (None, None)]
+    assert sent == [(None, "proj-given"), ("org-drivers", "proj-given"), *[(None, None)] * 3]
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -116,6 +118,71 @@ def test_a_factory_is_called_once_where_the_model_runs(runtime, server):
     assert agent.run("Hi.").content == agent.run("Hi.").content == "Answer to: Hi."
     sent = [(headers["authorization"], headers["x-made"], headers["x-ours"]) for headers in server.headers]
     assert sent == [("Bearer sk-the-clients", "1", "yes")] * 2
+
+
+def test_invariant_12_a_factory_is_called_again_once_what_it_reads_has_changed(runtime, server):
+    settings = {"base_url": server.url}
+    agent = Agent(model=OpenAIChat("m", client_factory=lambda: openai.AsyncOpenAI(**settings)))
+    for key in ("sk-first", "sk-second", "sk-first"):
+        settings["api_key"] = key
+        agent.run("Hi.")
+    assert [each["authorization"] for each in server.headers] == [
+        "Bearer sk-first",
+        "Bearer sk-second",
+        "Bearer sk-first",
+    ]
+
+
+async def test_a_users_client_hands_no_cookie_to_another_user(raw):
+    raw.handler = wire.fixed({"error": "No."}, 500, **{"Set-Cookie": "sid=firsts"})
+    factory = client_for(raw.url)
+    for user in ("first", "second", "first"):
+        with pytest.raises(ModelError):
+            await OpenAIChat("m", client_factory=factory, extra_headers={"X-User": user}).respond(QUESTION)
+    assert [each.headers.get("Cookie") for each in raw.requests] == [None, None, "sid=firsts"]
+
+
+async def test_servers_behind_factories_are_told_apart(raw, ask):
+    here, again, there = (OpenAIChat("m", client_factory=client_for(url)) for url in (raw.url, raw.url, NOWHERE))
+    assert here.endpoint == again.endpoint != there.endpoint
+    await ask(here)
+    error = await ask.error(there)
+    assert (error.fault, NOWHERE in str(error)) == ("fatal", True)
+
+
+async def test_a_status_line_need_not_be_utf_8(ask):
+    async def answer(reader, writer):
+        await reader.readuntil(b"}")
+        writer.write(b"HTTP/1.1 503 R\xe9essayez\r\nContent-Length: 2\r\n\r\nno")
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1") as listening:
+        error = await ask.error(OpenAIChat("m", base_url=f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}"))
+    assert (error.fault, "HTTP 503" in str(error)) == ("transient", True)
+
+
+def test_a_file_that_hides_the_sdk_is_named(tmp_path):
+    (tmp_path / "openai.py").touch()
+    program = (
+        f"from teamtape import *; connect(inline=True); Agent(model=OpenAIChat('m', base_url={NOWHERE!r})).run('Hi.')"
+    )
+    said = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "openai.py hides the openai package" in said
+
+
+def test_a_judge_leaves_no_connection_open_at_exit(server):
+    program = """
+import sys
+from teamtape import *
+from teamtape.evaluation import judge
+from teamtape.testing import ScriptedModel
+connect(inline=True)
+scorer = judge(OpenAIChat("m", base_url=sys.argv[1]))
+print(evaluate(Agent(model=ScriptedModel()), [{"input": "a", "target": "b"}], name="e", scorers=scorer).scores["judge"])
+"""
+    server.script = ["GRADE: PASS"]
+    done = subprocess.run([sys.executable, "-c", program, server.url], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("1.000\n", "")
 
 
 async def test_a_users_client_makes_one_attempt_and_its_key_is_masked(raw, api, ask):

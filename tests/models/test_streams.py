@@ -115,6 +115,8 @@ async def test_a_dropped_stream_is_transient(raw, model, ask, how):
         (sse({"error": {"message": "Oh no", "type": "server_error"}}), "transient"),
         (sse({"type": "error", "code": "rate_limit_exceeded", "message": "Oh no"}), "rate_limit"),
         ('error: {"code": 400, "type": "exceed_context_size_error", "message": "Oh no"}\n\n', "context"),
+        ('event: error\ndata: {"message": "Oh no"}\n\ndata: [DONE]\n\n', "transient"),
+        ("event: error\ndata: Oh no\n\ndata: [DONE]\n\n", "transient"),
     ],
 )
 async def test_an_error_in_the_stream_is_raised(raw, model, ask, text, fault):
@@ -180,6 +182,7 @@ async def test_events_survive_any_split(ask, size):
     text = f": ping\r\n\r\nevent: x\r\ndata: {first}\r\n\r\ndata:{second}\n\ndata: {last}"
     await ask.error(model_that_gets(text))
     assert ask.heard == ["晴", "a\nb", "error:"]
+    assert (await ask(model_that_gets(f"\ufeffdata: {first}\n\n" + sse("[DONE]")))).message.content == "晴"
     assert "Oh no" in str(await ask.error(model_that_gets(text + '\n\nerror: "Oh no"\n\n' + sse("[DONE]"))))
 
 

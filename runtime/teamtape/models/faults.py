@@ -36,13 +36,17 @@ class Complaint(Exception):
 
     @classmethod
     def from_response(cls, status: int, headers: Mapping[str, str], text: str) -> "Complaint":
-        try:
-            complaint = cls.from_body(json.loads(text))
-        except (ValueError, RecursionError):
-            complaint = cls(status, text)
+        complaint = cls.from_text(text)
         if 300 <= status < 400:
             complaint.words = headers.get("Location", "").partition("?")[0]
         return cls(status, complaint.words, complaint.codes, _retry_after(headers))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Complaint":
+        try:
+            return cls.from_body(json.loads(text))
+        except (ValueError, RecursionError):
+            return cls(200, text)
 
     @classmethod
     def from_body(cls, body: Json) -> "Complaint":

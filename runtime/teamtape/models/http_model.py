@@ -27,6 +27,7 @@ from teamtape.models.replies import ReplyReader, without_repeated_ids
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
+from teamtape.tools import fingerprint, name_of
 
 OPENAI_URL = "https://api.openai.com/v1"
 
@@ -46,10 +47,17 @@ class HttpModel(SettableModel):
         if sum(getattr(self._options, name) is not None for name in CAPS) > 1:
             raise ConfigurationError("Give only one of max_output_tokens, max_completion_tokens and max_tokens.")
         self._route: Route | None = None
+        self._name_factory()
+
+    def _name_factory(self) -> None:
+        """Once, so that the driver and the actors agree on it."""
+        if factory := self._options.client_factory:
+            self._factory_name = f"{name_of(factory)}({fingerprint(factory)[:8]})"
 
     def _set_option(self, name: str, value: Any) -> None:
         super()._set_option(name, value)
         self._route = None
+        self._name_factory()
         if self._proxy_is_from_environment and name in ("proxy", "base_url", "azure_endpoint"):
             # The environment chose it for the old address.
             self._proxy_is_from_environment = False
@@ -61,8 +69,8 @@ class HttpModel(SettableModel):
 
     @property
     def endpoint(self) -> str:
-        if factory := self._options.client_factory:
-            return f"{getattr(factory, '__qualname__', type(factory).__name__)}()#{self.id}"
+        if self._options.client_factory:
+            return f"{self._factory_name}#{self.id}"
         return without_secrets(self._options.base_url or OPENAI_URL)
 
     def describe(self) -> dict[str, Json]:
@@ -122,7 +130,9 @@ class HttpModel(SettableModel):
 
         if (route := self._route) is None:
             return await self.resolved().respond(request, on_text)
-        who = f"Model {self.id!r} at {route.shown_url}"
+        client = await sdk.client_for(route)
+        shown_url = without_secrets(str(client.base_url)) + route.url if route.client_factory else route.shown_url
+        who = f"Model {self.id!r} at {shown_url}"
         features, reader = Features(who), self._reader(request, self._owner, on_text)
         body = self._full_body(request, features, streamed=on_text is not None)
         sent: list[Any] = []
@@ -134,14 +144,14 @@ class HttpModel(SettableModel):
 
         try:
             async with asyncio.timeout(self._options.timeout):
-                reply = await sdk.exchange(await self._with_key(route, who), body, reader, sent)
+                reply = await sdk.exchange(client, await self._with_key(route, who), body, reader, sent)
         except Complaint as complaint:
             error = self._explain(complaint, who, features, masked)
         except sdk.BREAKDOWNS as breakdown:
-            fault, cause = sdk.diagnose(breakdown, route.shown_url in _urls_that_answered, masked)
+            fault, cause = sdk.diagnose(breakdown, shown_url in _urls_that_answered, masked)
             error = ModelError(f"{who} {cause}", fault)
         else:
-            _urls_that_answered.add(route.shown_url)
+            _urls_that_answered.add(shown_url)
             features.learn_from_reply(reply)
             return reply
         # Raised out here, the error has no context, in which a traceback would show the request's secrets.
@@ -219,8 +229,10 @@ class HttpModel(SettableModel):
                 self._options = self._options.model_copy(update={name: getattr(checked, name)})
 
     def _fill_in_server(self) -> None:
+        # They belong with the environment's key, and not with another account's.
+        if self._options.api_key is None and "authorization" not in self._options.headers:
+            self._fill_in(organization="OPENAI_ORG_ID", project="OPENAI_PROJECT_ID")
         self._fill_in(base_url="OPENAI_BASE_URL", api_key=self._key_variable)
-        self._fill_in(organization="OPENAI_ORG_ID", project="OPENAI_PROJECT_ID")
         if self.endpoint == OPENAI_URL and not (self._options.api_key or "authorization" in self._options.headers):
             raise ConfigurationError(
                 f"Model {self.id!r} has no API key. Set OPENAI_API_KEY or pass api_key=, "

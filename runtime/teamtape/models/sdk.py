@@ -1,6 +1,7 @@
 """One request through the openai SDK. Importing that is slow, so only a process that calls models imports this."""
 
 import asyncio
+import codecs
 import errno
 import functools
 import json
@@ -24,11 +25,15 @@ from teamtape.models.lazy_types import lazy_types
 from teamtape.models.replies import SHAPE_ERRORS, CutShort, ReplyReader, TooLarge, Unreadable
 from teamtape.schema.base import Json, as_text, json_bytes, read_json
 from teamtape.schema.chat import ModelReply
-from teamtape.schema.errors import ModelError, ModelFault
+from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
 from teamtape.schema.sizes import MAX_REPLY_CHARS
+from teamtape.tools import fingerprint
 
 with lazy_types():
     import openai
+
+if not hasattr(openai, "AsyncOpenAI"):
+    raise ConfigurationError(f"{openai.__file__} hides the openai package, which models need. Rename it.")
 
 BREAKDOWNS = (
     *(openai.APIConnectionError, httpx2.RequestError, httpx2.InvalidURL, aiohttp.ClientError),
@@ -47,10 +52,12 @@ _clients: dict[asyncio.AbstractEventLoop, tuple[_Clients, AsyncGenerator[None, N
 _sending: ContextVar[Route | None] = ContextVar("sending", default=None)
 
 
-async def exchange(route: Route, body: dict[str, Json], reader: ReplyReader, sent: list[httpx2.Request]) -> ModelReply:
+async def exchange(
+    client: openai.AsyncOpenAI, route: Route, body: dict[str, Json], reader: ReplyReader, sent: list[httpx2.Request]
+) -> ModelReply:
     """Adds the request to `sent` if the server answers, since it may echo the credentials."""
     try:
-        response = await _post(route, body)
+        response = await _post(client, route, body)
     except openai.APIStatusError as error:
         # The SDK's copy of the request lacks the credentials. The error that it was handling has the original.
         sent.append(getattr(error.__context__, "request", error.request))
@@ -62,7 +69,9 @@ async def exchange(route: Route, body: dict[str, Json], reader: ReplyReader, sen
             await _read_stream(pieces, response.request, reader)
         elif len(data := await _read_up_to(_MAX_BODY_BYTES, pieces)) > _MAX_BODY_BYTES:
             raise TooLarge
-        elif data.lstrip().startswith((b"data:", b"event:")):  # a stream under another content type
+        elif (
+            data.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"data:", b"event:"))
+        ):  # a stream under another content type
             await _read_stream(aiter(httpx2.ByteStream(data)), response.request, reader)
         else:
             _parse(data.decode(errors="replace"), reader.read_whole)
@@ -73,9 +82,8 @@ async def exchange(route: Route, body: dict[str, Json], reader: ReplyReader, sen
         raise Unreadable(f"a field of the wrong type ({type(error).__name__})") from None
 
 
-async def _post(route: Route, body: dict[str, Json]) -> httpx2.Response:
+async def _post(client: openai.AsyncOpenAI, route: Route, body: dict[str, Json]) -> httpx2.Response:
     """`post` with a raw response is the SDK's cheapest call, and leaves odd replies for our readers to repair."""
-    client = await _client(route)
     headers: dict[str, str | openai.Omit] = dict(route.headers)
     if route.client_factory:
         payload: dict[str, Json] = {"body": body}  # An Azure client looks in it for the deployment.
@@ -112,7 +120,7 @@ class _SharedClient(openai.AsyncOpenAI):
     @property
     def default_headers(self) -> dict[str, str | openai.Omit]:
         # The SDK would add an organisation, a project and headers from the environment, which may be an actor's.
-        return {"Content-Type": "application/json", "User-Agent": self.user_agent}
+        return {"Content-Type": "application/json", "User-Agent": f"AsyncOpenAI/Python {openai.__version__}"}
 
 
 def warm_up(route: Route | None) -> None:
@@ -127,20 +135,27 @@ async def close_clients() -> None:
         await entry[1].aclose()
 
 
-async def _client(route: Route) -> openai.AsyncOpenAI:
+async def client_for(route: Route) -> openai.AsyncOpenAI:
     loop = asyncio.get_running_loop()
     if loop not in _clients:
         _clients[loop] = {}, _lifetime(loop)
         await anext(_clients[loop][1])
     clients, factory = _clients[loop][0], route.client_factory
-    key = id(factory) if factory else (route.proxy, route.uses_tls, route.authority)
-    client = clients.pop(key)[0] if key in clients else factory() if factory else _new_client(route)
+    is_known = (key := _key_of(route)) in clients
+    client = clients.pop(key)[0] if is_known else factory() if factory else _new_client(route)
     if not isinstance(client, openai.AsyncOpenAI):
         raise ModelError(f"client_factory must return an openai.AsyncOpenAI, not a {type(client).__name__}.", "fatal")
-    clients[key] = client, factory
+    clients[key if is_known else _key_of(route)] = client, factory  # A factory may change what it refers to.
     if len(clients) > _MAX_CLIENTS:  # The oldest may have requests open, so it is left to the garbage collector.
-        del clients[next(iter(clients))]
+        del clients[next((key for key, (_, made_by) in clients.items() if made_by), next(iter(clients)))]
     return client
+
+
+def _key_of(route: Route) -> object:
+    if (factory := route.client_factory) is None:
+        return route.proxy, route.uses_tls, route.authority
+    # A user's client keeps what its factory read, and the cookies of whoever these headers stand for.
+    return id(factory), fingerprint(factory, identity=True), frozenset(route.headers.items())
 
 
 async def _lifetime(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
@@ -184,6 +199,7 @@ async def _adapt(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     if route := _sending.get():  # The SDK refuses a header that is not ASCII.
         request.headers.update({name: value for name, value in route.headers.items() if not value.isascii()})
     response = await send(request)
+    response.reason = ""  # The SDK fails on one that is not UTF-8.
     # llama.cpp hangs up after a stream without saying so, and a prompt next request would be lost.
     hangs_up = response.headers.get("Server") == "llama.cpp" and response.content_type == "text/event-stream"
     if hangs_up and response.connection and response.connection.protocol is not None:
@@ -215,8 +231,10 @@ async def _read_stream(pieces: AsyncIterator[bytes], request: httpx2.Request, re
     while not reader.ended and (event := await anext(events, None)):
         if (data := event.data.strip()) == "[DONE]":
             reader.ended = True
+        elif event.event == "error":
+            raise Complaint.from_text(data)
         elif data:
-            _parse(f'{{"error":{data}}}' if event.event == "error-field" else data, reader.read_event)
+            _parse(data, reader.read_event)
             reader.flush_text()
     # The connection can be used again only once the body has ended, but a server may never end it.
     with suppress(*BREAKDOWNS):
@@ -226,11 +244,12 @@ async def _read_stream(pieces: AsyncIterator[bytes], request: httpx2.Request, re
 
 
 async def _standard_events(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """llama.cpp has reported faults in a field of its own, and some servers leave out the last blank line."""
-    seen = b"\n"
+    """llama.cpp has reported faults in a field of its own. Others begin with a mark, or omit the last blank line."""
+    seen, decode = "\n", codecs.getincrementaldecoder("utf-8-sig")("replace").decode
     async for piece in pieces:
-        yield (seen + piece).replace(b"\nerror:", b"\nerror:\nevent: error-field\ndata:")[len(seen) :]
-        seen = (seen + piece)[-len(b"\nerror") :]
+        text = seen + decode(piece)
+        yield text.replace("\nerror:", "\nerror:\nevent: error\ndata:")[len(seen) :].encode()
+        seen = text[-len("\nerror") :]
     yield b"\n\n"
 
 

@@ -1,12 +1,15 @@
 """A model as a scorer."""
 
 import asyncio
+import atexit
+import functools
 import json
 import random
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from teamtape.blocking import wait_at_most
 from teamtape.core.reasoning import without_reasoning
 from teamtape.engine.spec import with_fallbacks
 from teamtape.evaluation.scorers import Answered, targets_of, text_of
@@ -52,8 +55,15 @@ def judge(model: Model, *, criteria: str | None = None) -> Callable[[Answered, A
     return judge
 
 
+@functools.cache
+def _close_at_exit(kind: type[Model]) -> None:
+    """A judge runs in the driver, where no actor closes its connections."""
+    atexit.register(lambda: wait_at_most(2, kind.close_connections()))
+
+
 async def _ask_in_turn(models: list[Model], request: ModelRequest) -> ModelReply:
     for model in models:
+        _close_at_exit(type(model))
         for attempt in range(model.retries + 1):
             try:
                 reply = await model.respond(request)

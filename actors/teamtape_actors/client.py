@@ -1,7 +1,6 @@
 """The driver's side: it places a team on actors, sends commands and waits."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,25 +11,10 @@ from teamtape.engine.platform import Packed, PlacementRequest, Runtime, Settings
 from teamtape.engine.spec import Payload, SpecTree
 from teamtape.mail.sender import Sender
 from teamtape.models.base import Model
+from teamtape.schema import messages as m
 from teamtape.schema.base import digest
-from teamtape.schema.codec import Snapshot
-from teamtape.schema.errors import ClusterError, ConfigurationError, OverloadedError, TeamtapeError
-from teamtape.schema.location import Location
-from teamtape.schema.messages import (
-    Cancel,
-    Close,
-    Command,
-    Done,
-    Notify,
-    Placement,
-    R,
-    Scope,
-    SessionRequest,
-    Stop,
-    Task,
-)
-
-logger = logging.getLogger("teamtape")
+from teamtape.schema.codec import Location, Snapshot
+from teamtape.schema.errors import ClusterError, ConfigurationError, OverloadedError, TeamtapeError, logger
 
 _STOP_SECONDS = 4
 _CLOSE_SECONDS = 12
@@ -40,7 +24,7 @@ _CLOSE_SECONDS = 12
 class _Placed:
     """A spec tree as it was packed and placed."""
 
-    placement: Placement = field(init=False)
+    placement: m.Placement = field(init=False)
     payloads: dict[str, str] = field(default_factory=dict)
     values: list[object] = field(default_factory=list)
     warned: bool = False
@@ -61,7 +45,7 @@ class Call:
 
     tree: SpecTree
     db: Location
-    command: Command
+    command: m.Command
     dependencies: Mapping[str, Any] = field(default_factory=dict)
     model: Model | None = None
     only: frozenset[str] | None = None
@@ -69,7 +53,7 @@ class Call:
     stream: bool = False
     cancel_if_left: bool = True
     """Whether a caller who stops waiting cancels the run, or leaves it to be resumed."""
-    listener: Notify = lambda notification: None
+    listener: m.Notify = lambda notification: None
 
 
 class Client:
@@ -89,7 +73,7 @@ class Client:
             dependencies, model, command = Payload(dict(call.dependencies)), Payload(call.model), call.command
             session_actors = await self._session_actors(call.db)
             placed = await self._placed(call.tree, call.only)
-            scope = Scope(
+            scope = m.Scope(
                 session_actor=pick(session_actors, command.session_id),
                 limiter=session_actors[0],
                 db=call.db,
@@ -97,17 +81,18 @@ class Client:
                 dependencies=self.runtime.pack(dependencies) if call.dependencies else None,
                 stream=call.stream,
             )
-            task = Task(scope=scope, placement=placed.placement, model=self.runtime.pack(model) if call.model else None)
+            packed_model = self.runtime.pack(model) if call.model else None
+            task = m.Task(scope=scope, placement=placed.placement, model=packed_model)
             return (await self._send(call, task, placed.payloads)).snapshot
 
-    async def _send(self, call: Call, task: Task, payloads: dict[str, str]) -> Done:
-        command, run_id = call.command, call.command.run_id
+    async def _send(self, call: Call, task: m.Task, payloads: dict[str, str]) -> m.Done:
+        command, run_id, session_id = call.command, call.command.run_id, call.command.session_id
         try:
             return await self._dispatcher.send(command, task, payloads, call.listener)
         except CrashLoop as crashes:
-            return await self.ask(Cancel(db=call.db, session_id=command.session_id, run_id=run_id, error=str(crashes)))
+            return await self.ask(m.Cancel(db=call.db, session_id=session_id, run_id=run_id, error=str(crashes)))
         except asyncio.CancelledError:
-            stop = Stop(
+            stop = m.Stop(
                 scope=task.scope,
                 call_id=command.call_id,
                 run_id=run_id,
@@ -118,14 +103,13 @@ class Client:
                 await asyncio.wait_for(self.sender.request(pick(task.placement.addresses, run_id), stop), _STOP_SECONDS)
             raise
 
-    async def ask(self, request: SessionRequest[R]) -> R:
+    async def ask(self, request: m.SessionRequest[m.R]) -> m.R:
         return await self.sender.request(pick(await self._session_actors(request.db), request.session_id), request)
 
     async def _session_actors(self, db: Location) -> tuple[str, ...]:
         """Every call starts here. One that was queued at disconnect() would wait for actors that are gone."""
-        addresses = (
-            () if self._closed else await self.runtime.place(PlacementRequest("session", local=db.kind == "sqlite"))
-        )
+        request = PlacementRequest("session", local=db.kind == "sqlite")
+        addresses = () if self._closed else await self.runtime.place(request)
         self._session_addresses.update(addresses)
         if self._closed:
             raise ClusterError("teamtape was disconnected before this call could start.")
@@ -167,7 +151,7 @@ class Client:
 
     async def _place(
         self, tree: SpecTree, addresses: tuple[str, ...], placed: _Placed, only: frozenset[str] | None = None
-    ) -> Placement:
+    ) -> m.Placement:
         key = placed.add(self.runtime, tree.spec)
         spare = tree.spec.spare_models.items()
         models = {label: placed.add(self.runtime, Payload(model)) for label, model in spare}
@@ -175,18 +159,17 @@ class Client:
         members = {}
         for name, member in tree.members.items():
             if only is None or name in only:
-                nested = member.placement_request.role == "team" and not member.placement_request.options
-                members[name] = await self._place(
-                    member, (HERE,) if nested else await self.runtime.place(member.placement_request), placed
-                )
-        return Placement(key=key, addresses=addresses, members=members, models=models, options=options)
+                request = member.placement_request
+                where = (HERE,) if request.role == "team" and not request.options else await self.runtime.place(request)
+                members[name] = await self._place(member, where, placed)
+        return m.Placement(key=key, addresses=addresses, members=members, models=models, options=options)
 
     async def close(self) -> None:
         """The session actors go last, since the others have last words for the tape."""
         self._closed = True
         addresses = set(self.runtime.addresses())
         for group in (addresses - self._session_addresses, addresses & self._session_addresses):
-            closing = [self.sender.request(address, Close(), resend=False) for address in group]
+            closing = [self.sender.request(address, m.Close(), resend=False) for address in group]
             with suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SECONDS)
         self.sender.close()

@@ -4,7 +4,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from teamtape.engine.platform import PlacementRequest
 from teamtape.mail.sender import Unreachable
@@ -12,8 +12,6 @@ from teamtape.schema.messages import Role
 from teamtape.tools import call_user
 from teamtape_actors import actor_class
 from teamtape_actors.actor import Actor
-
-T = TypeVar("T")
 
 
 class InlineRuntime:
@@ -38,9 +36,8 @@ class InlineRuntime:
     def unpack(self, text: str) -> Any:
         return self._packed[text]
 
-    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
-        result: T = function(*arguments) if function == self.unpack else await call_user(function, *arguments)
-        return result
+    async def offload(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments) if function == self.unpack else await call_user(function, *arguments)
 
     async def place(self, request: PlacementRequest) -> tuple[str, ...]:
         role = request.role

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from teamtape.engine.run import Services
+from teamtape.schema.codec import Location
 from teamtape.schema.errors import TeamtapeError
-from teamtape.schema.location import Location
 from teamtape.schema.messages import Renew, Scope
 
 _BEAT_SECONDS = 0.4

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from teamtape.core.briefing import prompt
 from teamtape.core.fold import begin
 from teamtape.core.forks import member_fork
+from teamtape.core.prompts import prompt
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.journal import Fenced, Superseded
@@ -20,9 +20,8 @@ from teamtape.engine.loop import drive
 from teamtape.engine.member_step import is_held_up
 from teamtape.engine.platform import Platform
 from teamtape.engine.run import Run
-from teamtape.schema.codec import decode_specs, json_text
+from teamtape.schema.codec import Location, decode_specs, json_text
 from teamtape.schema.events import Ended, Resumed, RunStatus, Started, Terms
-from teamtape.schema.location import Location
 from teamtape.schema.messages import AskMember, Claim, Notify, Outcome, ReadHistory, StepRequest
 from teamtape.schema.steps import Verdict
 from teamtape_actors.worker import LoadedTask, Worker, this_task
@@ -91,15 +90,13 @@ class MemberActor(Worker):
 
     async def _start(self, loaded: LoadedTask, ask: StepRequest, writer: str, replay: ReplayedRuns | None) -> Ended:
         spec, brief = loaded.spec, ask.brief
-        base, started = (
-            None,
-            Started(
-                definition=spec.definition,
-                input=brief.task or brief.input if spec.function is not None else prompt(brief, ask.reviewing),
-                images=brief.images,
-                state=json_text(spec.session_state | brief.session_state),
-                terms=_terms(loaded, ask),
-            ),
+        base = None
+        started = Started(
+            definition=spec.definition,
+            input=brief.task or brief.input if spec.function is not None else prompt(brief, ask.reviewing),
+            images=brief.images,
+            state=json_text(spec.session_state | brief.session_state),
+            terms=_terms(loaded, ask),
         )
         if replay and spec.function is None:
             started, base = member_fork(started, ask, replay)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from teamtape.schema import messages as m
-from teamtape.schema.location import Location
+from teamtape.schema.codec import Location
 from teamtape.session import appends, opening, sessions
 from teamtape.session.endpoints import Endpoints
 from teamtape.session.group_commit import GroupCommit

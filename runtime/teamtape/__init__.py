@@ -5,102 +5,60 @@ from typing import TYPE_CHECKING
 from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from teamtape.agent import Agent
-    from teamtape.evaluation import aevaluate, compare, evaluate, load_evaluation
-    from teamtape.models import AzureOpenAI, Model, OpenAIChat, OpenAIResponses, Prices
-    from teamtape.protocols import Hierarchical, Retry, Sequential
-    from teamtape.schema.chat import Image, Message
-    from teamtape.schema.errors import (
-        ClusterError,
-        ConfigurationError,
-        InputCheckError,
-        ModelError,
-        OutputCheckError,
-        OverloadedError,
-        RunFailedError,
-        RunNotContinuableError,
-        RunNotFoundError,
-        SessionNotFoundError,
-        StopRun,
-        StorageError,
-        TeamtapeError,
+    from teamtape.agent import Agent as Agent
+    from teamtape.evaluation import (
+        aevaluate as aevaluate,
+        compare as compare,
+        evaluate as evaluate,
+        load_evaluation as load_evaluation,
     )
-    from teamtape.schema.events import RunStatus
-    from teamtape.schema.limits import Limits
-    from teamtape.schema.outputs import Requirement, RunInput, RunOutput, TeamRunOutput
-    from teamtape.schema.steps import Brief, Decision, Verdict
-    from teamtape.stores.db import PostgresDb, SqliteDb
-    from teamtape.team.connection import actor_processes, connect, disconnect
-    from teamtape.team.team import Team
-    from teamtape.tools import MCPTools, OutcomeUnknown, Resource, RunContext, tool
+    from teamtape.models import (
+        AzureOpenAI as AzureOpenAI,
+        Model as Model,
+        OpenAIChat as OpenAIChat,
+        OpenAIResponses as OpenAIResponses,
+        Prices as Prices,
+    )
+    from teamtape.protocols import Hierarchical as Hierarchical, Retry as Retry, Sequential as Sequential
+    from teamtape.schema.chat import Image as Image, Message as Message
+    from teamtape.schema.errors import (
+        ClusterError as ClusterError,
+        ConfigurationError as ConfigurationError,
+        InputCheckError as InputCheckError,
+        ModelError as ModelError,
+        OutputCheckError as OutputCheckError,
+        OverloadedError as OverloadedError,
+        RunFailedError as RunFailedError,
+        RunNotContinuableError as RunNotContinuableError,
+        RunNotFoundError as RunNotFoundError,
+        SessionNotFoundError as SessionNotFoundError,
+        StopRun as StopRun,
+        StorageError as StorageError,
+        TeamtapeError as TeamtapeError,
+    )
+    from teamtape.schema.events import RunStatus as RunStatus
+    from teamtape.schema.limits import Limits as Limits
+    from teamtape.schema.outputs import (
+        Requirement as Requirement,
+        RunInput as RunInput,
+        RunOutput as RunOutput,
+        TeamRunOutput as TeamRunOutput,
+    )
+    from teamtape.schema.steps import Brief as Brief, Decision as Decision, Verdict as Verdict
+    from teamtape.stores.db import PostgresDb as PostgresDb, SqliteDb as SqliteDb
+    from teamtape.team.connection import (
+        actor_processes as actor_processes,
+        connect as connect,
+        disconnect as disconnect,
+    )
+    from teamtape.team.team import Team as Team
+    from teamtape.tools import (
+        MCPTools as MCPTools,
+        OutcomeUnknown as OutcomeUnknown,
+        Resource as Resource,
+        RunContext as RunContext,
+        tool as tool,
+    )
 
-_HOMES = {
-    ".agent": "Agent",
-    ".models": "AzureOpenAI Model OpenAIChat OpenAIResponses Prices",
-    ".schema.chat": "Image Message",
-    ".schema.errors": "ClusterError ConfigurationError InputCheckError ModelError OutputCheckError OverloadedError "
-    "RunFailedError RunNotContinuableError RunNotFoundError SessionNotFoundError StopRun StorageError TeamtapeError",
-    ".schema.events": "RunStatus",
-    ".schema.limits": "Limits",
-    ".schema.outputs": "Requirement RunInput RunOutput TeamRunOutput",
-    ".schema.steps": "Brief Decision Verdict",
-    ".stores.db": "PostgresDb SqliteDb",
-    ".evaluation": "aevaluate compare evaluate load_evaluation",
-    ".protocols": "Hierarchical Retry Sequential",
-    ".team.connection": "actor_processes connect disconnect",
-    ".team.team": "Team",
-    ".tools": "MCPTools OutcomeUnknown Resource RunContext tool",
-}
-
-__all__ = [
-    "Agent",
-    "AzureOpenAI",
-    "Brief",
-    "ClusterError",
-    "ConfigurationError",
-    "Decision",
-    "Hierarchical",
-    "Image",
-    "InputCheckError",
-    "Limits",
-    "MCPTools",
-    "Message",
-    "Model",
-    "ModelError",
-    "OpenAIChat",
-    "OpenAIResponses",
-    "OutcomeUnknown",
-    "OutputCheckError",
-    "OverloadedError",
-    "PostgresDb",
-    "Prices",
-    "Requirement",
-    "Resource",
-    "Retry",
-    "RunContext",
-    "RunFailedError",
-    "RunInput",
-    "RunNotContinuableError",
-    "RunNotFoundError",
-    "RunOutput",
-    "RunStatus",
-    "Sequential",
-    "SessionNotFoundError",
-    "SqliteDb",
-    "StopRun",
-    "StorageError",
-    "Team",
-    "TeamRunOutput",
-    "TeamtapeError",
-    "Verdict",
-    "actor_processes",
-    "aevaluate",
-    "compare",
-    "connect",
-    "disconnect",
-    "evaluate",
-    "load_evaluation",
-    "tool",
-]
-
-__getattr__, __dir__ = lazy_names(__name__, _HOMES)
+__getattr__, __dir__ = lazy_names(__name__)
+__all__ = __dir__()

@@ -1,6 +1,6 @@
 from typing import Unpack
 
-from teamtape.schema.names import refuse_unknown
+from teamtape.schema.errors import refuse_unknown
 from teamtape.schema.outputs import RunOutput
 from teamtape.team.options import Options
 from teamtape.team.runnable import Runnable

@@ -39,11 +39,15 @@ def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-def _at_home() -> bool:
+def is_running_here(loop: asyncio.AbstractEventLoop | None) -> bool:
     try:
-        return asyncio.get_running_loop() is _loops.get(os.getpid())
+        return asyncio.get_running_loop() is loop
     except RuntimeError:
         return False
+
+
+def _at_home() -> bool:
+    return is_running_here(_loops.get(os.getpid()))
 
 
 def refuse_at_home(action: str) -> None:

@@ -30,7 +30,7 @@ from teamtape import (
     tool,
 )
 from teamtape.testing import ModelServer, ScriptedModel
-from teamtape.testing.script import play
+from teamtape.testing.scripted_model import play
 
 DRIVER = """
     import sys

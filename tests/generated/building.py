@@ -9,8 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, field_validator
 
-from generated import behaviour
-from generated import program as p
+from generated import behaviour, program as p
 from generated.behaviour import line
 from teamtape import (
     Agent,
@@ -23,9 +22,9 @@ from teamtape import (
     RunContext,
     SqliteDb,
     Team,
+    protocols as protocol,
     tool,
 )
-from teamtape import protocols as protocol
 from teamtape.testing import ScriptedModel, call
 
 Code = Callable[..., Any]

@@ -6,8 +6,7 @@ import itertools
 import typing
 from collections.abc import Iterator
 
-from generated import behaviour
-from generated import program as p
+from generated import behaviour, program as p
 from generated.generating import DECISIONS, generate
 from generated.model import expected
 from generated.model.protocols import PROTOCOLS

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from generated import behaviour
-from generated import program as p
+from generated import behaviour, program as p
 from generated.building import Answer, as_shown, build
 from teamtape import Requirement, RunOutput, RunStatus, SqliteDb
 from teamtape.events import TextDelta, TextDiscarded

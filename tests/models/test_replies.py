@@ -7,8 +7,8 @@ import pytest
 from models import wire
 from models.wire import QUESTION, after, call_item, calls, completion, either, function, message_item, response
 from teamtape.models import OpenAIChat, OpenAIResponses
+from teamtape.schema.base import MAX_REPLY_CHARS
 from teamtape.schema.chat import Usage
-from teamtape.schema.sizes import MAX_REPLY_CHARS
 from teamtape.testing import ModelServer
 
 PARIS = '{"city": "Paris"}'

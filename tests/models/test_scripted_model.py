@@ -9,7 +9,7 @@ from models.wire import CITY, QUESTION, after
 from teamtape.schema.chat import Message, ModelReply, ModelRequest, ToolSpec
 from teamtape.schema.errors import ConfigurationError, ModelError
 from teamtape.testing import ScriptedModel, call
-from teamtape.testing.script import guess_arguments
+from teamtape.testing.scripted_model import guess_arguments
 
 
 class Stop(BaseModel):

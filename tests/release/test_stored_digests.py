@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from release import public_fingerprints
-from release import stored_digests as recorded
+from release import public_fingerprints, stored_digests as recorded
 from teamtape import SqliteDb, evaluate, load_evaluation
 
 pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another Python compiles to other code")

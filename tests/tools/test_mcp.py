@@ -13,8 +13,7 @@ from ray import cloudpickle
 
 from teamtape import Agent, Team
 from teamtape.schema.errors import ConfigurationError
-from teamtape.testing import ScriptedModel
-from teamtape.testing import call as scripted_call
+from teamtape.testing import ScriptedModel, call as scripted_call
 from teamtape.tools import (
     ArgumentError,
     MCPToolError,

@@ -5,20 +5,19 @@ A name that has gone costs start-up time or quiet, unless loopback depends on it
 """
 
 import contextlib
-import functools
-import logging
 import os
 import pkgutil
 import secrets
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from teamtape.schema.errors import ClusterError
+from teamtape.schema.errors import ClusterError, logger
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes loopback the node's address anywhere.
@@ -47,9 +46,7 @@ def embedded() -> Iterator[None]:
         _replace(undo, "utils", "get_dashboard_dependency_error", lambda _: ImportError)
         # One node has nothing to autoscale.
         _replace(undo, "node:Node", "start_monitor", lambda _: _nothing)
-        _replace(
-            undo, "services", "start_ray_process", lambda start: functools.partial(_without_lingering_agents, start)
-        )
+        _replace(undo, "services", "start_ray_process", lambda start: partial(_without_lingering_agents, start))
         # Ray hands this one to its logging thread, which keeps it, and looks it up again when it shuts down.
         _replace(None, "worker", "print_to_stdstream", _unless_raylet)
         yield
@@ -107,7 +104,7 @@ def _unless_raylet(print_message: Any) -> Any:
 
     def unless_raylet(data: dict[str, Any], ignore_prefix: bool) -> None:
         if data.get("pid") == "raylet":
-            logging.getLogger("teamtape").info("Ray says: %s", " ".join(data["lines"]))
+            logger.info("Ray says: %s", " ".join(data["lines"]))
         else:
             print_message(data, ignore_prefix)
 

@@ -1,7 +1,6 @@
 """The cluster's nodes: which can run our actors, how many replicas they are worth, and where each goes."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,9 +13,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from teamtape.schema.errors import ClusterError
-
-logger = logging.getLogger("teamtape")
+from teamtape.schema.errors import ClusterError, logger
 
 # A replica is a team actor and several member actors, each of which can keep a core busy.
 _CPUS_PER_REPLICA = 8

@@ -21,12 +21,10 @@ from teamtape.engine.platform import Packed
 from teamtape.engine.spec import Payload, Spec
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools import Tool, name_of
-from teamtape.tools.change_tracking import ChangeTracker
-from teamtape.tools.identity import process_name
+from teamtape.tools.identity import ChangeTracker, process_name
 from teamtape_actors.on_ray.copies import Copies
-from teamtape_actors.on_ray.importing import MailedModules
 from teamtape_actors.on_ray.pickling import Graph, Pickler
-from teamtape_actors.on_ray.sources import Gatherer, Reloads, is_own, is_unimportable
+from teamtape_actors.on_ray.sources import Gatherer, MailedModules, Reloads, is_own, is_unimportable
 
 _ADVICE = (
     "It runs in another process, so create that inside the function, or pass it as "

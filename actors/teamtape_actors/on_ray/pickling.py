@@ -27,9 +27,18 @@ from pydantic import BaseModel
 from ray import cloudpickle
 
 from teamtape.engine.spec import Payload, Spec
-from teamtape.tools.change_tracking import COLLECTIONS, ChangeTracker, attributes_of, in_cells, items_of, values_at
 from teamtape.tools.fingerprint import is_own_class, wrapped_by
-from teamtape.tools.identity import Identity, identity_of, numbered_ids
+from teamtape.tools.identity import (
+    COLLECTIONS,
+    ChangeTracker,
+    Identity,
+    attributes_of,
+    identity_of,
+    in_cells,
+    items_of,
+    numbered_ids,
+    values_at,
+)
 from teamtape_actors.on_ray import copies
 from teamtape_actors.on_ray.copies import Pickled, Renewal
 
@@ -79,9 +88,8 @@ class Pickler(cloudpickle.CloudPickler):
 def _is_unimportable(code: Any) -> bool:
     """Whether a function or class must travel by value. This is cloudpickle's own rule."""
     name = str(getattr(code, "__module__", None))
-    if name == "__main__" or any(
-        f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value()
-    ):
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if name == "__main__" or any(f"{name}.".startswith(f"{each}.") for each in by_value):
         return True
     found: Any = sys.modules.get(name)
     for part in code.__qualname__.split("."):

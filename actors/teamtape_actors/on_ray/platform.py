@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, RuntimeEnvSetupError
@@ -26,7 +26,6 @@ from teamtape_actors.on_ray.unix_socket import SocketClient
 if TYPE_CHECKING:
     from teamtape_actors.worker import Worker
 
-T = TypeVar("T")
 
 _OUR_OPTIONS = {"name", "namespace", "lifetime", "get_if_exists"}
 _RESERVATIONS = {"num_cpus", "num_gpus", "memory", "resources", "accelerator_type"}
@@ -92,11 +91,9 @@ class RayPlatform:
     async def _call(self, address: str, method: str, *arguments: object) -> Any:
         handle = self._handles.get(address) or await self._find(address)
         try:
-            return await (
-                handle.exchange.remote(*arguments)
-                if method == "exchange"
-                else handle.control.remote(method, *arguments)
-            )
+            if method == "exchange":
+                return await handle.exchange.remote(*arguments)
+            return await handle.control.remote(method, *arguments)
         except RayError as error:
             raise self._explained(address, handle, error) from None
 
@@ -122,9 +119,8 @@ class RayPlatform:
     def unpack(self, text: str) -> Any:
         return self.unpacker.unpack(text)
 
-    async def offload(self, function: Callable[..., T], *arguments: Any) -> T:
-        result: T = await call_user(function, *arguments)
-        return result
+    async def offload(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await call_user(function, *arguments)
 
     async def spawn(self, role: Role, like: tuple[str, str] | None = None) -> str:
         if like is None:  # On this node, which is known to have the package.

@@ -1,7 +1,6 @@
 """The driver's actors: which there are, who shares one, and making each again if Ray gives up on it."""
 
 import asyncio
-import logging
 import os
 import secrets
 import time
@@ -16,15 +15,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from teamtape.engine.platform import PlacementRequest, Settings
 from teamtape.mail.sender import Unreachable
 from teamtape.schema.base import digest
-from teamtape.schema.errors import ClusterError, ConfigurationError
+from teamtape.schema.errors import ClusterError, ConfigurationError, logger
 from teamtape.tools.identity import living, process_name
 from teamtape_actors.on_ray import startup
 from teamtape_actors.on_ray.nodes import OWN_PLACEMENT, Nodes, demand_of, preferably_on, version
 from teamtape_actors.on_ray.platform import RayPlatform, check_options
 from teamtape_actors.on_ray.process import Setup
 from teamtape_actors.on_ray.sources import Gatherer
-
-logger = logging.getLogger("teamtape")
 
 _MOST_SHARDS = 8
 _FAILED_STARTS = 3
@@ -91,10 +88,8 @@ class RayRuntime(RayPlatform):
         if request.role != "member":
             return request.role
         if request.name not in self._members:
-            count, cap = len(self._members), self._settings.max_member_actors
-            self._members[request.name] = (
-                f"member-{request.name}" if count < cap else list(self._members.values())[count % cap]
-            )
+            names, cap = list(self._members.values()), self._settings.max_member_actors
+            self._members[request.name] = f"member-{request.name}" if len(names) < cap else names[len(names) % cap]
         return self._members[request.name]
 
     def _suffix(self, request: PlacementRequest) -> str:

@@ -1,17 +1,24 @@
-"""The driver's own modules, gathered for nodes that cannot see its disk."""
+"""The driver's own modules, for nodes that cannot see its disk: gathering them, and serving them in an actor."""
 
 import base64
 import hashlib
+import importlib.abc
 import importlib.machinery
+import importlib.util
 import os
 import pickle
 import sys
+import threading
 import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from teamtape.schema.errors import ConfigurationError
 
 _NEVER = sys.stdlib_module_names | {"__main__", "sitecustomize", "teamtape", "teamtape_actors"}
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -172,11 +179,9 @@ def _neighbours(loaded: Mapping[str, Source]) -> dict[str, Source]:
     for path, prefix in folders:
         for name, file in _modules_in(Path(path), prefix) if is_own(path) else ():
             if name not in found and name not in loaded and _would_import(name, file):
-                try:
+                with suppress(OSError):
                     if (size := file.stat().st_size) <= room:
                         found[name], room = Source(str(file), file.read_bytes(), file.stem == "__init__"), room - size
-                except OSError:
-                    continue
     return found
 
 
@@ -184,9 +189,8 @@ def _script_folders() -> list[str]:
     """Under `python -m` and in a notebook, the first folder of the import path stands in for the script's."""
     path = [folder for folder in map(os.path.abspath, sys.path) if is_own(folder)]
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    return [
-        folder for folder in path if folder == path[0] or (script and Path(script).resolve().parent == Path(folder))
-    ]
+    beside = script and str(Path(script).resolve().parent)
+    return [folder for folder in path if folder in (path[0], beside)]
 
 
 def _would_import(name: str, file: Path) -> bool:
@@ -210,3 +214,83 @@ def _modules_in(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
         elif not entry.suffix and os.path.isfile(entry / "__init__.py"):
             yield prefix + entry.name, entry / "__init__.py"
             yield from _modules_in(entry, f"{prefix}{entry.name}.")
+
+
+class _Loader(importlib.abc.SourceLoader):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def get_filename(self, fullname: str) -> str:
+        return self._source.file
+
+    def get_data(self, path: str) -> bytes:
+        return (self._source.text or b"") if path == self._source.file else Path(path).read_bytes()
+
+
+class MailedModules(importlib.abc.MetaPathFinder):
+    def __init__(self, shared: bool) -> None:
+        """An actor that is `shared` between drivers never lets one's module replace another's."""
+        self._shared = shared
+        self._sources: dict[str, Source] = {}
+        self._received: set[str] = set()
+        self._reloads: dict[str, Reload] = {}
+        self._lock = threading.Lock()
+
+    def receive(self, shipment: str, reloads: Mapping[str, Reload]) -> None:
+        with self._lock:
+            if shipment and (digest := shipment.partition(":")[0]) not in self._received:
+                self._add(read_shipment(shipment), reloads)
+                self._received.add(digest)
+            if (shipment or reloads) and self not in sys.meta_path:
+                sys.meta_path.insert(0, self)
+            if not self._shared:  # A driver with other code gets other detached actors.
+                self._reload(reloads)
+
+    def _add(self, sources: dict[str, Source], reloads: Mapping[str, Reload]) -> None:
+        changed = [name for name, source in sources.items() if self._sources.get(name, source) != source]
+        if changed and self._shared:
+            raise ConfigurationError(
+                f"This detached actor already has another version of the module {changed[0]}. "
+                "Build the team again after importing it, or use another namespace."
+            )
+        for name in set(changed) - reloads.keys() - self._reloads.keys():
+            sys.modules.pop(name, None)
+        self._sources |= sources
+
+    def _reload(self, reloads: Mapping[str, Reload]) -> None:
+        """As the driver did, and in its order, so that modules which import these see what they see there."""
+        known = self._reloads
+        new = {name: each for name, each in reloads.items() if name not in known or known[name].number < each.number}
+        self._reloads |= new
+        if new:
+            importlib.invalidate_caches()
+        for name in [name for name, each in new.items() if not each.in_place]:
+            sys.modules.pop(name, None)
+        for name in [name for name in new if name in sys.modules]:
+            try:
+                importlib.reload(sys.modules[name])
+            except Exception:  # Whatever needs it imports it again, and reports the error.
+                sys.modules.pop(name, None)
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        reload = self._reloads.get(fullname)
+        if (source := reload.source if reload else self._sources.get(fullname)) is None:
+            return None
+        # The node's own copy is better if it is the same, since its data files lie beside it.
+        if (here := PathFinder.find_spec(fullname, path)) and _is_same(here, source):
+            if not (reload and here.origin):
+                return here
+            # Not through its bytecode, which passes for current after an edit of equal length in the same second.
+            source = source._replace(file=here.origin)
+        folders = [str(Path(source.file).parent)] if source.is_package else None
+        return importlib.util.spec_from_file_location(
+            fullname, source.file, loader=_Loader(source), submodule_search_locations=folders
+        )
+
+
+def _is_same(spec: ModuleSpec, source: Source) -> bool:
+    if spec.origin is None:
+        return source.text is None
+    with suppress(OSError):
+        return Path(spec.origin).read_bytes() == source.text
+    return False

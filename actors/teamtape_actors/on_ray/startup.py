@@ -1,6 +1,7 @@
 """Joining Ray, or starting one of our own that is quiet and stays on this machine."""
 
 import concurrent.futures
+import functools
 import logging
 import os
 import threading
@@ -44,19 +45,15 @@ def _not_on_a_node(cause: str) -> ClusterError:
 
 
 def _start_and_stay(address: str, started: "concurrent.futures.Future[None]") -> None:
+    init = functools.partial(ray.init, address, logging_level=logging.ERROR)
     try:
         if address == "local":
             from teamtape_actors.on_ray.embedded import embedded
 
             with embedded():
-                ray.init(
-                    address,
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                )
+                init(include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
         else:
-            ray.init(address, logging_level=logging.ERROR)
+            init()
     except BaseException as error:
         started.set_exception(error)
         return

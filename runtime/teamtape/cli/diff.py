@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from rich.text import Text
-from typer import Argument
 
-from teamtape.cli.exits import UsageError
-from teamtape.cli.finding import find_run
+from teamtape.cli.options import UsageError, Words, argument
 from teamtape.cli.output import Output, short
-from teamtape.cli.target import Target
+from teamtape.cli.target import Target, find_run
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.team.printing import cost_text, status_text
 from teamtape.terminal import one_line, safe
@@ -101,8 +99,7 @@ def diff(
     target: Target,
     out: Output,
     ids: Annotated[
-        list[str] | None,
-        Argument(metavar="[OLD] NEW", help="One run is compared with its source. By default that is the latest."),
+        Words, argument("[OLD] NEW", "One run is compared with its source. By default that is the latest.")
     ] = None,
 ) -> None:
     """Show how two runs differ in answer, members and spend."""

@@ -5,12 +5,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
 
 from teamtape.blocking import wait
 from teamtape.cli import options
-from teamtape.cli.exits import Exit, UsageError
-from teamtape.cli.options import InstructionsOption, LimitOption, ModelOption, PermissionOption
+from teamtape.cli.options import (
+    Exit,
+    InstructionsOption,
+    LimitOption,
+    ModelOption,
+    PermissionOption,
+    UsageError,
+    Word,
+    Words,
+    argument,
+    flag,
+)
 from teamtape.cli.output import Output
 from teamtape.cli.target import Target
 from teamtape.cli.work import Work, limit_behind
@@ -25,45 +34,32 @@ if TYPE_CHECKING:
 _SCORERS = ("contains", "exact_match", "number", "regex")
 
 
-def _column(flag: str, meaning: str) -> Any:
-    return Option(flag, metavar="COLUMN", help=meaning)
-
-
 def evaluate(
     work: Work,
-    words: Annotated[
-        list[str] | None, Argument(metavar="[TEAM] DATASET", help="A file of rows: JSON Lines, JSON, CSV or TSV.")
-    ] = None,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="What to store it as. By default the data set's name.")
-    ] = None,
-    input: Annotated[str | None, _column("--input", "The question's column. By default input.")] = None,
-    target: Annotated[str | None, _column("--target", "The right answer's column. By default target.")] = None,
-    id: Annotated[str | None, _column("--id", "The rows' ids. By default a row is known by its content.")] = None,
+    words: Annotated[Words, argument("[TEAM] DATASET", "A file of rows: JSON Lines, JSON, CSV or TSV.")] = None,
+    name: Annotated[Word, flag("--name NAME", "What to store it as. By default the data set's name.")] = None,
+    input: Annotated[Word, flag("--input COLUMN", "The question's column. By default input.")] = None,
+    target: Annotated[Word, flag("--target COLUMN", "The right answer's column. By default target.")] = None,
+    id: Annotated[Word, flag("--id COLUMN", "The rows' ids. By default a row is known by its content.")] = None,
     scorer: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="contains (the default), exact_match, number, regex or module:name. Repeatable."),
+        Words, flag("--scorer NAME", "contains (the default), exact_match, number, regex or module:name. Repeatable.")
     ] = None,
     regenerate: Annotated[
-        str | None, Option(metavar="EVAL", help="In place of a data set: only write that evaluation's answers again.")
+        Word, flag("--regenerate EVAL", "In place of a data set: only write that evaluation's answers again.")
     ] = None,
     instructions: InstructionsOption = None,
     model: ModelOption = None,
-    reuse: Annotated[str | None, Option(metavar="EVAL", help="Pay only for what changed since that one.")] = None,
-    protocol: Annotated[str | None, Option(metavar="NAME", help="Run the members under this protocol.")] = None,
-    repeats: Annotated[int | None, Option(min=1, metavar="N", help="Runs for each row. By default 1.")] = None,
-    concurrency: Annotated[int | None, Option(min=1, metavar="N", help="Runs at once. By default 50.")] = None,
-    budget: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="A limit on all runs together, as in max_cost=5.")
-    ] = None,
+    reuse: Annotated[Word, flag("--reuse EVAL", "Pay only for what changed since that one.")] = None,
+    protocol: Annotated[Word, flag("--protocol NAME", "Run the members under this protocol.")] = None,
+    repeats: Annotated[int | None, flag("--repeats N", "Runs for each row. By default 1.", min=1)] = None,
+    concurrency: Annotated[int | None, flag("--concurrency N", "Runs at once. By default 50.", min=1)] = None,
+    budget: Annotated[Words, flag("--budget NAME=VALUE", "A limit on all runs together, as in max_cost=5.")] = None,
     limit: LimitOption = None,
     permission: PermissionOption = None,
-    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run again the items that failed.")] = False,
-    accept_changes: Annotated[bool, Option("--accept-changes", help="Go on although the team changed.")] = False,
-    encoding: Annotated[str | None, Option(metavar="NAME", help="The data set's, if it is not Unicode.")] = None,
-    file: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Write items to .jsonl or .csv.")
-    ] = None,
+    retry_failed: Annotated[bool, flag("--retry-failed", "Also run again the items that failed.")] = False,
+    accept_changes: Annotated[bool, flag("--accept-changes", "Go on although the team changed.")] = False,
+    encoding: Annotated[Word, flag("--encoding NAME", "The data set's, if it is not Unicode.")] = None,
+    file: Annotated[Path | None, flag("--output -o FILE", "Write items to .jsonl or .csv.")] = None,
 ) -> None:
     """Run a team on each row of a data set, and score it.
 
@@ -171,7 +167,6 @@ def _finish(work: Work, done: "Evaluation", file: Path | None) -> None:
 
 
 def _next_steps(work: Work, done: "Evaluation") -> Iterator[str]:
-
     causes = done.info.failures
     yield f"For the runs that have no answer, see: {work.target.command('runs', '--evals')}"
     if PAUSED in causes:
@@ -187,9 +182,7 @@ def _next_steps(work: Work, done: "Evaluation") -> Iterator[str]:
 def compare(
     target: Target,
     out: Output,
-    names: Annotated[
-        list[str] | None, Argument(metavar="FIRST SECOND", help="Two evaluations. By default the latest two.")
-    ] = None,
+    names: Annotated[Words, argument("FIRST SECOND", "Two evaluations. By default the latest two.")] = None,
 ) -> None:
     """Tell whether two evaluations differ, item by item."""
     from teamtape import evaluation

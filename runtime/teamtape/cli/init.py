@@ -7,10 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
-from teamtape.cli.exits import UsageError
-from teamtape.cli.options import JsonOption
+from teamtape.cli.options import JsonOption, UsageError, Word, argument
 from teamtape.cli.output import Output
 from teamtape.cli.target import Target
 
@@ -26,11 +23,10 @@ It needs no API key. team.yaml says how to use a real model."""
 
 
 def init(
-    folder: Annotated[Path, Argument(metavar="FOLDER", help="By default this one.", show_default=False)] = Path(),
+    folder: Annotated[Path, argument("FOLDER", "By default this one.", show_default=False)] = Path(),
     as_json: JsonOption = False,
 ) -> None:
     """Write a small project that works with no API key."""
-
     if taken := [name for name in _STARTER if (folder / name).exists()]:
         raise UsageError(f"{folder / taken[0]} exists, so nothing was written. Name a new folder: teamtape init FOLDER")
     starter = resources.files("teamtape.cli") / "starter"
@@ -48,7 +44,7 @@ def init(
 def check(
     target: Target,
     out: Output,
-    named: Annotated[str | None, Argument(metavar="TEAM", help="The same as --team.")] = None,
+    named: Annotated[Word, argument("TEAM", "The same as --team.")] = None,
 ) -> None:
     """Review a team's routes, limits, log and tools. No model is called."""
     target.team_option = named or target.team_option

@@ -6,6 +6,7 @@ import io
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from teamtape.cli.exits import Exit, report
-from teamtape.cli.options import DbOption, InlineOption, JsonOption, QuietOption, TableOption, TeamOption
+from teamtape.cli.options import DbOption, Exit, InlineOption, JsonOption, QuietOption, TableOption, TeamOption
 
 _HELP = """Run teams of LLM agents, go back over their runs, and see what they did and spent.
 
@@ -127,7 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SystemExit as leaving:
         return leaving.code if isinstance(leaving.code, int) else Exit.failed
     except Exception as error:
-        return report(error)
+        return _report(error)
     finally:
         if arguments is None:
             gc.freeze()  # Spares the interpreter a last walk over every module.
@@ -165,3 +165,18 @@ def _prepare_streams() -> None:
                 stream.reconfigure(errors="backslashreplace")
     if os.environ.get("NO_COLOR") or not (sys.stderr and sys.stderr.isatty()):
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # Ray colours the prefix of what tools print.
+
+
+def _report(error: Exception) -> Exit:
+    """Print the error. One that nobody raised on purpose keeps its traceback."""
+    from teamtape.schema.errors import TeamtapeError
+    from teamtape.terminal import safe
+
+    expected = isinstance(error, TeamtapeError | ValueError | OSError)
+    if not expected or os.environ.get("TEAMTAPE_DEBUG"):
+        print(safe("".join(traceback.format_exception(error))), file=sys.stderr)
+    text = str(error)
+    if isinstance(error, TeamtapeError) and error.advice:
+        text = f"{error.problem} {error.advice.at_terminal}".strip()
+    print(f"Error: {safe(text)}", file=sys.stderr)
+    return Exit.usage if expected and isinstance(error, ValueError | LookupError) else Exit.failed

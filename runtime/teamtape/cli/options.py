@@ -1,59 +1,55 @@
-"""The arguments and options that commands share."""
+"""What commands share: their arguments and options, and their exit codes."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from teamtape.cli.exits import UsageError
 
-TeamOption = Annotated[
-    str | None,
-    Option(
-        "--team",
-        "-t",
-        envvar="TEAMTAPE_TEAM",
-        metavar="FILE|MODULE:NAME",
-        help="The team. By default team.yaml, .yml, .json or .toml in this folder.",
-    ),
-]
-DbOption = Annotated[
-    str | None,
-    Option(
-        "--db",
-        envvar="TEAMTAPE_DB",
-        metavar="FILE|URL",
-        help="A SQLite file or a PostgreSQL URL. By default the team's db, or else teamtape.db.",
-    ),
-]
-TableOption = Annotated[
-    str | None, Option("--table", envvar="TEAMTAPE_TABLE", metavar="NAME", help="The session_table of --db.")
-]
-JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-QuietOption = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
-InlineOption = Annotated[
-    bool, Option("--inline", envvar="TEAMTAPE_INLINE", help="Run in this process, which saves starting Ray.")
-]
-LimitOption = Annotated[
-    list[str] | None,
-    Option("--limit", metavar="NAME=VALUE", help="Tighten a limit, as in max_model_calls=10. Repeatable."),
-]
-PermissionOption = Annotated[
-    list[str] | None, Option("--permission", metavar="NAME", help="Allow the tools that need it. Repeatable.")
-]
-InstructionsOption = Annotated[
-    str | None, Option("--instructions", "-i", metavar="TEXT", help="What to do differently.")
-]
-ModelOption = Annotated[
-    str | None,
-    Option("--model", metavar="NAME", help="Write with another model: one from the team's file, or module:name."),
-]
-MostOption = Annotated[int, Option("--most", "-n", min=1, max=1_000_000, metavar="N", help="How many to list.")]
-UserOption = Annotated[str | None, Option("--user", metavar="ID", help="Only this user's.")]
-EvaluationsOption = Annotated[bool, Option("--evals", help="Include those of evaluations.")]
-RunArgument = Annotated[
-    str | None, Argument(metavar="RUN", help="A run's id, or the start of it. By default the latest run.")
-]
+class Exit(IntEnum):
+    finished = 0
+    failed = 1
+    usage = 2
+    paused = 3
+    stopped = 4
+    cancelled = 5
+    interrupted = 130
+
+
+class UsageError(ValueError):
+    """The command cannot be carried out as it was given."""
+
+
+def flag(usage: str, help: str, **more: Any) -> Any:
+    """`usage` is its names, and then the word for its value if it takes one: `--session -s ID`."""
+    *names, last = words = usage.split()
+    return Option(*words, help=help, **more) if last[0] == "-" else Option(*names, metavar=last, help=help, **more)
+
+
+def argument(usage: str, help: str, **more: Any) -> Any:
+    return Argument(metavar=usage, help=help, **more)
+
+
+Word = str | None
+Words = list[str] | None
+_TEAM = "The team. By default team.yaml, .yml, .json or .toml in this folder."
+_DB = "A SQLite file or a PostgreSQL URL. By default the team's db, or else teamtape.db."
+TeamOption = Annotated[Word, flag("--team -t FILE|MODULE:NAME", _TEAM, envvar="TEAMTAPE_TEAM")]
+DbOption = Annotated[Word, flag("--db FILE|URL", _DB, envvar="TEAMTAPE_DB")]
+TableOption = Annotated[Word, flag("--table NAME", "The session_table of --db.", envvar="TEAMTAPE_TABLE")]
+JsonOption = Annotated[bool, flag("--json", "Print the result as JSON.")]
+QuietOption = Annotated[bool, flag("--quiet -q", "Show no progress.")]
+_INLINE = "Run in this process, which saves starting Ray."
+InlineOption = Annotated[bool, flag("--inline", _INLINE, envvar="TEAMTAPE_INLINE")]
+LimitOption = Annotated[Words, flag("--limit NAME=VALUE", "Tighten a limit, as in max_model_calls=10. Repeatable.")]
+PermissionOption = Annotated[Words, flag("--permission NAME", "Allow the tools that need it. Repeatable.")]
+InstructionsOption = Annotated[Word, flag("--instructions -i TEXT", "What to do differently.")]
+ModelOption = Annotated[Word, flag("--model NAME", "Write with another model: from the team's file, or module:name.")]
+MostOption = Annotated[int, flag("--most -n N", "How many to list.", min=1, max=1_000_000)]
+UserOption = Annotated[Word, flag("--user ID", "Only this user's.")]
+EvaluationsOption = Annotated[bool, flag("--evals", "Include those of evaluations.")]
+RunArgument = Annotated[Word, argument("RUN", "A run's id, or the start of it. By default the latest run.")]
 
 
 def pairs(flag: str, given: Sequence[str] | None) -> dict[str, str]:
@@ -79,12 +75,9 @@ def limits(flag: str, given: Sequence[str] | None) -> dict[str, Any]:
 
 def value_of(text: str) -> Any:
     """JSON if it is an object or a list, and otherwise the text, so that `007` stays as typed."""
-    import json
+    from teamtape.schema.base import json_or
 
-    try:
-        return json.loads(text) if text.lstrip().startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
-        return text
+    return json_or(text, text) if text.lstrip().startswith(("{", "[")) else text
 
 
 def is_team(word: str) -> bool:

@@ -5,21 +5,28 @@ import sys
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
 
 from teamtape.cli import options
-from teamtape.cli.exits import UsageError
-from teamtape.cli.finding import session_to_join
-from teamtape.cli.options import InstructionsOption, LimitOption, ModelOption, PermissionOption, RunArgument
+from teamtape.cli.options import (
+    InstructionsOption,
+    LimitOption,
+    ModelOption,
+    PermissionOption,
+    RunArgument,
+    UsageError,
+    Word,
+    Words,
+    argument,
+    flag,
+)
+from teamtape.cli.target import session_to_join
 from teamtape.cli.work import Work, exit_code
 from teamtape.schema.outputs import Requirement, RunOutput
 
-_Keep = Annotated[bool, Option("--keep", help="Keep the old answer in the session's history, beside the new one.")]
-_Only = Annotated[
-    list[str] | None, Option("--only", metavar="ID", help="Just this waiting call, by the id in brackets. Repeatable.")
-]
-_By = Annotated[str | None, Option("--by", metavar="NAME", help="Who decides, for the record.")]
-_Note = Annotated[str | None, Option("--note", metavar="TEXT", help="Why. The model is told a rejection's note.")]
+_Keep = Annotated[bool, flag("--keep", "Keep the old answer in the session's history, beside the new one.")]
+_Only = Annotated[Words, flag("--only ID", "Just this waiting call, by the id in brackets. Repeatable.")]
+_By = Annotated[Word, flag("--by NAME", "Who decides, for the record.")]
+_Note = Annotated[Word, flag("--note TEXT", "Why. The model is told a rejection's note.")]
 _ON_RESUMING = {
     "running": "This waits for the process that has the run, and takes over within 10 s of its death.",
     **dict.fromkeys(("completed", "regenerated"), "The run has finished, so nothing is done. Here it is again."),
@@ -28,16 +35,12 @@ _ON_RESUMING = {
 
 def run(
     work: Work,
-    words: Annotated[
-        list[str] | None, Argument(metavar="[TEAM] QUESTION", help="The question, in quotes, or - to read stdin.")
-    ] = None,
-    session: Annotated[
-        str | None, Option("--session", "-s", metavar="ID", help="The session to add a turn to. By default a new one.")
-    ] = None,
-    user: Annotated[str | None, Option("--user", metavar="ID", help="Whose session it is.")] = None,
-    run_id: Annotated[str | None, Option(metavar="ID", help="Given twice, it runs once.")] = None,
-    image: Annotated[list[str] | None, Option(metavar="FILE|URL", help="An image to look at. Repeatable.")] = None,
-    protocol: Annotated[str | None, Option(metavar="NAME", help="One of the team's allowed_protocols.")] = None,
+    words: Annotated[Words, argument("[TEAM] QUESTION", "The question, in quotes, or - to read stdin.")] = None,
+    session: Annotated[Word, flag("--session -s ID", "The session to add a turn to. By default a new one.")] = None,
+    user: Annotated[Word, flag("--user ID", "Whose session it is.")] = None,
+    run_id: Annotated[Word, flag("--run-id ID", "Given twice, it runs once.")] = None,
+    image: Annotated[Words, flag("--image FILE|URL", "An image to look at. Repeatable.")] = None,
+    protocol: Annotated[Word, flag("--protocol NAME", "One of the team's allowed_protocols.")] = None,
     permission: PermissionOption = None,
     limit: LimitOption = None,
 ) -> None:
@@ -64,8 +67,7 @@ def _team_and_question(words: list[str], team: str | None) -> tuple[str | None, 
     if len(words) > 1:
         raise UsageError('Put the question in quotes, after the team if you name one: teamtape run team.yaml "..."')
     if words == ["-"]:
-        from teamtape.schema.base import decoded
-        from teamtape.schema.sizes import MAX_INPUT_CHARS
+        from teamtape.schema.base import MAX_INPUT_CHARS, decoded
 
         # A locale of ASCII is one that nobody set, and UTF-8 includes it.
         encoding = None if sys.stdin.encoding == "ascii" else sys.stdin.encoding
@@ -85,28 +87,18 @@ def regenerate(
     limit: LimitOption = None,
 ) -> None:
     """Write a run's answer again, without asking its members again."""
-    stream = work.target.team.continue_run(
-        work.find(run),
-        stream=True,
-        regenerate=True,
-        additional_instructions=instructions,
-        model=work.target.model(model),
-        replace_original=not keep,
-        limits=work.limits(limit),
-    )
-    work.finish(stream, model)
+    how = {"additional_instructions": instructions, "replace_original": not keep}
+    work.go_on(work.find(run), model, regenerate=True, limits=work.limits(limit), **how)
 
 
 def rerun(
     work: Work,
     run: RunArgument = None,
-    member: Annotated[
-        list[str] | None, Option("--member", "-m", metavar="NAME", help="Ask this member again. Repeatable.")
-    ] = None,
+    member: Annotated[Words, flag("--member -m NAME", "Ask this member again. Repeatable.")] = None,
     correct: Annotated[
-        list[str] | None, Option(metavar="MEMBER=TEXT", help="Use this in place of a member's output. Repeatable.")
+        Words, flag("--correct MEMBER=TEXT", "Use this in place of a member's output. Repeatable.")
     ] = None,
-    at: Annotated[int | None, Option("--from", metavar="N", help="Keep the first N messages, and go on.")] = None,
+    at: Annotated[int | None, flag("--from N", "Keep the first N messages, and go on.")] = None,
     instructions: InstructionsOption = None,
     keep: _Keep = False,
     limit: LimitOption = None,
@@ -123,17 +115,17 @@ def rerun(
     if not (member or outputs):
         where = {"continue_from": "last_user" if at is None else at}
     where |= {"additional_instructions": instructions, "limits": work.limits(limit)}
-    work.finish(work.target.team.continue_run(work.find(run), stream=True, replace_original=not keep, **where))
+    work.go_on(work.find(run), replace_original=not keep, **where)
 
 
 def resume(
     work: Work,
     run: RunArgument = None,
     extend: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="Raise a limit, as in max_model_calls=200. Repeatable.")
+        Words, flag("--extend NAME=VALUE", "Raise a limit, as in max_model_calls=200. Repeatable.")
     ] = None,
-    fork: Annotated[bool, Option("--fork", help="Go on in a new run, as a cancelled one must.")] = False,
-    every: Annotated[bool, Option("--all", help="Finish every run of the team that a crash interrupted.")] = False,
+    fork: Annotated[bool, flag("--fork", "Go on in a new run, as a cancelled one must.")] = False,
+    every: Annotated[bool, flag("--all", "Finish every run of the team that a crash interrupted.")] = False,
     model: ModelOption = None,
 ) -> None:
     """Go on with an interrupted, failed or stopped run."""
@@ -144,18 +136,10 @@ def resume(
     found = work.find(run)
     if not fork and (remark := _ON_RESUMING.get(found.status.name)):
         work.out.note(remark)
-    stream = work.target.team.continue_run(
-        found,
-        stream=True,
-        fork=fork,
-        model=work.target.model(model),
-        extend_limits=options.limits("--extend", extend),
-    )
-    work.finish(stream, model)
+    work.go_on(found, model, fork=fork, extend_limits=options.limits("--extend", extend))
 
 
 def _recover(work: Work) -> None:
-
     runs = work.target.team.recover()
     for each in runs:
         work.tell(each)
@@ -168,10 +152,8 @@ def approve(
     work: Work,
     run: RunArgument = None,
     only: _Only = None,
-    result: Annotated[str | None, Option(metavar="TEXT", help="The call's result. The tool does not run.")] = None,
-    args: Annotated[
-        str | None, Option(metavar="JSON", help="Arguments to run it with, in place of the model's.")
-    ] = None,
+    result: Annotated[Word, flag("--result TEXT", "The call's result. The tool does not run.")] = None,
+    args: Annotated[Word, flag("--args JSON", "Arguments to run it with, in place of the model's.")] = None,
     by: _By = None,
     note: _Note = None,
 ) -> None:
@@ -194,14 +176,14 @@ def approve(
             raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
         else:
             each.confirm(by=by, note=note, tool_args=edited)
-    work.finish(work.target.team.continue_run(paused, stream=True))
+    work.go_on(paused)
 
 
 def reject(work: Work, run: RunArgument = None, only: _Only = None, by: _By = None, note: _Note = None) -> None:
     """Refuse the tool calls that a paused run waits for, and go on."""
     for each in _waiting(work, paused := work.find(run), only):
         each.reject(note=note, by=by)
-    work.finish(work.target.team.continue_run(paused, stream=True))
+    work.go_on(paused)
 
 
 def _waiting(work: Work, run: RunOutput, only: list[str] | None) -> list[Requirement]:

@@ -8,13 +8,20 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
 
-from teamtape.cli.exits import Exit, UsageError
-from teamtape.cli.finding import find_run, find_session, list_sessions, place_of
-from teamtape.cli.options import EvaluationsOption, MostOption, RunArgument, UserOption
+from teamtape.cli.options import (
+    EvaluationsOption,
+    Exit,
+    MostOption,
+    RunArgument,
+    UsageError,
+    UserOption,
+    Word,
+    argument,
+    flag,
+)
 from teamtape.cli.output import Output, local_time, short
-from teamtape.cli.target import Target
+from teamtape.cli.target import Target, find_run, find_session, list_sessions, place_of
 from teamtape.team.printing import status_text
 from teamtape.terminal import one_line
 
@@ -30,13 +37,10 @@ def sessions(
         return out.json([dict(info) | {"last_run_id": last and last.run_id} for info, last in listed])
     if not listed:
         return out.note(f"No sessions in {place_of(target.db)}.")
-    rows = [
-        [
-            *(short(info.session_id), local_time(info.updated_at), str(info.turns)),
-            *((status_text(last.status), one_line(last.input, _QUESTION_CHARS)) if last else ("", "")),
-        ]
-        for info, last in listed
-    ]
+    rows = []
+    for info, last in listed:
+        latest = (status_text(last.status), one_line(last.input, _QUESTION_CHARS)) if last else ("", "")
+        rows.append([short(info.session_id), local_time(info.updated_at), str(info.turns), *latest])
     return out.table(["session", "updated", "turns", "status", "last question"], rows)
 
 
@@ -54,14 +58,11 @@ def cancel(target: Target, out: Output, run: RunArgument = None) -> None:
 def export_session(
     target: Target,
     out: Output,
-    session: Annotated[
-        str | None, Argument(metavar="SESSION", help="Its id, or the start of it. By default the latest run's.")
-    ] = None,
-    file: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="By default SESSION.jsonl.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    session: Annotated[Word, argument("SESSION", "Its id, or the start of it. By default the latest run's.")] = None,
+    file: Annotated[Path | None, flag("--output -o FILE", "By default SESSION.jsonl.")] = None,
+    force: Annotated[bool, flag("--force", "Replace the file if it exists.")] = False,
 ) -> None:
     """Write a session to a file that another database can import."""
-
     session_id = find_session(target.db, session)
     # A session's id may be anything, such as ../x.
     file = file or Path(re.sub(r"[^\w-]", "_", short(session_id))[:60] + ".jsonl")
@@ -74,7 +75,7 @@ def export_session(
 
 
 def import_session(
-    target: Target, out: Output, file: Annotated[Path, Argument(metavar="FILE", help="A file that export wrote.")]
+    target: Target, out: Output, file: Annotated[Path, argument("FILE", "A file that export wrote.")]
 ) -> None:
     """Add an exported session to the database."""
     if not file.exists():
@@ -86,9 +87,9 @@ def import_session(
 def delete_session(
     target: Target,
     out: Output,
-    session: Annotated[str, Argument(metavar="SESSION", help="Its id, or the start of it.")],
-    cascade: Annotated[bool, Option("--cascade", help="Also delete the sessions that were forked from it.")] = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    session: Annotated[str, argument("SESSION", "Its id, or the start of it.")],
+    cascade: Annotated[bool, flag("--cascade", "Also delete the sessions that were forked from it.")] = False,
+    yes: Annotated[bool, flag("--yes -y", "Do not ask first.")] = False,
 ) -> None:
     """Delete a session for good."""
     try:
@@ -109,8 +110,8 @@ def delete_session(
 def view(
     target: Target,
     out: Output,
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="By default a free one.", show_default=False)] = 0,
-    open_browser: Annotated[bool, Option("--open", help="Open the page in a browser.")] = False,
+    port: Annotated[int, flag("--port N", "By default a free one.", min=0, max=65535, show_default=False)] = 0,
+    open_browser: Annotated[bool, flag("--open", "Open the page in a browser.")] = False,
 ) -> None:
     """Serve a local page of sessions, runs and evaluations."""
     import webbrowser

@@ -7,12 +7,10 @@ from typing import Annotated
 from rich.console import RenderableType
 from rich.text import Text
 from rich.tree import Tree
-from typer import Option
 
-from teamtape.cli.finding import find_run, find_session, list_runs, place_of
-from teamtape.cli.options import EvaluationsOption, MostOption, RunArgument, UserOption
+from teamtape.cli.options import EvaluationsOption, MostOption, RunArgument, UserOption, Word, flag
 from teamtape.cli.output import Output, local_time, short
-from teamtape.cli.target import Target
+from teamtape.cli.target import Target, find_run, find_session, list_runs, place_of
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SELF, SUPERVISOR, Step
@@ -28,12 +26,8 @@ _REUSED = ("  reused", "italic blue")
 def runs(
     target: Target,
     out: Output,
-    session: Annotated[
-        str | None, Option("--session", "-s", metavar="ID", help="Only this session's: its id, or the start of it.")
-    ] = None,
-    status: Annotated[
-        str | None, Option("--status", metavar="STATUS", help="Only those that are paused, running, error, ...")
-    ] = None,
+    session: Annotated[Word, flag("--session -s ID", "Only this session's: its id, or the start of it.")] = None,
+    status: Annotated[Word, flag("--status STATUS", "Only those that are paused, running, error, ...")] = None,
     most: MostOption = 20,
     user: UserOption = None,
     evaluations: EvaluationsOption = False,
@@ -56,8 +50,8 @@ def show(
     target: Target,
     out: Output,
     run: RunArgument = None,
-    full: Annotated[bool, Option("--full", help="Cut no text short.")] = False,
-    messages: Annotated[bool, Option("--messages", help="Show its numbered messages, as for rerun --from.")] = False,
+    full: Annotated[bool, flag("--full", "Cut no text short.")] = False,
+    messages: Annotated[bool, flag("--messages", "Show its numbered messages, as for rerun --from.")] = False,
 ) -> None:
     """Show a run as a tree: routes, verdicts, stop reason and spend."""
     found = find_run(target.db, run)
@@ -81,9 +75,8 @@ class Drawing:
 
     def page(self, run: RunOutput) -> Iterator[RenderableType]:
         yield Text.assemble(("Run ", "dim"), one_line(run.run_id), (f", {local_time(run.created_at)}", "dim"))
-        yield Text.assemble(
-            ("Session ", "dim"), one_line(run.session_id), (f", turn {run.turn}" * bool(run.turn), "dim")
-        )
+        turn = f", turn {run.turn}" if run.turn else ""
+        yield Text.assemble(("Session ", "dim"), one_line(run.session_id), (turn, "dim"))
         if source := run.forked_from_run_id:
             yield Text.assemble(("Regenerated from " if run.regenerated_from else "Forked from ", "dim"), short(source))
         yield Text.assemble(self._fact("Question", run.input), "\n")
@@ -138,7 +131,7 @@ class Drawing:
         elif step.error is not None:
             yield self._fact("failed", step.error, "red")
         elif step.verdict:
-            yield verdict_text(step.verdict, self._most)
+            yield verdict_text(step.verdict, None if self.full else _LINE_CHARS)
         elif step.output not in (None, ""):
             yield self._fact("output", step.output)
         for move in step.moves:
@@ -157,10 +150,6 @@ class Drawing:
 
     def _cut(self, value: object) -> str:
         return safe(value) if self.full else one_line(value, _LINE_CHARS)
-
-    @property
-    def _most(self) -> int | None:
-        return None if self.full else _LINE_CHARS
 
 
 def _with_responses(run: RunOutput) -> Iterator[tuple[Step, RunOutput | None]]:

@@ -1,8 +1,8 @@
-"""Which team and which database a command is about."""
+"""Which team, database, run and session a command is about. A run or a session is found by the start of its id."""
 
 import io
-import logging
 import os
+import re
 import shlex
 import sys
 from contextlib import redirect_stdout, suppress
@@ -11,9 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from teamtape.cli.exits import UsageError
-from teamtape.schema.errors import ConfigurationError
-from teamtape.stores.db import Db, PostgresDb, SqliteDb
+from teamtape.blocking import wait
+from teamtape.cli.options import UsageError
+from teamtape.core.ids import split_id
+from teamtape.schema.errors import ConfigurationError, check_id, logger
+from teamtape.schema.events import RunStatus
+from teamtape.schema.outputs import RunOutput, SessionInfo
+from teamtape.stores import reading
+from teamtape.stores.db import Db, PostgresDb, SqliteDb, transact
+from teamtape.stores.tapes import Tapes
 from teamtape.team.config.database import database, is_url
 from teamtape.team.config.imports import import_object, is_import_path
 from teamtape.team.config.reading import SUFFIXES, read_file, read_text
@@ -98,7 +104,7 @@ class Target:
             return None
         if self.db_option is None and self._may_have_own_db():
             message = "--table without --db uses %s in this folder, and not the team's db."
-            logging.getLogger("teamtape").warning(message, _DEFAULT_DB)
+            logger.warning(message, _DEFAULT_DB)
         place, table = self.db_option or _DEFAULT_DB, self.table or "teamtape"
         return PostgresDb(place, session_table=table) if is_url(place) else SqliteDb(place, session_table=table)
 
@@ -149,3 +155,90 @@ def _imported_team(path: str) -> "Team | Agent":
     if not isinstance(found, Team | Agent):
         raise UsageError(f"{path} is a {type(found).__name__}, not a Team, an Agent or a function that returns one.")
     return copy.copy(found)
+
+
+_LISTED = 5
+
+
+def place_of(db: Db) -> str:
+    return str(db.db_file) if isinstance(db, SqliteDb) else repr(db)
+
+
+def _ids(db: Db, noun: str, start: str) -> list[str]:
+    """The one whose id is `start`, or else some of those whose ids begin so."""
+
+    async def read(tapes: Tapes) -> list[str]:
+        if await (reading.session_of_run(tapes, start) if noun == "run" else tapes.session(start)):
+            return [start]
+        if noun == "run":
+            return [run_id for run_id, *_ in await reading.runs_starting(tapes, start, _LISTED + 1)]
+        return await reading.sessions_starting(tapes, start, _LISTED + 1)
+
+    return wait(transact(db, read, []))
+
+
+def _completed(db: Db, noun: str, start: str) -> str:
+    check_id(**{f"The {noun}'s id": start})
+    found = _ids(db, noun, start)
+    if not found:
+        advice = "Instructions go after -i." if noun == "run" and " " in start else f"See: teamtape {noun}s"
+        raise UsageError(f"No {noun} in {place_of(db)} has an id that starts with {start!r}. {advice}")
+    if len(found) > 1:
+        some = ", ".join(sorted(found)[:_LISTED]) + ", and more" * (len(found) > _LISTED)
+        raise UsageError(f"Several {noun}s have an id that starts with {start!r}: {some}.")
+    return found[0]
+
+
+def find_run(db: Db, start: str | None, team: str | None = None) -> RunOutput:
+    """Without an id, the latest run of this team. An evaluation's runs are never taken unless they are named."""
+    if start is None:
+        if latest := list_runs(db, 1, name=team, evaluations=False):
+            return latest[0]
+        whose = f" of {team}" if team else ""
+        raise UsageError(f'{place_of(db)} has no run{whose} yet. Start one with: teamtape run "QUESTION"')
+    top, path = split_id(start)
+    run_id = _completed(db, "run", top) + path
+    if (run := db.get_run(run_id)) is None:
+        raise UsageError(f"There is no run {run_id!r}.")
+    return run
+
+
+def find_session(db: Db, start: str | None) -> str:
+    return find_run(db, None).session_id if start is None else _completed(db, "session", start)
+
+
+def session_to_join(db: Db, given: str | None) -> str | None:
+    """Any name starts a session, so only a generated id, as it is printed, is completed: `s1` never joins `s10`."""
+    if given and re.fullmatch(r"[0-9a-f]{8}", given) and _ids(db, "session", f"{given}-"):
+        return find_session(db, given)
+    return given
+
+
+def list_runs(
+    db: Db, most: int, status: RunStatus | None = None, session_id: str | None = None, **filters: Any
+) -> list[RunOutput]:
+    """Top runs, newest first. The filters are those of `find_runs`."""
+
+    async def read(tapes: Tapes) -> list[RunOutput]:
+        session = None if session_id is None else await tapes.session(session_id)
+        if session_id is not None and session is None:
+            return []
+        rows = await reading.find_runs(tapes, 0, most, status, session=session and session.key, **filters)
+        return await reading.read_outputs(tapes, rows)
+
+    return wait(transact(db, read, []))
+
+
+def list_sessions(
+    db: Db, most: int, user_id: str | None, evaluations: bool
+) -> list[tuple[SessionInfo, RunOutput | None]]:
+    """Newest first, each with the current run of its last turn."""
+
+    async def read(tapes: Tapes) -> list[tuple[SessionInfo, RunOutput | None]]:
+        listed = []
+        for row in await reading.find_sessions(tapes, user_id or None, 0, most, evaluations):
+            turns = await reading.read_turns(tapes, row.session_id or "", None, -1, 1)
+            listed.append((reading.session_info(row), turns[0].current if turns else None))
+        return listed
+
+    return wait(transact(db, read, []))

@@ -11,10 +11,10 @@ import typer
 from rich.text import Text
 
 from teamtape.cli import options
-from teamtape.cli.exits import Exit
-from teamtape.cli.finding import find_run
+from teamtape.cli.options import Exit
 from teamtape.cli.output import Output, short
-from teamtape.cli.target import Target
+from teamtape.cli.target import Target, find_run
+from teamtape.schema.errors import logger
 from teamtape.schema.events import RunStatus
 from teamtape.schema.limits import Limits, as_limits, looser
 from teamtape.schema.live import RunEvent
@@ -56,6 +56,9 @@ class Work:
             del wanted[name]
         return wanted
 
+    def go_on(self, run: RunOutput, model: str | None = None, **options: Any) -> NoReturn:
+        self.finish(self.target.team.continue_run(run, stream=True, model=self.target.model(model), **options), model)
+
     def finish(self, stream: Iterable[RunEvent | RunOutput], model: str | None = None) -> NoReturn:
         run = self._watch(stream)
         if self.out.as_json:
@@ -71,8 +74,6 @@ class Work:
             return next(item for item in stream if isinstance(item, RunOutput))
         with Progress(self.out.notes) as progress:
             for item in stream:
-                if isinstance(item, RunOutput):
-                    break
                 progress.hear(item)
         assert isinstance(item, RunOutput)
         return item
@@ -101,7 +102,6 @@ def working(target: Target, out: Output, inline: bool) -> Iterator[Work]:
             out.note(safe(record.getMessage()))
         return record.levelno >= logging.ERROR
 
-    logger = logging.getLogger("teamtape")
     logger.addFilter(is_left_to_logging)
     try:
         # The user's modules and tools may print, and that is no part of the result.

@@ -1,6 +1,6 @@
 """What happens next in a run: the protocol's move, checked, or once it has finished, the engine's own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -65,9 +65,8 @@ def _accept(run: RunState, rules: Rules, view: View, moves: object) -> Next:
     if isinstance(moves, Finish):
         step = _step(view, moves.step.id if isinstance(moves.step, Step) else moves.step)
         if not step.ok:
-            return unfinished(
-                "error", f"{step.member} failed: {step.error}" if step.error else "A refusal is no answer."
-            )
+            why = f"{step.member} failed: {step.error}" if step.error else "A refusal is no answer."
+            return unfinished("error", why)
         return Finishing(step=step.id if step.reviews is None else step.reviews, reason=moves.reason)
     if isinstance(moves, Ask | Refuse):
         moves = [moves]
@@ -106,7 +105,7 @@ def _plan(rules: Rules, view: View, move: Ask | Refuse, round: int) -> Plan:
         task=as_text(move.task or ""),
         sees=tuple(sorted(sees)),
         feedback=move.feedback,
-        output_schema=_schema_text(schema),
+        output_schema=None if schema is None else OutputSchema.of(schema).text,
         enforce=move.enforce or reviews is not None,
         model=None if move.model is None else rules.name_model(move.model),
         offers=encode_specs(move.offers) if move.offers and reviews is None else None,
@@ -118,10 +117,6 @@ def _plan(rules: Rules, view: View, move: Ask | Refuse, round: int) -> Plan:
         reviews=reviews,
         resumes=move.resumes,
     )
-
-
-def _schema_text(schema: Any | Mapping[str, Json] | None) -> str | None:
-    return None if schema is None else OutputSchema.of(schema).text
 
 
 def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
@@ -173,7 +168,7 @@ def _review(run: RunState, roster: Roster, steps: Sequence[Step], work: int) -> 
         member=roster.reviewer,
         sees=(*sorted(latest.values()), work),
         reviews=work,
-        output_schema=_schema_text(Verdict),
+        output_schema=OutputSchema.of(Verdict).text,
         reason="The answer has not been reviewed.",
     )
 

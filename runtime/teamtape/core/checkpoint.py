@@ -24,17 +24,13 @@ def cuts(run: RunState) -> dict[int, Cut]:
 def before_answer(source: RunState) -> tuple[int, Cut]:
     lines = transcript.entries(source)
     index = transcript.answer_start(lines)
-    has_facts = any(step.result and step.result.error is None and step.is_member for step in source.steps) or any(
-        call.ended for step in source.steps for call in step.calls
-    )
+    has_facts = any(step.result and step.result.error is None and step.is_member for step in source.steps)
+    has_facts |= any(call.ended for step in source.steps for call in step.calls)
     has_answer = any(not entry.steering for entry in lines[index:])
     if not (has_facts or has_answer or source.regenerating):
-        raise RunNotContinuableError(
-            f"Run {source.run_id} holds no answer and no results, so there is nothing to regenerate from.",
-            advice=Advice(
-                "Call continue_run without regenerate to go on with it.", "Use teamtape resume to go on with it."
-            ),
-        )
+        problem = f"Run {source.run_id} holds no answer and no results, so there is nothing to regenerate from."
+        ways = ("Call continue_run without regenerate", "Use teamtape resume")
+        raise RunNotContinuableError(problem, advice=Advice(*(f"{way} to go on with it." for way in ways)))
     summary = next((step.id for step in source.steps if step.plan.summary), len(source.steps))
     cut = lines[index].cut if index < len(lines) else None
     if cut is None or cut.steps > summary:

@@ -20,9 +20,8 @@ from teamtape.core.reuse import corrected
 from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
 from teamtape.schema.base import Json
-from teamtape.schema.errors import Advice, RunNotContinuableError
+from teamtape.schema.errors import Advice, RunNotContinuableError, nearest
 from teamtape.schema.events import Cut, Fork, RunStatus, Started
-from teamtape.schema.names import nearest
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 if TYPE_CHECKING:  # Reading a tape needs no messages.
@@ -40,11 +39,11 @@ class Runs(Protocol):
 
 def fork_for(command: "Regenerate | Branch", source: RunState, position: int, owner_lives: bool) -> Fork:
     """Raises if the source cannot be forked so."""
-    if owner_lives or (command.t == "regenerate" and source.status in (RunStatus.running, RunStatus.paused)):
+    if owner_lives or (command.at == "regenerate" and source.status in (RunStatus.running, RunStatus.paused)):
         raise RunNotContinuableError(
             f"Run {source.run_id} is still {source.status.name}. Let it finish or cancel it, and then go back."
         )
-    fork = _regeneration(source, position) if command.t == "regenerate" else _branch(command, source, position)
+    fork = _regeneration(source, position) if command.at == "regenerate" else _branch(command, source, position)
     return fork.model_copy(update={"steering": command.steering, "model": command.model})
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from teamtape.core.state import RunState
-from teamtape.schema import events as ev
-from teamtape.schema import live
+from teamtape.schema import events as ev, live
 from teamtape.schema.base import Json
 from teamtape.schema.steps import SELF
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable
 
+from teamtape.schema.base import is_json
 from teamtape.schema.chat import Image, Message, Text
 
 _OPENING = re.compile(r"\s*<(think|thinking)>")
@@ -71,13 +72,8 @@ def _closing_without_opening(text: str) -> re.Match[str] | None:
     if "</think>" not in text or (closing := _ONLY_CLOSING.search(text)) is None:
         return None
     before = text[: closing.start()]
-    if "<think>" in before or before.count("```") % 2:
-        return None
-    try:
-        json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return closing
-    return None
+    is_quoted = before.count("```") % 2 or is_json(text, json.JSONDecoder(strict=False).decode)
+    return None if "<think>" in before or is_quoted else closing
 
 
 class AnswerStream:

@@ -39,26 +39,26 @@ class ReplayedRuns:
         return self.find(origin.child, origin.position)
 
     def find(self, run_id: str, position: int | None = None) -> RunState | None:
-        top, path = split_id(run_id)
-        if top not in self.rows:
+        if (top := split_id(run_id)[0]) not in self.rows:
             return None
         end = self.position(top)
         key = (run_id, end if position is None else min(position, end))
         if key not in self._folded:
-            self._folded[key] = self._fold(run_id, self.rows[top], path, key[1])
+            self._folded[key] = self.fold(*key)
         return self._folded[key]
 
     def begin(self, run_id: str, started: ev.Started, at: float) -> RunState:
         fork = started.fork
         return begin(run_id, started, at, self.run(fork.base, fork.position) if fork else None)
 
-    def _fold(self, run_id: str, rows: list[Row], path: str, position: int) -> RunState | None:
-        run = None
-        for row in rows:
+    def fold(self, run_id: str, position: int, events: int | None = None) -> RunState | None:
+        """The run up to a position, and of the row there, only so many `events`."""
+        run, (top, path) = None, split_id(run_id)
+        for row in self.rows[top]:
             if row.position > position:
                 break
             if row.path == path:
-                for event in row.events:
+                for event in row.events[:events] if row.position == position else row.events:
                     if isinstance(event, ev.Started):
                         run = self.begin(run_id, event, row.at)
                     elif run:

@@ -11,30 +11,21 @@ from teamtape.core.ids import SEPARATOR, parent_id
 from teamtape.core.replay import ReplayedRuns, children, family, held_calls
 from teamtape.core.state import CallState, Exchange, RunState
 from teamtape.protocols.interface import is_work, verdict_on
+from teamtape.schema import outputs as out
 from teamtape.schema.base import Json
 from teamtape.schema.events import Ended, RunStatus
-from teamtape.schema.outputs import (
-    Checkpoint,
-    Metrics,
-    Requirement,
-    RunOutput,
-    Spend,
-    TeamRunOutput,
-    ToolExecution,
-    edits_of,
-)
 from teamtape.schema.steps import SUPERVISOR, Step, Verdict
 
 _LEFT_BEHIND = Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
 
 
-def output_of(replay: ReplayedRuns, run: RunState | None = None) -> RunOutput:
+def output_of(replay: ReplayedRuns, run: RunState | None = None) -> out.RunOutput:
     """The output of the snapshot's run, or of one of its members' runs."""
     top = replay.top
     return _output(replay, run or top, None if run in (None, top) else top.ended)
 
 
-def _output(replay: ReplayedRuns, run: RunState, parent_ended: Ended | None) -> RunOutput:
+def _output(replay: ReplayedRuns, run: RunState, parent_ended: Ended | None) -> out.RunOutput:
     ended = _end_of(run, parent_ended)
     members = member_outputs(replay, run, ended)
     steps, turn, fork = run.public_steps(), run.started.turn, run.fork
@@ -80,13 +71,13 @@ def _output(replay: ReplayedRuns, run: RunState, parent_ended: Ended | None) -> 
         by_supervisor = {number for number in members if run.steps[number].plan.member == SUPERVISOR}
         fields["member_responses"] = [output for number, output in members.items() if number not in by_supervisor]
         fields["supervisor_responses"] = [output for number, output in members.items() if number in by_supervisor]
-    output = (TeamRunOutput if is_team else RunOutput).model_validate(fields)
+    output = (out.TeamRunOutput if is_team else out.RunOutput).model_validate(fields)
     if (post := run.checks.get("post")) and post.edits:
-        edits_of(output).extend(post.edits)
+        out.edits_of(output).extend(post.edits)
     return output
 
 
-def _warnings(replay: ReplayedRuns, run: RunState, members: dict[int, RunOutput], answered: bool) -> list[str]:
+def _warnings(replay: ReplayedRuns, run: RunState, members: dict[int, out.RunOutput], answered: bool) -> list[str]:
     found = [warning for member in members.values() for warning in member.warnings]
     if answered and any(member.error is not None for member in members.values()):
         taken_up = {step.plan.resumes for step in run.steps}
@@ -107,12 +98,10 @@ def _end_of(run: RunState, parent: Ended | None) -> Ended | None:
         return run.ended
     if run.ended and _may_go_on(run, parent) and parent.status is not RunStatus.completed:
         return run.ended
-    if parent.status is RunStatus.completed:
-        return _LEFT_BEHIND
-    return parent
+    return _LEFT_BEHIND if parent.status is RunStatus.completed else parent
 
 
-def member_outputs(replay: ReplayedRuns, run: RunState, ended: Ended | None) -> dict[int, RunOutput]:
+def member_outputs(replay: ReplayedRuns, run: RunState, ended: Ended | None) -> dict[int, out.RunOutput]:
     outputs = {}
     for step, child in children(replay, run):
         failure = step.result.error if step.result else None
@@ -123,7 +112,7 @@ def member_outputs(replay: ReplayedRuns, run: RunState, ended: Ended | None) -> 
             # A person's correction, or a member that could not even start.
             outline = run.definition.outline.members.get(step.plan.member or "")
             failed = step.result.error is not None
-            outputs[step.id] = RunOutput(
+            outputs[step.id] = out.RunOutput(
                 run_id=step.origin.child,
                 session_id=replay.snapshot.session_id,
                 parent_run_id=step.origin.run_id,
@@ -147,7 +136,7 @@ def _verdict(run: RunState, steps: tuple[Step, ...]) -> Verdict | None:
     return None if chosen is None else verdict_on(steps, chosen)
 
 
-def _partial(run: RunState, steps: tuple[Step, ...], members: dict[int, RunOutput]) -> Json:
+def _partial(run: RunState, steps: tuple[Step, ...], members: dict[int, out.RunOutput]) -> Json:
     if any(each.ended and each.ended.withheld for each in (run, run.base or run)):
         return None
     for step in reversed(steps):
@@ -183,9 +172,9 @@ def _with_stops(run: RunState, steps: tuple[Step, ...]) -> list[Step]:
     return listed
 
 
-def _executions(run: RunState) -> list[ToolExecution]:
+def _executions(run: RunState) -> list[out.ToolExecution]:
     return [
-        ToolExecution(
+        out.ToolExecution(
             run_id=call.run_id,
             member=run.name,
             tool_call_id=call.call.id,
@@ -205,9 +194,9 @@ def _executions(run: RunState) -> list[ToolExecution]:
     ]
 
 
-def _requirements(replay: ReplayedRuns, run: RunState) -> list[Requirement]:
+def _requirements(replay: ReplayedRuns, run: RunState) -> list[out.Requirement]:
     return [
-        Requirement(
+        out.Requirement(
             id=call.requirement_id(call.holds),
             kind=call.held.kind,
             member=holder.name,
@@ -222,7 +211,7 @@ def _requirements(replay: ReplayedRuns, run: RunState) -> list[Requirement]:
     ]
 
 
-def _earlier_calls(replay: ReplayedRuns, tool: str) -> list[ToolExecution]:
+def _earlier_calls(replay: ReplayedRuns, tool: str) -> list[out.ToolExecution]:
     found = {
         execution.idempotency_key: execution
         for tape in replay.snapshot.tapes[:-1]
@@ -233,7 +222,7 @@ def _earlier_calls(replay: ReplayedRuns, tool: str) -> list[ToolExecution]:
     return list(found.values())
 
 
-def metrics_of(replay: ReplayedRuns, run: RunState) -> Metrics:
+def metrics_of(replay: ReplayedRuns, run: RunState) -> out.Metrics:
     inside = run.run_id + SEPARATOR
 
     def is_own(run_id: str) -> bool:
@@ -255,8 +244,8 @@ def metrics_of(replay: ReplayedRuns, run: RunState) -> Metrics:
     taken = [each for each in exchanges.values() if not is_own(each.run_id) or each.replied.reused]
     own_tools = sum(call.attempts for call in calls.values() if is_own(call.run_id))
     all_tools = sum(call.attempts for call in calls.values())
-    reused = Spend(**_sum(taken, 0), tool_calls=all_tools - own_tools, duration=reused_seconds)
-    return Metrics(**_sum(paid, unanswered), tool_calls=own_tools, duration=run.duration, reused=reused)
+    reused = out.Spend(**_sum(taken, 0), tool_calls=all_tools - own_tools, duration=reused_seconds)
+    return out.Metrics(**_sum(paid, unanswered), tool_calls=own_tools, duration=run.duration, reused=reused)
 
 
 def _sum(exchanges: Sequence[Exchange], unanswered: int) -> dict[str, Json]:
@@ -264,10 +253,8 @@ def _sum(exchanges: Sequence[Exchange], unanswered: int) -> dict[str, Json]:
         return {"model_calls": unanswered}
     usages = [exchange.replied.usage for exchange in exchanges]
     costs = [exchange.replied.cost for exchange in exchanges if exchange.replied.cost is not None]
-    input_tokens, output_tokens = (
-        sum(usage.input_tokens for usage in usages),
-        sum(usage.output_tokens for usage in usages),
-    )
+    input_tokens = sum(usage.input_tokens for usage in usages)
+    output_tokens = sum(usage.output_tokens for usage in usages)
     return {
         "model_calls": unanswered + sum(max(1, exchange.attempts) for exchange in exchanges),
         "input_tokens": input_tokens,
@@ -278,10 +265,10 @@ def _sum(exchanges: Sequence[Exchange], unanswered: int) -> dict[str, Json]:
     }
 
 
-def checkpoints_of(replay: ReplayedRuns) -> list[Checkpoint]:
+def checkpoints_of(replay: ReplayedRuns) -> list[out.Checkpoint]:
     source = replay.top
     said = transcript.messages(source)
-    found: list[Checkpoint] = []
+    found: list[out.Checkpoint] = []
     for index, cut in cuts(source).items():
         fork = forks.only_summary(source, replay.position(source.run_id), cut)
         kept = begin("", source.started.model_copy(update={"fork": fork}), 0, source)
@@ -296,5 +283,6 @@ def checkpoints_of(replay: ReplayedRuns) -> list[Checkpoint]:
             label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
         else:
             label = "after the answer" if last.role == "assistant" else "after the instruction"
-        found.append(Checkpoint(message_index=index, label=label, reuses=names, reused=metrics_of(replay, kept).reused))
+        reused = metrics_of(replay, kept).reused
+        found.append(out.Checkpoint(message_index=index, label=label, reuses=names, reused=reused))
     return found

@@ -80,15 +80,8 @@ def _failed(step: StepState) -> bool:
 def _key(run: RunState, step: StepState, by_content: bool) -> str:
     plan = step.plan
     seen = run.steps[: step.group] if plan.member == SELF else [run.steps[number] for number in plan.sees]
-    asked: tuple[Json, ...] = (
-        plan.task,
-        plan.feedback,
-        plan.output_schema,
-        plan.model,
-        plan.offers,
-        plan.max_chars,
-        plan.summary,
-    )
+    asked: tuple[Json, ...]
+    asked = plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary
     if not by_content:
         # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
         written = run.changes_by_steps(step.group)[0]

@@ -7,27 +7,9 @@ from typing import NamedTuple
 
 from teamtape.core.ids import child_id, split_id
 from teamtape.core.merge import applied, combined, merged
-from teamtape.schema.base import Json, digest, too_deep
+from teamtape.schema import events as ev
+from teamtape.schema.base import Json, digest, json_or, too_deep
 from teamtape.schema.chat import Message, ToolCall
-from teamtape.schema.events import (
-    NO_CHANGE,
-    Answered,
-    Checked,
-    Definition,
-    Delta,
-    Discarded,
-    Ended,
-    Finishing,
-    Fork,
-    Plan,
-    Replied,
-    Resolution,
-    RunStatus,
-    Started,
-    Terms,
-    ToolEnded,
-    ToolHeld,
-)
 from teamtape.schema.steps import SELF, Step, StopReason, Verdict
 
 _read_arguments = json.JSONDecoder(parse_constant=str).decode
@@ -44,14 +26,14 @@ class Origin(NamedTuple):
     def child(self) -> str:
         return child_id(self.run_id, self.step)
 
-    def pinned(self, fork: Fork) -> "Origin":
+    def pinned(self, fork: ev.Fork) -> "Origin":
         return self if self.position is not None else self._replace(position=fork.position)
 
 
 class Lookup(NamedTuple):
     """The run whose recorded results may answer another's asks."""
 
-    fork: Fork
+    fork: ev.Fork
     base: "RunState"
     by_content: bool
 
@@ -69,8 +51,8 @@ class CallState:
     """An intent is on the tape, and no outcome."""
     shown: tuple[dict[str, Json], ...] = ()
     """The arguments that a person was shown, each time that it was held."""
-    held: ToolHeld | None = None
-    resolution: Resolution | None = None
+    held: ev.ToolHeld | None = None
+    resolution: ev.Resolution | None = None
     resolved_at: float | None = None
     resolved_hold: int = 0
     resolved_kind: str | None = None
@@ -79,7 +61,7 @@ class CallState:
     """The arguments that a person confirmed. The confirmation covers exactly these."""
     edited: dict[str, Json] | None = None
     """The arguments that a person put in place of the model's."""
-    ended: ToolEnded | None = None
+    ended: ev.ToolEnded | None = None
     inherited_key: str | None = None
     """Set if the fork's source began this call. Completing it is the same call, not a new one."""
 
@@ -99,10 +81,7 @@ class CallState:
         """Those that it runs with, or None if the model did not write a JSON object."""
         if self.edited is not None:
             return dict(self.edited)
-        try:
-            value = _read_arguments(self.call.arguments or "{}")
-        except (ValueError, RecursionError):
-            return None
+        value = json_or(self.call.arguments or "{}", decode=_read_arguments)
         return value if isinstance(value, dict) and not too_deep(value) else None
 
 
@@ -110,11 +89,11 @@ class CallState:
 class Exchange:
     """One reply of the run's own model, and its tool calls."""
 
-    replied: Replied
+    replied: ev.Replied
     run_id: str
     attempts: int
     calls: list[CallState]
-    discarded: Discarded | None = None
+    discarded: ev.Discarded | None = None
 
 
 @dataclass(slots=True)
@@ -122,13 +101,13 @@ class StepState:
     id: int
     group: int
     """The id of the first step that was decided together with this one."""
-    plan: Plan
+    plan: ev.Plan
     origin: Origin
     exchanges: list[Exchange] = field(default_factory=list)
     attempts: int = 0
     """Model calls granted since the last reply."""
     discards: int = 0
-    result: Answered | None = None
+    result: ev.Answered | None = None
     reopened: int = 0
     abandoned: bool = False
     """It was unfinished where a regeneration was cut, and stays so."""
@@ -149,13 +128,13 @@ class StepState:
     def calls(self) -> list[CallState]:
         return [call for exchange in self.exchanges for call in exchange.calls]
 
-    def settle(self, result: Answered | None) -> None:
+    def settle(self, result: ev.Answered | None) -> None:
         self.result, self._public = result, None
 
-    def deltas(self) -> Iterator[Delta]:
+    def deltas(self) -> Iterator[ev.Delta]:
         """In the order in which they were made."""
         if self.exchanges:
-            ended = [call.ended for call in self.calls if call.ended and call.ended.state is not NO_CHANGE]
+            ended = [call.ended for call in self.calls if call.ended and call.ended.state is not ev.NO_CHANGE]
             yield from (each.state for each in sorted(ended, key=lambda each: each.order))
         if self.result:
             yield self.result.state
@@ -165,21 +144,13 @@ class StepState:
             plan, result = self.plan, self.result
             judged = result is not None and result.error is None and plan.reviews is not None
             self._public = Step(
+                **vars(plan),  # It takes those of the plan's fields that it has too.
                 id=self.id,
                 kind="refuse" if plan.member is None else "ask",
-                member=plan.member,
-                decided_by=plan.decided_by,
-                reason=plan.reason,
-                round=plan.round,
-                task=plan.task,
-                feedback=plan.feedback,
-                sees=plan.sees,
-                answers=plan.answers,
                 output=result.output if result else None,
                 error=result.error if result else None,
                 moves=result.moves if result else (),
                 verdict=Verdict.model_validate(result.output) if result and judged else None,
-                reviews=plan.reviews,
                 done=result is not None or plan.member is None,
                 dropped_turns=max((exchange.replied.dropped_turns for exchange in self.exchanges), default=0),
                 reused=self.origin.run_id != run_id,
@@ -190,10 +161,10 @@ class StepState:
 @dataclass(slots=True)
 class RunState:
     run_id: str
-    started: Started
+    started: ev.Started
     created_at: float
-    definition: Definition
-    terms: Terms
+    definition: ev.Definition
+    terms: ev.Terms
     input: Json
     steps: list[StepState] = field(default_factory=list)
     base: "RunState | None" = None
@@ -209,10 +180,10 @@ class RunState:
     steers_transcript: bool = False
     """The steering is a message of the user's, after what the fork kept."""
     warnings: list[str] = field(default_factory=list)
-    checks: dict[str, Checked] = field(default_factory=dict)
-    finishing: Finishing | None = None
-    ended: Ended | None = None
-    stops: list[tuple[int, Ended]] = field(default_factory=list)
+    checks: dict[str, ev.Checked] = field(default_factory=dict)
+    finishing: ev.Finishing | None = None
+    ended: ev.Ended | None = None
+    stops: list[tuple[int, ev.Ended]] = field(default_factory=list)
     """Every end so far, after how many steps."""
     elapsed: float = 0
     """Active seconds before `active_since`."""
@@ -228,7 +199,7 @@ class RunState:
         return split_id(self.run_id)[1]
 
     @property
-    def fork(self) -> Fork | None:
+    def fork(self) -> ev.Fork | None:
         return self.started.fork
 
     @property
@@ -237,8 +208,8 @@ class RunState:
         return self.checks["pre"].instructions if "pre" in self.checks else None
 
     @property
-    def status(self) -> RunStatus:
-        return self.ended.status if self.ended else RunStatus.running
+    def status(self) -> ev.RunStatus:
+        return self.ended.status if self.ended else ev.RunStatus.running
 
     @property
     def round(self) -> int:
@@ -262,7 +233,7 @@ class RunState:
     def public_steps(self) -> tuple[Step, ...]:
         return tuple(step.public(self.run_id) for step in self.steps)
 
-    def changes(self, before: int | None = None) -> Delta:
+    def changes(self, before: int | None = None) -> ev.Delta:
         """The run's changes to the state, up to a step."""
         deltas = [pre.state] if (pre := self.checks.get("pre")) else []
         deltas.append(self.changes_by_steps(before)[0])
@@ -272,14 +243,14 @@ class RunState:
             deltas.append(self.ended.state)
         return combined(deltas)
 
-    def changes_by_steps(self, before: int | None = None) -> tuple[Delta, list[str]]:
+    def changes_by_steps(self, before: int | None = None) -> tuple[ev.Delta, list[str]]:
         """Those that its hooks did not make, and a warning for each clash between parallel steps."""
-        groups: dict[int, list[tuple[str, Delta]]] = {}
+        groups: dict[int, list[tuple[str, ev.Delta]]] = {}
         for step in self.steps[:before]:
-            if (delta := combined(step.deltas())) is not NO_CHANGE:
+            if (delta := combined(step.deltas())) is not ev.NO_CHANGE:
                 who = step.plan.member if step.is_member else self.name
                 groups.setdefault(step.group, []).append((f"{who} (step {step.id})", delta))
-        total, clashes = NO_CHANGE, []
+        total, clashes = ev.NO_CHANGE, []
         for writes in groups.values():
             delta = writes[0][1]
             if len(writes) > 1:
@@ -292,11 +263,11 @@ class RunState:
     def starting_state(self) -> dict[str, Json]:
         return {} if self.started.state == "{}" else json.loads(self.started.state)
 
-    def session_state(self, before: int | None = None, *extra: Delta) -> dict[str, Json]:
+    def session_state(self, before: int | None = None, *extra: ev.Delta) -> dict[str, Json]:
         changes = self.changes(before)
         return applied(self.starting_state(), combined([changes, *extra]) if extra else changes)
 
 
-def unfinished(reason: StopReason, error: str, holder: str | None = None, fatal: bool = False) -> Ended:
-    status = {"error": RunStatus.error, "cancelled": RunStatus.cancelled}.get(reason, RunStatus.stopped)
-    return Ended(status=status, stop_reason=reason, error=error, holder=holder, fatal=fatal)
+def unfinished(reason: StopReason, error: str, holder: str | None = None, fatal: bool = False) -> ev.Ended:
+    status = {"error": ev.RunStatus.error, "cancelled": ev.RunStatus.cancelled}.get(reason, ev.RunStatus.stopped)
+    return ev.Ended(status=status, stop_reason=reason, error=error, holder=holder, fatal=fatal)

@@ -9,15 +9,13 @@ from teamtape.core.state import unfinished
 from teamtape.core.structured import Mismatch
 from teamtape.engine.run import Run, TextSender, describe
 from teamtape.engine.spec import Hook
-from teamtape.schema.base import as_text, digest, valid_text
-from teamtape.schema.errors import StopRun
+from teamtape.schema.base import MAX_RESULT_CHARS, as_text, digest, valid_text
+from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import Ended
-from teamtape.schema.sizes import MAX_RESULT_CHARS
 from teamtape.schema.steps import Move
 from teamtape.tools import call_by_name, call_user, declares, to_json
 from teamtape.tools.calling import parameters_of
 from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators, check_length
-from teamtape.tools.errors import ForgottenDependency
 
 
 def brief_parameter(function: Hook) -> str:

@@ -16,12 +16,11 @@ from teamtape.core.structured import Mismatch
 from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.spec import Hook
 from teamtape.schema.base import Json, as_text, digest
-from teamtape.schema.errors import StopRun
+from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import Checked, Ended, RunStatus
 from teamtape.schema.messages import ReadRun
 from teamtape.schema.outputs import RunInput
 from teamtape.tools import call_by_name, declares, name_of, to_json
-from teamtape.tools.errors import ForgottenDependency
 
 HOOK_PARAMETERS = ("run_context", "session_state", "user_id", "metadata")
 
@@ -78,9 +77,8 @@ async def _post_hooks(run: Run, ended: Ended) -> Ended:
         if answer.is_changed(output.content):
             written = output_schema.read(answer.patched(output.content)) if output_schema else to_json(output.content)
             fields["replacement"] = (written,)
-            fields["edits"] = (
-                tuple(answer.edits(output_schema.instance(written), output.content)) if output_schema else ()
-            )
+            if output_schema:
+                fields["edits"] = tuple(answer.edits(output_schema.instance(written), output.content))
             ended = ended.model_copy(update={"output": written})
     except _HookFailed as failure:
         return unfinished("error", str(failure))

@@ -1,7 +1,6 @@
 """The one loop that drives every run: fold, decide, append, act."""
 
 import asyncio
-import logging
 
 from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import needs_grant
@@ -17,7 +16,7 @@ from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.spec import model_label
 from teamtape.engine.stopwatch import OutOfTime
 from teamtape.models.base import Model
-from teamtape.schema.errors import TeamtapeError
+from teamtape.schema.errors import TeamtapeError, logger
 from teamtape.schema.events import Delta, Ended, RunStatus
 from teamtape.schema.steps import Brief
 from teamtape.tools.gates import Caller, inside_run
@@ -41,7 +40,7 @@ async def drive(run: Run) -> Ended:
         raise
     except Exception as error:
         # Left running, the run would meet the same error at every recovery.
-        logging.getLogger("teamtape").exception("Unexpected error in run %s", run.state.run_id)
+        logger.exception("Unexpected error in run %s", run.state.run_id)
         ended = unfinished("error", f"Internal error: {describe(error)}")
     assert ended is not None
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}

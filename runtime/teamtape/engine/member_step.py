@@ -1,6 +1,6 @@
 """A member's step: asking it, and what its answer means for the step."""
 
-from teamtape.core.briefing import brief_for
+from teamtape.core.prompts import brief_for
 from teamtape.core.reuse import counterpart
 from teamtape.core.state import StepState, unfinished
 from teamtape.engine.dispatch import CrashLoop

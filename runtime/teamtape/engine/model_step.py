@@ -6,8 +6,7 @@ Every attempt at a reply, retries and fallbacks included, is granted beforehand.
 import asyncio
 import random
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import asynccontextmanager, suppress
 
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.prompts import CALLED_IN_SUMMARY, earlier_turns, request_for
@@ -19,13 +18,14 @@ from teamtape.engine.member_step import planned_model
 from teamtape.engine.run import Run, TextSender, describe
 from teamtape.engine.spec import with_fallbacks
 from teamtape.engine.tool_step import settle_calls
+from teamtape.mail.sender import Acceptance
 from teamtape.models.base import Model
+from teamtape.schema.base import MAX_REPLY_CHARS
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
 from teamtape.schema.codec import decode_specs
 from teamtape.schema.errors import ConfigurationError, ModelError
 from teamtape.schema.events import Answered, AttemptFailed, Discarded, Ended, Granted, Replied, ToolEnded
-from teamtape.schema.messages import Accepted, Acquire, Notification, RateLimited
-from teamtape.schema.sizes import MAX_REPLY_CHARS
+from teamtape.schema.messages import Acquire, RateLimited
 from teamtape.schema.steps import Move
 
 _MAX_DISCARDS = 3
@@ -116,10 +116,8 @@ async def obtain_reply(run: Run, step: StepState, output_schema: OutputSchema | 
         raise ConfigurationError(f"{run.spec.name} has no model to write the answer with. Pass model=.")
     *others, last = with_fallbacks(first)
     for model in others:
-        try:
+        with suppress(ModelError):
             return await _with_retries(run, step, output_schema, model)
-        except ModelError:
-            continue
     return await _with_retries(run, step, output_schema, last)
 
 
@@ -179,19 +177,17 @@ async def _attempt(
     run.services.model_classes.add(type(model))
     async with _place_at(run, model):
         other = None if model is run.spec.model else model.id
-        await run.journal.request(
-            Granted(step=step.id, tokens=tokens, cost=cost, model=other, history_turns=history_turns)
-        )
+        granted = Granted(step=step.id, tokens=tokens, cost=cost, model=other, history_turns=history_turns)
+        await run.journal.request(granted)
         try:
             reply = await _respond(run, model, request)
         except ModelError as error:
             if error.fault == "rate_limit" and model.max_concurrency:
                 await run.services.sender.request(run.scope.limiter, RateLimited(endpoint=model.endpoint))
             raise
-    estimate = reply.usage or Usage(
-        input_tokens=input_tokens, output_tokens=estimate_tokens([reply.message]), estimated=True
-    )
-    return reply, estimate
+    if reply.usage:
+        return reply, reply.usage
+    return reply, Usage(input_tokens=input_tokens, output_tokens=estimate_tokens([reply.message]), estimated=True)
 
 
 async def _respond(run: Run, model: Model, request: ModelRequest) -> ModelReply:
@@ -216,19 +212,12 @@ async def _place_at(run: Run, model: Model) -> AsyncIterator[None]:
     if not model.max_concurrency:
         yield
         return
-    admitted: asyncio.Future[None] = asyncio.Future()
-
-    def listener(notification: Notification) -> None:
-        if isinstance(notification, Accepted) and not admitted.done():
-            admitted.set_result(None)
-
     run.journal.push()
-    acquire = Acquire(endpoint=model.endpoint, limit=model.max_concurrency)
-    holding = asyncio.create_task(run.services.sender.request(run.scope.limiter, acquire, listener))
-    either: list[asyncio.Future[Any]] = [admitted, holding]
+    acquire, acceptance = Acquire(endpoint=model.endpoint, limit=model.max_concurrency), Acceptance()
+    holding = asyncio.create_task(run.services.sender.request(run.scope.limiter, acquire, acceptance))
     try:
         with run.watch.waiting():
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await acceptance.wait(holding)
         if holding.done():
             holding.result()
         yield

@@ -17,17 +17,15 @@ from teamtape.mail.sender import Sender
 from teamtape.models.base import Model
 from teamtape.schema.base import Json
 from teamtape.schema.chat import History, ToolSpec
-from teamtape.schema.errors import StopRun
+from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import Ended, RunStatus
 from teamtape.schema.live import TextDelta, TextDiscarded
 from teamtape.schema.masking import secrets_among, split_masked
 from teamtape.schema.messages import Notify, Placement, Scope, Streamed
 from teamtape.schema.steps import Brief
 from teamtape.tools import Resource, ResourcePool, RunContext
-from teamtape.tools.context import Dependencies
-from teamtape.tools.errors import ForgottenDependency
+from teamtape.tools.context import Dependencies, TrackedState
 from teamtape.tools.references import dependencies_named
-from teamtape.tools.state import TrackedState
 
 T = TypeVar("T")
 

@@ -2,21 +2,20 @@
 
 import asyncio
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from teamtape.core.state import CallState, StepState
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
-from teamtape.schema.base import Json, as_text
+from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_RESULT_CHARS, Json, as_text
 from teamtape.schema.chat import Image
-from teamtape.schema.errors import StopRun
+from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
 from teamtape.schema.masking import is_masked
-from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_RESULT_CHARS
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
-from teamtape.tools.errors import ForgottenDependency
+from teamtape.tools.context import TrackedState
 from teamtape.tools.references import may_touch_state
-from teamtape.tools.state import TrackedState
 
 _GRACE_SECONDS = 30
 """How long an async write may go on once its run has stopped. Cutting it off would lose its outcome."""
@@ -44,10 +43,7 @@ async def _in_order(run: Run, step: StepState, calls: Sequence[CallState], offer
 
 
 async def _settle(run: Run, step: StepState, call: CallState, offered: set[str]) -> Ended | None:
-    def close(**result: Json) -> Ended | None:
-        run.journal.record(ToolEnded(step=step.id, call=call.number, attempt=0, **result))
-        return None
-
+    close = functools.partial(_close, run, call)
     if (tool := run.spec.tools.get(call.call.name)) is None:
         known = ", ".join([*run.spec.tools, *sorted(offered)]) or "none"
         return close(error=f"there is no tool named {call.call.name!r}. The tools are: {known}.")
@@ -58,11 +54,10 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     decided = call.resolution if call.resolved_kind else None
     if decided and decided.decision == "provided":
         return close(output=decided.result)
+    unsure = " An earlier attempt may have taken effect." if call.open else ""
     if decided and decided.decision == "rejected":
-        unsure = " An earlier attempt may have taken effect." if call.open else ""
-        return close(
-            error=f"a person rejected this call.{unsure}" + (f" Their note: {decided.note}" if decided.note else "")
-        )
+        note = f" Their note: {decided.note}" if decided.note else ""
+        return close(error=f"a person rejected this call.{unsure}{note}")
     if call.held:
         return PAUSED
     if call.open and (earlier := run.services.executions.get(call.idempotency_key)):
@@ -70,7 +65,6 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     if call.open and not (tool.idempotent or run.spec.retry_unknown or call.resolved_kind == "unknown_outcome"):
         return _hold(run, call, "unknown_outcome", arguments, "It was running when its run was interrupted.")
     if tool.permission and tool.permission not in run.scope.permissions:
-        unsure = " An earlier attempt may have taken effect." if call.open else ""
         return close(error=f"this run does not have the permission {tool.permission!r}.{unsure}")
     if tool.requires_confirmation and call.confirmed != arguments:
         return _hold(run, call, "confirmation", arguments)
@@ -79,6 +73,11 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     if is_masked(as_text(run.journal.unmasked(arguments))):
         return close(error="its arguments held a model's key, which is not stored, and which this run no longer has.")
     return await _execute(run, step, call, tool, arguments)
+
+
+def _close(run: Run, call: CallState, attempt: int = 0, **result: Json) -> Ended | None:
+    run.journal.record(ToolEnded(step=call.step, call=call.number, attempt=attempt, **result))
+    return None
 
 
 def _hold(run: Run, call: CallState, kind: RequirementKind, arguments: dict[str, Json], reason: str = "") -> Ended:
@@ -94,8 +93,7 @@ async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, argum
         try:
             context = await run.context(call.idempotency_key, state, dict(tool.resources))
         except Exception as error:
-            run.journal.record(ToolEnded(step=step.id, call=call.number, attempt=0, error=describe(error)))
-            return None
+            return _close(run, call, error=describe(error))
     await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
     execution = asyncio.create_task(_call(run, step, call, tool, arguments, context))
     return await _await_outcome(run, call, tool, arguments, execution)
@@ -150,10 +148,7 @@ async def _await_outcome(
             _leave(run, call, tool, execution, grace=0)
             return _hold(run, call, "unknown_outcome", arguments, f"It {late}.")
         execution.cancel()
-        run.journal.record(
-            ToolEnded(step=call.step, call=call.number, attempt=call.attempts, error=f"the tool {late}.")
-        )
-        return None
+        return _close(run, call, call.attempts, error=f"the tool {late}.")
     run.services.executions.pop(call.idempotency_key, None)
     if execution.cancelled():
         return None  # An earlier attempt that was cut off. Whether to call again is decided afresh.

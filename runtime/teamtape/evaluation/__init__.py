@@ -5,33 +5,21 @@ from typing import TYPE_CHECKING
 from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from teamtape.evaluation.comparison import compare
-    from teamtape.evaluation.results import Evaluation, load_evaluation
-    from teamtape.evaluation.running import aevaluate, aevaluate_protocols, evaluate, evaluate_protocols
-    from teamtape.evaluation.scorers import contains, exact_match, number, regex
-    from teamtape.evaluation.scorers.judge import judge
+    from teamtape.evaluation.comparison import compare as compare
+    from teamtape.evaluation.results import Evaluation as Evaluation, load_evaluation as load_evaluation
+    from teamtape.evaluation.running import (
+        aevaluate as aevaluate,
+        aevaluate_protocols as aevaluate_protocols,
+        evaluate as evaluate,
+        evaluate_protocols as evaluate_protocols,
+    )
+    from teamtape.evaluation.scorers import (
+        contains as contains,
+        exact_match as exact_match,
+        number as number,
+        regex as regex,
+    )
+    from teamtape.evaluation.scorers.judge import judge as judge
 
-_HOMES = {
-    ".comparison": "compare",
-    ".results": "Evaluation load_evaluation",
-    ".running": "aevaluate aevaluate_protocols evaluate evaluate_protocols",
-    ".scorers": "contains exact_match number regex",
-    ".scorers.judge": "judge",
-}
-
-__all__ = [
-    "Evaluation",
-    "aevaluate",
-    "aevaluate_protocols",
-    "compare",
-    "contains",
-    "evaluate",
-    "evaluate_protocols",
-    "exact_match",
-    "judge",
-    "load_evaluation",
-    "number",
-    "regex",
-]
-
-__getattr__, __dir__ = lazy_names(__name__, _HOMES)
+__getattr__, __dir__ = lazy_names(__name__)
+__all__ = __dir__()

@@ -1,15 +1,14 @@
 """Two evaluations, paired by item, and one team's evaluations under several protocols."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from teamtape.blocking import wait
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import Difference, paired_difference
-from teamtape.schema.errors import Advice, ConfigurationError
-from teamtape.schema.names import nearest
+from teamtape.schema.errors import Advice, ConfigurationError, nearest
 from teamtape.stores import evaluations
 from teamtape.stores.evaluation_records import NO_SOURCE, UNFINISHED, EvaluationInfo
 from teamtape.terminal import columns, counted
@@ -99,9 +98,7 @@ async def paired(first: Evaluation, second: Evaluation) -> Comparison:
     return Comparison(first.name, second.name, differences, spend, notes)
 
 
-def _spend(
-    old: Mapping[str, tuple[float | None, ...]], new: Mapping[str, tuple[float | None, ...]]
-) -> dict[str, Change]:
+def _spend(old: Mapping[str, Sequence[float | None]], new: Mapping[str, Sequence[float | None]]) -> dict[str, Change]:
     shared, spend = old.keys() & new.keys(), {}
     for index, name in enumerate(PRICES):
         sides = [[side[id][index] for id in shared] for side in (old, new)]

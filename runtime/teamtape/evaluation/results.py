@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
-from teamtape.blocking import at_home, blocking, wait
-from teamtape.evaluation.batches import CONCURRENCY, PAGE, BatchOptions
+from teamtape.blocking import at_home, blocking, each, wait
+from teamtape.evaluation.batches import CONCURRENCY, BatchOptions
 from teamtape.evaluation.report import report
-from teamtape.schema.errors import ConfigurationError, TeamtapeError
-from teamtape.schema.names import check_count, check_id, nearest, refuse_unknown
+from teamtape.schema.errors import ConfigurationError, TeamtapeError, check_count, check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import Metrics, RunOutput
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
@@ -44,10 +43,7 @@ class Items(Sequence[Item]):
         return self._info.total
 
     def __iter__(self) -> Iterator[Item]:
-        last = None
-        while page := wait(evaluations.read_items(self._db, self._info.key, limit=PAGE, after=last)):
-            yield from page
-            last = page[-1]
+        return (item for page in each(evaluations.pages_of(self._db, self._info.key)) for item in page)
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
@@ -170,7 +166,7 @@ class Evaluation:
 
         `team`, `scorers` and `dependencies` default to those that made this one, in the process that did.
         """
-        from teamtape.evaluation.batches.regeneration import RegenerationBatch
+        from teamtape.evaluation.batches.batch import RegenerationBatch
         from teamtape.evaluation.scorers import by_name
 
         own = ["name", "additional_instructions", "model", "ids", "team", "scorers", "dependencies"]

@@ -1,7 +1,6 @@
 """`evaluate` and `evaluate_protocols`: from their arguments to finished evaluations."""
 
 import asyncio
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal, Unpack
@@ -16,9 +15,16 @@ from teamtape.evaluation.datasets.cases import Cases, Column, mapping_in
 from teamtape.evaluation.results import Evaluation, UserCode, info_or_raise
 from teamtape.evaluation.scorers import Scorers, by_name
 from teamtape.protocols.registry import BUILT_IN, as_protocol, protocol_name
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import (
+    ConfigurationError,
+    check_count,
+    check_id,
+    check_type,
+    logger,
+    nearest,
+    refuse_unknown,
+)
 from teamtape.schema.messages import Start
-from teamtape.schema.names import check_count, check_id, check_type, nearest, refuse_unknown
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item
@@ -122,7 +128,7 @@ class DatasetBatch(Batch):
         tree = calls.spec_tree(team, self._protocol, self.retry_unknown)
         if policy == "pause" and (retrying := [each for each in tree.walk() if each.spec.retry_unknown]):
             message = "on_unknown_outcome='pause' has no effect on %s, whose own setting is 'retry'."
-            logging.getLogger("teamtape").warning(message, retrying[0].spec.name)
+            logger.warning(message, retrying[0].spec.name)
         self._repeats = check_count("repeats", options.get("repeats", 1))
         self._permissions = _names("permissions", options.get("permissions"))
         self._force = _names("force", options.get("force"))

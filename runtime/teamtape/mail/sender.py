@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from teamtape.schema.codec import encode, json_list
 from teamtape.schema.errors import ClusterError
-from teamtape.schema.messages import Accepted, Failure, Notify, R, Request, Stalled, Streamed, envelopes
+from teamtape.schema.messages import Accepted, Failure, Notification, Notify, R, Request, Stalled, Streamed, envelopes
 
 CONNECT_SECONDS = 120
 _OPEN_CALLS = 2
@@ -208,3 +208,18 @@ class _Link:
             del self._pending[number]
             if not request.reply.done():
                 request.reply.set_result(message)
+
+
+class Acceptance:
+    """The listener of a request whose sender goes on once that is accepted, or has ended."""
+
+    def __init__(self) -> None:
+        self._settled = asyncio.Event()
+
+    def __call__(self, notification: Notification) -> None:
+        if isinstance(notification, Accepted):
+            self._settled.set()
+
+    async def wait(self, request: "asyncio.Future[Any]") -> None:
+        request.add_done_callback(lambda _: self._settled.set())
+        await self._settled.wait()

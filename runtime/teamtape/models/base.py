@@ -1,15 +1,13 @@
 """What the engine needs from a model."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from pydantic import ConfigDict, Field
 
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
-from teamtape.threads import run_on_thread
 
 OnText = Callable[[str], None]
 
@@ -77,12 +75,3 @@ class Model(ABC):
     @classmethod  # noqa: B027
     async def close_connections(cls) -> None:
         """Close whatever models of this class opened on the running event loop."""
-
-
-async def call_without_blocking(function: Callable[..., Any], *arguments: Any) -> Any:
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
-    result, failure = await run_on_thread(lambda: function(*arguments))
-    if failure is not None:
-        raise RuntimeError("The function ran out of values.") if isinstance(failure, StopIteration) else failure
-    return await result if inspect.isawaitable(result) else result

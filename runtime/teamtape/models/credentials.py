@@ -1,16 +1,13 @@
 """Finding a model's credentials, and masking them. They are masked wherever they appear, so nothing else may count."""
 
 import base64
-import html
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 _MIN_CHARS = 4
 _LONGEST_WORD = 15
-# A shorter secret, such as the key "1234", may be part of an ordinary word or number.
-_DISTINCT_CHARS = 8
+
 
 # Names are matched as lower-case words joined by hyphens.
 _ORDINARY_NAME = re.compile(
@@ -107,18 +104,3 @@ def _looks_random(value: str) -> bool:
 def without_secrets(url: str) -> str:
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-
-
-def redact(text: str, secrets: Iterable[str]) -> str:
-    for form in sorted({form for secret in secrets for form in _echoes(secret)}, key=len, reverse=True):
-        if len(form) >= _DISTINCT_CHARS:
-            text = text.replace(form, "***")
-        else:
-            text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", "***", text)
-    return text
-
-
-def _echoes(secret: str) -> Iterator[str]:
-    """The forms in which a secret comes back in JSON, a URL or a page."""
-    escaped = json.dumps(secret)[1:-1]
-    yield from (secret, escaped, escaped.replace("/", "\\/"), html.escape(secret), quote(secret), quote(secret, ""))

@@ -1,13 +1,13 @@
 """From what a server complains of, to what is worth doing about it."""
 
-import json
 import math
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from teamtape.schema.base import Json, as_text
+from teamtape.schema.base import Json, as_text, json_or
 from teamtape.schema.errors import ModelError, ModelFault
 
 _MAX_QUOTED_CHARS = 300
@@ -36,17 +36,10 @@ class Complaint(Exception):
 
     @classmethod
     def from_response(cls, status: int, headers: Mapping[str, str], text: str) -> "Complaint":
-        complaint = cls.from_text(text)
+        complaint = cls.from_body(json_or(text, text))
         if 300 <= status < 400:
             complaint.words = headers.get("Location", "").partition("?")[0]
         return cls(status, complaint.words, complaint.codes, _retry_after(headers))
-
-    @classmethod
-    def from_text(cls, text: str) -> "Complaint":
-        try:
-            return cls.from_body(json.loads(text))
-        except (ValueError, RecursionError):
-            return cls(200, text)
 
     @classmethod
     def from_body(cls, body: Json) -> "Complaint":
@@ -121,9 +114,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         lambda: parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time(),
     ]
     for read in readings:
-        try:
+        with suppress(KeyError, ValueError, OverflowError):
             if math.isfinite(seconds := read()):
                 return max(seconds, 0.0)
-        except (KeyError, ValueError, OverflowError):
-            continue
     return None

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 
 from teamtape.models.faults import Complaint
-from teamtape.schema.base import Json, digest
+from teamtape.schema.base import Json, digest, is_json
 from teamtape.schema.chat import Message, ModelReply, Text
 
 Feature = Literal["native output schemas", "usage in streams", "encrypted reasoning", "stored reasoning"]
@@ -47,12 +48,9 @@ class Features:
 
     def learn_from_reply(self, reply: ModelReply) -> None:
         """A server that enforces a schema sends only JSON. Others take the field and never tell the model."""
-        is_answer = reply.finish == "stop" and not reply.message.tool_calls
-        if "native output schemas" in self._used and is_answer and (text := reply.message.content):
-            try:
-                json.loads(text)
-            except (ValueError, RecursionError):
-                _ignoring_schemas.add(self._model)
+        text = reply.message.content if reply.finish == "stop" and not reply.message.tool_calls else None
+        if "native output schemas" in self._used and text and not is_json(text):
+            _ignoring_schemas.add(self._model)
 
     def learn_from_complaint(self, complaint: Complaint) -> Feature | None:
         """The feature of this request that the server complains of, if any."""
@@ -75,10 +73,8 @@ def native_format(schema: dict[str, Json]) -> dict[str, Json]:
     """The name, schema and strictness that both APIs take."""
     name = re.sub(r"[^A-Za-z0-9_-]", "_", schema.get("title") or "output")[:64]
     if schema.get("type") == "object":
-        try:
+        with suppress(_NotStrict):
             return {"name": name, "schema": _closed(schema), "strict": True}
-        except _NotStrict:
-            pass
     return {"name": name, "schema": schema, "strict": False}
 
 

@@ -8,26 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from teamtape.models.base import OnText, call_without_blocking
-from teamtape.models.credentials import redact, secrets_in, without_secrets
+from teamtape.models.base import OnText
+from teamtape.models.credentials import secrets_in, without_secrets
 from teamtape.models.faults import Complaint, quoted
 from teamtape.models.features import Features, native_format, with_instruction
-from teamtape.models.http_options import (
-    CA_VARIABLES,
-    CAPS,
-    HttpOptions,
-    KeyProvider,
-    Route,
-    checked_key,
-    first_set,
-    proxy_variable,
-)
+from teamtape.models.http_options import CAPS, HttpOptions, Route, ca_variable, checked_key, proxy_variable
 from teamtape.models.options import SettableModel
 from teamtape.models.replies import ReplyReader, without_repeated_ids
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
-from teamtape.tools import fingerprint, name_of
+from teamtape.schema.masking import redact
+from teamtape.tools import call_user, fingerprint, name_of
 
 OPENAI_URL = "https://api.openai.com/v1"
 
@@ -75,11 +67,7 @@ class HttpModel(SettableModel):
 
     def describe(self) -> dict[str, Json]:
         options = self._options
-        settings = {
-            "temperature": options.temperature,
-            "top_p": options.top_p,
-            "seed": options.seed,
-            "reasoning_effort": options.reasoning_effort,
+        settings = options.model_dump(include={"temperature", "top_p", "seed", "reasoning_effort"}) | {
             "max_output_tokens": self.max_output_tokens,
             "structured_output": None if options.structured_output == "auto" else options.structured_output,
             # Some gateways take credentials in the body.
@@ -110,7 +98,7 @@ class HttpModel(SettableModel):
         if self._options.proxy != proxy:
             self._proxy_is_from_environment = True
         if base_url.startswith("https:"):
-            self._fill_in(ca_bundle=first_set(CA_VARIABLES))
+            self._fill_in(ca_bundle=ca_variable())
         options = self._options
         return Route.to(self._api_root(base_url), self._path, options.headers, options.proxy, options.ca_bundle)
 
@@ -165,10 +153,10 @@ class HttpModel(SettableModel):
             key = await self._key_from(key, who)
         return replace(route, headers=route.headers | {header: f"Bearer {key}" if header == "authorization" else key})
 
-    async def _key_from(self, provider: KeyProvider, who: str) -> str:
+    async def _key_from(self, provider: Callable[[], Any], who: str) -> str:
         fault: ModelFault = "transient"  # The service that issues tokens may be down for a moment.
         try:
-            returned = await call_without_blocking(provider)
+            returned = await call_user(provider)
             fault = "fatal"
             if key := checked_key(returned):
                 return key

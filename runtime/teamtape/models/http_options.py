@@ -5,7 +5,8 @@ import json
 import os
 import re
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -32,12 +33,10 @@ _SERVER_KEYWORDS = (
 
 
 def _url(value: str) -> str:
-    try:
+    with suppress(ValueError):
         parts = urlsplit(value := value.strip())
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return value
-    except ValueError:
-        pass
     raise ValueError("expected an http:// or https:// URL, such as http://localhost:8080/v1")
 
 
@@ -230,20 +229,24 @@ def _authority(path: Path) -> str | Path:
     return authority
 
 
-def first_set(names: Iterable[str]) -> str | None:
+def _first_set(*names: str) -> str | None:
     """The name of the first of these variables that has a value."""
     return next((name for name in names if os.environ.get(name, "").strip()), None)
+
+
+def ca_variable() -> str | None:
+    return _first_set(*CA_VARIABLES)
 
 
 def proxy_variable(url: str) -> str | None:
     """The variable that names the proxy for this URL, if there is one."""
     parts = urlsplit(url)
-    name = first_set((f"{parts.scheme}_proxy", f"{parts.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY"))
+    name = _first_set(f"{parts.scheme}_proxy", f"{parts.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
     host = parts.hostname or ""
     # A proxy would take a loopback address to mean itself.
     if name is None or host in ("localhost", "::1") or host.startswith("127."):
         return None
-    listed = os.environ.get(first_set(("no_proxy", "NO_PROXY")) or "", "").lower().replace(",", " ").split()
+    listed = os.environ.get(_first_set("no_proxy", "NO_PROXY") or "", "").lower().replace(",", " ").split()
     exempt = [entry.removeprefix("*.").lstrip(".") for entry in listed]
     forms = (f".{host}", f".{host}:{parts.port}")
     if "*" in exempt or any(form.endswith(f".{entry}") for entry in exempt for form in forms):

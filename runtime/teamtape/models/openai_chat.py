@@ -1,6 +1,5 @@
 """The Chat Completions API, which nearly every server speaks: its replies and its requests."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,17 +7,9 @@ from teamtape.models.base import OnText
 from teamtape.models.faults import Complaint, is_error
 from teamtape.models.features import Features
 from teamtape.models.http_model import HttpModel
-from teamtape.models.replies import (
-    CutShort,
-    Finish,
-    ReplyReader,
-    own_data,
-    read_usage,
-    sendable_arguments,
-    sendable_name,
-)
-from teamtape.schema.base import Json, as_text
-from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall, ToolSpec, Usage
+from teamtape.models.replies import CutShort, Finish, ReplyReader, own_data, read_usage, sendable
+from teamtape.schema.base import Json, as_text, is_json
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall, Usage
 
 # The names under which servers hand out reasoning, and want it back.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
@@ -47,13 +38,7 @@ class _Call:
         return not (piece.lstrip().startswith("{") and self._has_whole_arguments())
 
     def _has_whole_arguments(self) -> bool:
-        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
-            return False
-        try:
-            json.loads("".join(self.pieces))
-        except ValueError:
-            return False
-        return True
+        return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and is_json("".join(self.pieces))
 
 
 class ChatReader(ReplyReader):
@@ -169,7 +154,7 @@ class OpenAIChat(HttpModel):
         options = self._options
         return {
             "messages": _messages(messages, self._owner),
-            "tools": [_tool(tool) for tool in request.tools] or None,
+            "tools": [{"type": "function", "function": dict(tool)} for tool in request.tools] or None,
             "response_format": format and {"type": "json_schema", "json_schema": format},
             "stream_options": {"include_usage": True} if streamed and features.use("usage in streams") else None,
             "seed": options.seed,
@@ -212,10 +197,4 @@ def _part(part: Part) -> dict[str, Json]:
 
 
 def _call(call: ToolCall, owner: str) -> dict[str, Json]:
-    function = {"name": sendable_name(call.name), "arguments": sendable_arguments(call.arguments)}
-    return {"id": call.id, "type": "function", "function": function} | own_data(call.provider_data, owner)
-
-
-def _tool(tool: ToolSpec) -> dict[str, Json]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": sendable(call)} | own_data(call.provider_data, owner)

@@ -7,20 +7,10 @@ from teamtape.models.base import OnText
 from teamtape.models.faults import Complaint, is_error
 from teamtape.models.features import Features
 from teamtape.models.http_model import HttpModel
-from teamtape.models.replies import (
-    CutShort,
-    Finish,
-    ReplyReader,
-    TooLarge,
-    own_data,
-    read_usage,
-    sendable_arguments,
-    sendable_name,
-)
-from teamtape.schema.base import Json, as_text
-from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall, ToolSpec
+from teamtape.models.replies import CutShort, Finish, ReplyReader, TooLarge, own_data, read_usage, sendable
+from teamtape.schema.base import MAX_REPLY_CHARS, Json, as_text
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall
 from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.sizes import MAX_REPLY_CHARS
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4")
 
@@ -158,7 +148,8 @@ class OpenAIResponses(HttpModel):
             items = [item for message in messages for item in _items(message, owner="")]
         return {
             "input": items,
-            "tools": [_tool(tool) for tool in request.tools] or None,
+            # Tools are strict by default here, which would make every optional parameter required.
+            "tools": [{"type": "function", "strict": False, **dict(tool)} for tool in request.tools] or None,
             "text": format and {"format": {"type": "json_schema"} | format},
             "reasoning": effort and {"effort": effort},
             "max_output_tokens": self.max_output_tokens,
@@ -215,11 +206,4 @@ def _part(part: Part) -> dict[str, Json]:
 
 
 def _call(call: ToolCall) -> dict[str, Json]:
-    name, arguments = sendable_name(call.name), sendable_arguments(call.arguments)
-    return {"type": "function_call", "call_id": call.id, "name": name, "arguments": arguments}
-
-
-def _tool(tool: ToolSpec) -> dict[str, Json]:
-    # Tools are strict by default here, which would make every optional parameter required.
-    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "strict": False} | fields
+    return {"type": "function_call", "call_id": call.id} | sendable(call)

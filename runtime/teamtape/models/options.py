@@ -1,7 +1,6 @@
 """A model's keywords, which are also its attributes. Errors name the keyword and never quote a secret."""
 
 import difflib
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NoReturn, Self
 
@@ -9,9 +8,7 @@ from pydantic import ConfigDict, Field, InstanceOf, ValidationError
 
 from teamtape.models.base import Model, Prices
 from teamtape.schema.base import Record
-from teamtape.schema.errors import ConfigurationError
-
-logger = logging.getLogger("teamtape")
+from teamtape.schema.errors import ConfigurationError, logger
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 

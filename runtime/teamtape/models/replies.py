@@ -8,9 +8,8 @@ from itertools import count
 from typing import Literal
 
 from teamtape.models.base import OnText
-from teamtape.schema.base import Json, digest, valid_json, valid_text
+from teamtape.schema.base import MAX_ID_CHARS, MAX_REPLY_CHARS, Json, digest, json_or, valid_json, valid_text
 from teamtape.schema.chat import Message, ModelReply, ModelRequest, Text, ToolCall, Usage
-from teamtape.schema.sizes import MAX_ID_CHARS, MAX_REPLY_CHARS
 
 Finish = Literal["stop", "length", "content_filter", "refusal"]
 
@@ -121,14 +120,12 @@ def arguments_text(arguments: Json) -> str:
     return "{}" if arguments is None else json.dumps(arguments, ensure_ascii=False)
 
 
-def sendable_arguments(arguments: str) -> str:
-    """A JSON object in place of anything else: servers refuse a whole transcript over one broken call."""
-    try:
-        if isinstance(_read_strictly(arguments), dict):
-            return arguments
-    except (ValueError, RecursionError):
-        pass
-    return json.dumps({"invalid_arguments": arguments}) if arguments.strip() else "{}"
+def sendable(call: ToolCall) -> dict[str, Json]:
+    """Its name and arguments, mended: servers refuse a whole transcript over one broken call."""
+    arguments = call.arguments
+    if not isinstance(json_or(arguments, decode=_read_strictly), dict):
+        arguments = json.dumps({"invalid_arguments": arguments}) if arguments.strip() else "{}"
+    return {"name": re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed", "arguments": arguments}
 
 
 def _refuse_constant(name: str) -> None:
@@ -175,8 +172,3 @@ def _fresh_ids(transcript: Sequence[Message], taken: set[str]) -> Iterator[str]:
     # Derived from the request, so that the same request gives the same ids in every process.
     stem = digest([message.content for message in transcript])[:8]
     yield from (name for number in count(1) if (name := f"call_{stem}_{number}") not in taken)
-
-
-def sendable_name(name: str) -> str:
-    """A model may call a tool by a name that the server refuses when it comes back."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"

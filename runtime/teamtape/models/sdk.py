@@ -18,18 +18,17 @@ from typing import cast
 import aiohttp
 import httpx2
 
+from teamtape.lazy import lazy_sdk_types
 from teamtape.models.credentials import without_secrets
 from teamtape.models.faults import Complaint, quoted
 from teamtape.models.http_options import Route, trust
-from teamtape.models.lazy_types import lazy_types
 from teamtape.models.replies import SHAPE_ERRORS, CutShort, ReplyReader, TooLarge, Unreadable
-from teamtape.schema.base import Json, as_text, json_bytes, read_json
+from teamtape.schema.base import MAX_REPLY_CHARS, Json, as_text, json_bytes, json_or, read_json
 from teamtape.schema.chat import ModelReply
 from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
-from teamtape.schema.sizes import MAX_REPLY_CHARS
 from teamtape.tools import fingerprint
 
-with lazy_types():
+with lazy_sdk_types():
     import openai
 
 if not hasattr(openai, "AsyncOpenAI"):
@@ -89,9 +88,7 @@ async def _post(client: openai.AsyncOpenAI, route: Route, body: dict[str, Json])
         payload: dict[str, Json] = {"body": body}  # An Azure client looks in it for the deployment.
     else:
         payload = {"content": json_bytes(body)}
-        headers = {"authorization": openai.omit} | {
-            name: text for name, text in route.headers.items() if text.isascii()
-        }
+        headers = {"authorization": openai.omit} | {key: text for key, text in route.headers.items() if text.isascii()}
     options: openai.RequestOptions = {"max_retries": 0, "follow_redirects": False, "headers": headers}
     token = _sending.set(route)
     try:
@@ -232,7 +229,7 @@ async def _read_stream(pieces: AsyncIterator[bytes], request: httpx2.Request, re
         if (data := event.data.strip()) == "[DONE]":
             reader.ended = True
         elif event.event == "error":
-            raise Complaint.from_text(data)
+            raise Complaint.from_body(json_or(data, data))
         elif data:
             _parse(data, reader.read_event)
             reader.flush_text()

@@ -5,68 +5,30 @@ from typing import TYPE_CHECKING
 from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from teamtape.protocols.broadcast import Broadcast
-    from teamtape.protocols.context import Context
-    from teamtape.protocols.coordinate import Coordinate
-    from teamtape.protocols.debate import Debate
-    from teamtape.protocols.edges import END, Edge
-    from teamtape.protocols.failure import Retry
-    from teamtape.protocols.graph import Graph
-    from teamtape.protocols.handoff import Handoff
-    from teamtape.protocols.hierarchical import Hierarchical
-    from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Protocol, Refuse, Roster, Route, View
-    from teamtape.protocols.router import Router
-    from teamtape.protocols.sequential import Sequential
-    from teamtape.protocols.tasks import Tasks
-    from teamtape.schema.chat import ToolSpec
-    from teamtape.schema.steps import SELF, SUPERVISOR, Move, Step
+    from teamtape.protocols.broadcast import Broadcast as Broadcast
+    from teamtape.protocols.context import Context as Context
+    from teamtape.protocols.coordinate import Coordinate as Coordinate
+    from teamtape.protocols.debate import Debate as Debate
+    from teamtape.protocols.failure import Retry as Retry
+    from teamtape.protocols.graph import END as END, Edge as Edge, Graph as Graph
+    from teamtape.protocols.handoff import Handoff as Handoff
+    from teamtape.protocols.hierarchical import Hierarchical as Hierarchical
+    from teamtape.protocols.interface import (
+        Abort as Abort,
+        Ask as Ask,
+        Finish as Finish,
+        Moves as Moves,
+        Protocol as Protocol,
+        Refuse as Refuse,
+        Roster as Roster,
+        Route as Route,
+        View as View,
+    )
+    from teamtape.protocols.router import Router as Router
+    from teamtape.protocols.sequential import Sequential as Sequential
+    from teamtape.protocols.tasks import Tasks as Tasks
+    from teamtape.schema.chat import ToolSpec as ToolSpec
+    from teamtape.schema.steps import SELF as SELF, SUPERVISOR as SUPERVISOR, Move as Move, Step as Step
 
-_HOMES = {
-    ".broadcast": "Broadcast",
-    ".context": "Context",
-    ".coordinate": "Coordinate",
-    ".debate": "Debate",
-    ".edges": "END Edge",
-    ".failure": "Retry",
-    ".graph": "Graph",
-    ".handoff": "Handoff",
-    ".hierarchical": "Hierarchical",
-    ".interface": "Abort Ask Finish Moves Protocol Refuse Roster Route View",
-    ".router": "Router",
-    ".sequential": "Sequential",
-    ".tasks": "Tasks",
-    "..schema.chat": "ToolSpec",
-    "..schema.steps": "SELF SUPERVISOR Move Step",
-}
-
-__all__ = [
-    "END",
-    "SELF",
-    "SUPERVISOR",
-    "Abort",
-    "Ask",
-    "Broadcast",
-    "Context",
-    "Coordinate",
-    "Debate",
-    "Edge",
-    "Finish",
-    "Graph",
-    "Handoff",
-    "Hierarchical",
-    "Move",
-    "Moves",
-    "Protocol",
-    "Refuse",
-    "Retry",
-    "Roster",
-    "Route",
-    "Router",
-    "Sequential",
-    "Step",
-    "Tasks",
-    "ToolSpec",
-    "View",
-]
-
-__getattr__, __dir__ = lazy_names(__name__, _HOMES)
+__getattr__, __dir__ = lazy_names(__name__)
+__all__ = __dir__()

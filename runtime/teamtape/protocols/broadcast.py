@@ -1,23 +1,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from teamtape.protocols.context import BuiltIn
-from teamtape.protocols.failure import (
-    OnFailure,
-    after_failure,
-    checked_on_failure,
-    failure_routes,
-    too_few,
-    unused_policies,
-)
+from teamtape.protocols.failure import OnFailure, WithOnFailure, too_few
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View
-from teamtape.protocols.settings import whole_number
-from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.steps import SELF
 
 
 @dataclass(frozen=True)
-class Broadcast(BuiltIn):
+class Broadcast(WithOnFailure):
     """All members work in parallel, and the leader sums up. It is told which of them failed."""
 
     name = "broadcast"
@@ -28,10 +18,7 @@ class Broadcast(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(
-            min_successes=whole_number("Broadcast", "min_successes", self.min_successes, least=1),
-            on_failure=checked_on_failure(self.on_failure),
-        )
+        self._count("min_successes", least=1)
 
     def decide(self, view: View) -> Moves:
         if not view.steps:
@@ -39,11 +26,7 @@ class Broadcast(BuiltIn):
         if (last := view.steps[-1]).member == SELF:
             return Finish(last.id, "The leader summed up.") if last.ok else Abort(last.error or "", "error")
         attempts = {name: [step for step in view.steps if step.member == name] for name in view.workers}
-        moves = [
-            after_failure(self.on_failure, steps, self._context_of(name).max_chars)
-            for name, steps in attempts.items()
-            if steps and not steps[-1].ok
-        ]
+        moves = [self._after_failure(steps) for steps in attempts.values() if steps and not steps[-1].ok]
         return (
             next((move for move in moves if isinstance(move, Abort)), None)
             or [move for move in moves if isinstance(move, Ask)]
@@ -53,17 +36,14 @@ class Broadcast(BuiltIn):
 
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster, needs_leader=True)
-        self._warn(*unused_policies(self.on_failure, roster, roster.workers))
+
         if self._has_context():
             self._warn("context has no effect, since all members work at once, before there is any output.")
-        if self.min_successes > len(roster.workers):
-            raise ConfigurationError(
-                f"Broadcast: min_successes is {self.min_successes}, but only {len(roster.workers)} can answer.",
-                option="min_successes",
-            )
+        if self.min_successes > (most := len(roster.workers)):
+            raise self._error(f"min_successes is {self.min_successes}, but only {most} can answer.", "min_successes")
         return (
             Route("at the start", f"in parallel: {', '.join(roster.workers)}"),
-            *failure_routes(self.on_failure, roster),
+            *self._failure_routes(roster, roster.workers),
             Route(f"at least {self.min_successes} answered", "the leader sums up, then finish"),
             Route("fewer answered", "abort"),
         )

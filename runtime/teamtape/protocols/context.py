@@ -1,22 +1,116 @@
-"""What each member is shown of the run so far."""
+"""What the built-in protocols share: checking their arguments, and choosing what each member is shown."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from graphlib import CycleError, TopologicalSorter
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from teamtape.protocols.interface import Ask, Protocol, Roster, View
-from teamtape.protocols.settings import (
-    OTHERS,
-    Settings,
-    by_member,
-    check_members,
-    member_names,
-    one_of,
-    per_member,
-    whole_number,
-)
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, logger, nearest, refuse_unknown
 from teamtape.schema.steps import SUPERVISOR, Step
+
+T = TypeVar("T")
+
+OTHERS = "*"
+"""In a setting given per member, the key for every member that is not named."""
+
+# A protocol is checked each time that its team is built or changed, and should warn once.
+_warned: "weakref.WeakValueDictionary[tuple[int, str], Settings]" = weakref.WeakValueDictionary()
+
+
+class Settings:
+    """The base of frozen dataclasses that check their own arguments."""
+
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *_: Any, **given: Any) -> "Settings":
+            refuse_unknown(cls.__name__, given, keywords(cls))
+            return super().__new__(cls)
+
+    def _keep(self, **checked: object) -> None:
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def _count(self, option: str, least: int = 0) -> None:
+        value = getattr(self, option)
+        number = int(value) if isinstance(value, str) and value.strip().isdecimal() else value
+        if isinstance(number, bool) or not isinstance(number, int) or number < least:
+            raise self._error(f"{option} must be a whole number of at least {least}, and is {value!r}.", option)
+        self._keep(**{option: number})
+
+    def _flag(self, option: str) -> None:
+        if not isinstance(value := getattr(self, option), bool):
+            raise self._error(f"{option} must be True or False, and is {value!r}.", option)
+
+    def _error(self, problem: str, option: str | None = None) -> ConfigurationError:
+        return ConfigurationError(f"{type(self).__name__}: {problem}", option=option)
+
+    def _warn(self, *messages: str) -> None:
+        for message in messages:
+            if (id(self), message) not in _warned:
+                _warned[id(self), message] = self
+                logger.warning("%s: %s", type(self).__name__, message)
+
+
+def keywords(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind)]
+
+
+def one_of(what: str, value: object, words: Sequence[str], option: str) -> str:
+    word = str(value).strip().lower()
+    if not isinstance(value, str) or word not in words:
+        raise ConfigurationError(f"{what} cannot be {value!r}. {nearest(word, words)}", option=option)
+    return word
+
+
+def member_name(what: str, value: object) -> str:
+    """A member may be given by its name, or as itself."""
+    name = value if isinstance(value, str) else getattr(value, "name", None) or getattr(value, "__name__", None)
+    if not isinstance(name, str) or not name:
+        raise ConfigurationError(f"{what} must be the name of a member, and is {value!r}.")
+    return name
+
+
+def member_names(what: str, value: object) -> tuple[str, ...]:
+    """One member or a list of them, without repeats."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    return tuple(dict.fromkeys(member_name(what, each) for each in listed))
+
+
+def check_members(what: str, names: Iterable[str], members: Sequence[str], option: str) -> None:
+    for name in names:
+        if name not in members:
+            raise ConfigurationError(f"{what} cannot name {name!r}. {nearest(name, members)}", option=option)
+
+
+def per_member(what: str, value: object, kind: type, read: Callable[[object], T]) -> T | dict[str, T]:
+    """One setting for all, or a dict of them by member. A dict that holds a keyword of `kind` is one setting."""
+    if not isinstance(value, Mapping) or any(key in keywords(kind) for key in value):
+        return read(value)
+    settings = {}
+    for key, each in value.items():
+        name = member_name(f"A key of {what}", key)
+        try:
+            settings[name] = read(each)
+        except ConfigurationError as error:
+            hint = f"If {name!r} is no member, it is no keyword either. {nearest(name, keywords(kind))}"
+            raise ConfigurationError(f"{what} for {name!r}: {error} {hint}", option=what) from None
+    return settings
+
+
+def by_member(setting: Any) -> Mapping[str, Any]:
+    """What `per_member` returned, always as a dict."""
+    return setting if isinstance(setting, Mapping) else {OTHERS: setting}
+
+
+def cycle_in(predecessors: Mapping[str, Sequence[str]]) -> str | None:
+    """One cycle, written out for an error message, if there is any."""
+    try:
+        TopologicalSorter(predecessors).prepare()
+    except CycleError as error:
+        return " > ".join(error.args[1])
+    return None
 
 
 @dataclass(frozen=True)
@@ -35,7 +129,7 @@ class Context(Settings):
             what = "Context: sees, unless it is a list of members,"
             self._keep(sees=one_of(what, self.sees, ("everything", "latest", "nothing"), "sees"))
         if self.max_chars is not None:
-            self._keep(max_chars=whole_number("Context", "max_chars", self.max_chars, least=1))
+            self._count("max_chars", least=1)
 
     def steps(self, view: View, default: Sequence[int] = ()) -> tuple[int, ...]:
         """The ids for `Ask.sees`."""
@@ -124,3 +218,23 @@ class BuiltIn(Settings, Protocol):
                 self._warn(
                     "max_chars has no effect where no output is shown. Give the Context a sees= that shows some."
                 )
+
+
+def rejection(view: View) -> Step | None:
+    """The latest review, if it rejects and the author of that work has not answered since."""
+    review = next((step for step in reversed(view.steps) if step.verdict), None)
+    if review is None or review.verdict is None or review.verdict.approved:
+        return None
+    author = author_of(view, review)
+    return None if any(step.ok and step.member == author for step in view.steps[review.id :]) else review
+
+
+def author_of(view: View, review: Step) -> str | None:
+    return None if review.reviews is None else view.steps[review.reviews].member
+
+
+def feedback_in(review: Step | None) -> str | None:
+    """Never empty for a rejection, so that a member can tell rework from a first attempt."""
+    if review is None or review.verdict is None or review.verdict.approved:
+        return None
+    return review.verdict.feedback or "The reviewer rejected the work, and gave no reason."

@@ -3,10 +3,9 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from teamtape.protocols.context import BuiltIn
+from teamtape.protocols.context import BuiltIn, one_of
 from teamtape.protocols.failure import too_few
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Roster, Route, View
-from teamtape.protocols.settings import one_of, whole_number
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.steps import SELF, Step
@@ -36,12 +35,10 @@ class Debate(BuiltIn):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.key is not None and not callable(self.key):
-            raise ConfigurationError(f"Debate: key must be a function of an answer, and is {self.key!r}.")
-        self._keep(
-            rounds=whole_number("Debate", "rounds", self.rounds),
-            ties=one_of("Debate: ties", self.ties, list(_TIES), "ties"),
-            min_successes=whole_number("Debate", "min_successes", self.min_successes, least=1),
-        )
+            raise self._error(f"key must be a function of an answer, and is {self.key!r}.")
+        self._count("rounds")
+        self._keep(ties=one_of("Debate: ties", self.ties, list(_TIES), "ties"))
+        self._count("min_successes", least=1)
 
     def decide(self, view: View) -> Moves:
         if not view.steps:
@@ -58,13 +55,13 @@ class Debate(BuiltIn):
         if len(camps) == 1:
             return Finish(votes[0].id, f"{len(votes)} of {len(latest)} members answered, and they agree.")
         if view.round > self.rounds:
-            return self._count(list(camps.values()), len(votes))
+            return self._tally(list(camps.values()), len(votes))
         sees, reason = [step.id for step in votes], "The members disagree."
         return [
             self._ask(view, step.member or "", _REBUTTAL, sees=sees, new_round=True, reason=reason) for step in votes
         ]
 
-    def _count(self, camps: Sequence[Sequence[Step]], voters: int) -> Moves:
+    def _tally(self, camps: Sequence[Sequence[Step]], voters: int) -> Moves:
         most = max(map(len, camps))
         leading = [camp[0] for camp in camps if len(camp) == most]
         if len(leading) == 1:

@@ -4,27 +4,23 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from teamtape.protocols.interface import Ask, Refuse
-from teamtape.schema.base import as_text
+from teamtape.schema.base import Json, as_text
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.steps import SELF, Move
 
 DELEGATE = "delegate_task_to_member"
 
 
+def task_for(members: Sequence[str], task: str = "What the member should do.") -> dict[str, Json]:
+    """The parameters by which a model gives a member a task."""
+    return {"member_id": {"type": "string", "enum": list(members)}, "task": {"type": "string", "description": task}}
+
+
 @lru_cache(maxsize=256)
 def delegate_tool(members: tuple[str, ...]) -> ToolSpec:
-    return ToolSpec(
-        name=DELEGATE,
-        description="Give a task to one member of the team, and get its result.",
-        parameters={
-            "type": "object",
-            "properties": {
-                "member_id": {"type": "string", "enum": list(members)},
-                "task": {"type": "string", "description": "What the member should do."},
-            },
-            "required": ["member_id", "task"],
-        },
-    )
+    description = "Give a task to one member of the team, and get its result."
+    parameters = {"type": "object", "properties": task_for(members), "required": ["member_id", "task"]}
+    return ToolSpec(name=DELEGATE, description=description, parameters=parameters)
 
 
 def delegation(move: Move, members: Sequence[str]) -> Ask | Refuse:

@@ -1,28 +1,122 @@
 """The graph protocol: a run goes along the edges, one wave of parallel members at a time."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from teamtape.protocols.context import BuiltIn, standing
-from teamtape.protocols.edges import END, Edge, as_edge, reachable, upstream
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
-from teamtape.protocols.interface import (
-    Abort,
-    Ask,
-    Finish,
-    Moves,
-    Rejection,
-    Roster,
-    Route,
-    View,
+from teamtape.protocols.context import (
+    Settings,
+    check_members,
+    cycle_in,
     feedback_in,
+    member_names,
+    one_of,
     rejection,
+    standing,
 )
-from teamtape.protocols.settings import check_members, cycle_in, member_names
+from teamtape.protocols.failure import OnFailure, WithOnFailure
+from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Rejection, Roster, Route, View
+from teamtape.schema.base import as_text
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.steps import Step
+
+END = "end"
+"""The target of an edge that leads to the answer."""
+
+_CONDITIONS = {
+    "approved": "approves",
+    "rejected": "rejects",
+    "failed": "fails",
+    "otherwise": "answers, and no other edge is taken",
+}
+
+
+@dataclass(frozen=True)
+class Edge(Settings):
+    """After `source` comes `target`. Several targets run in parallel, and several sources are a join."""
+
+    source: str | Sequence[str]
+    target: str | Sequence[str]
+    when: str | Callable[[Step], bool] | None = None
+    """`"approved"`, `"rejected"`, `"failed"`, `"otherwise"`, or a pure function of the source's answered step."""
+    contains: str | None = None
+    """Text that the source's output must hold, in any letter case."""
+    max_times: int | None = None
+    """How often a run may take it. Every loop needs an edge with this bound, and taking one opens a round."""
+
+    def __post_init__(self) -> None:
+        self._keep(source=member_names("Edge: source", self.source))
+        targets = member_names("Edge: target", self.target)
+        self._keep(target=tuple(END if name.lower() == END else name for name in targets))
+        if not (self.source and self.target):
+            raise ConfigurationError("An edge needs a source and a target.")
+        if self.when is not None and not callable(self.when):
+            self._keep(when=one_of("Edge: when, unless it is a function,", self.when, list(_CONDITIONS), "when"))
+        if not isinstance(self.contains, str | None):
+            raise ConfigurationError(f"Edge: contains must be text, and is {self.contains!r}.")
+        if self.max_times is not None:
+            self._count("max_times", least=1)
+        if self.is_join and (self.when or self.contains):
+            raise ConfigurationError(f"The join of {', '.join(self.source)} cannot have a condition.")
+        if self.when == "failed" and END in self.target:
+            raise self._error("A failure is no answer, so an edge with when='failed' cannot lead to END.", "when")
+        if self.when == "failed" and self.contains:
+            self._warn("an edge with when='failed' and contains= is never taken, since a failure has no output.")
+
+    @property
+    def is_join(self) -> bool:
+        return len(self.source) > 1
+
+    def holds(self, step: Step) -> bool:
+        """A step that failed and is skipped passes only along edges that ask nothing of its output."""
+        if self.contains and not (step.ok and self.contains.casefold() in as_text(step.output).casefold()):
+            return False
+        if callable(self.when):
+            return step.ok and bool(self.when(step))
+        if self.when in ("approved", "rejected"):
+            return step.verdict is not None and step.verdict.approved == (self.when == "approved")
+        return self.when != "failed" or not step.ok
+
+    def describe(self) -> str:
+        if self.is_join:
+            return f"{' and '.join(self.source)} are done"
+        if callable(self.when):
+            happens = f"answers, and {getattr(self.when, '__name__', 'its condition')} holds"
+        else:
+            happens = _CONDITIONS.get(self.when or "", "answers")
+        return f"{self.source[0]} {happens}" + (f" with {self.contains!r}" if self.contains else "")
+
+
+def as_edge(given: object) -> Edge:
+    if isinstance(given, Edge):
+        return given
+    if isinstance(given, Mapping):
+        named = {{"from": "source", "to": "target"}.get(key, str(key)): value for key, value in given.items()}
+        return Edge(**{"source": (), "target": (), **named})
+    if isinstance(given, list | tuple) and len(given) == 2:
+        return Edge(*given)
+    raise ConfigurationError(f"An edge is an Edge, a dict of its keywords or a (source, target) pair, not {given!r}.")
+
+
+def reachable(edges: Sequence[Edge], starts: Iterable[str], avoiding: Collection[str] = ()) -> set[str]:
+    """The starts, and whatever can follow them."""
+    found: set[str] = set()
+    waiting = list(starts)
+    while waiting:
+        if (name := waiting.pop()) not in found and name not in avoiding:
+            found.add(name)
+            waiting += [target for edge in edges if name in edge.source for target in edge.target]
+    return found
+
+
+def upstream(edges: Sequence[Edge], member: str) -> set[str]:
+    """The members that it can follow. In a loop, that includes itself."""
+    found = [member]
+    for name in found:
+        found += {source for edge in edges if name in edge.target for source in edge.source}.difference(found[1:])
+    return set(found[1:])
 
 
 class Wave(NamedTuple):
@@ -90,7 +184,7 @@ class Walk:
 
 
 @dataclass(frozen=True)
-class Graph(BuiltIn):
+class Graph(WithOnFailure):
     """Members run along the edges given, and the last output to reach END is the answer."""
 
     name = "graph"
@@ -105,13 +199,9 @@ class Graph(BuiltIn):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.edges, list | tuple) or not self.edges:
-            raise ConfigurationError(
-                "The graph protocol needs a list of edges, as in",
-                advice=Advice(
-                    'Graph([("a", "b"), ("b", END)]).', "protocol: {name: graph, edges: [[a, b], [b, end]]}."
-                ),
-            )
-        self._keep(edges=tuple(map(as_edge, self.edges)), on_failure=checked_on_failure(self.on_failure))
+            advice = Advice('Graph([("a", "b"), ("b", END)]).', "protocol: {name: graph, edges: [[a, b], [b, end]]}.")
+            raise ConfigurationError("The graph protocol needs a list of edges, as in", advice=advice)
+        self._keep(edges=tuple(map(as_edge, self.edges)))
         self._keep(start=member_names("Graph: start", self.start or self.edges[0].source))
 
     def decide(self, view: View) -> Moves:
@@ -153,7 +243,7 @@ class Graph(BuiltIn):
         retries = []
         for steps in attempts:
             if not (last := steps[-1]).ok:
-                move = after_failure(self.on_failure, steps, self._context_of(last.member or "").max_chars)
+                move = self._after_failure(steps)
                 if isinstance(move, Ask):
                     retries.append(move)
                 elif move and not walk.catches(last):
@@ -165,13 +255,13 @@ class Graph(BuiltIn):
         self._check_names(roster)
         self._check_shape(roster)
         reached = reachable(self.edges, self.start or ())
-        self._warn(*unused_policies(self.on_failure, roster, [name for name in roster.members if name in reached]))
+
         routes = [Route("at the start", ", ".join(self.start or ()))]
         for edge in self.edges:
             then = ", ".join("finish" if name == END else name for name in edge.target)
             bound = f", in a new round, at most {edge.max_times} times" if edge.max_times else ""
             routes.append((Rejection if edge.when == "rejected" else Route)(edge.describe(), then + bound))
-        return (*routes, *failure_routes(self.on_failure, roster))
+        return (*routes, *self._failure_routes(roster, [name for name in roster.members if name in reached]))
 
     def _check_names(self, roster: Roster) -> None:
         if any(name.lower() == END for name in roster.members):
@@ -188,21 +278,15 @@ class Graph(BuiltIn):
         named = {name for edge in self.edges for name in (*edge.source, *edge.target)}
         members = [name for name in roster.members if name != roster.reviewer or name in named]
         reached, ending = reachable(self.edges, self.start or ()), upstream(self.edges, END)
+        refusal, start = partial(ConfigurationError, option="edges"), ", ".join(self.start or ())
         if unreachable := [name for name in members if name not in reached]:
-            raise ConfigurationError(
-                f"The graph cannot reach {', '.join(unreachable)} from {', '.join(self.start or ())}. Add an edge.",
-                option="edges",
-            )
+            raise refusal(f"The graph cannot reach {', '.join(unreachable)} from {start}. Add an edge.")
         if stuck := [name for name in members if name not in ending]:
-            raise ConfigurationError(
-                f"The graph has a dead end: no edges lead from {', '.join(stuck)} to END.", option="edges"
-            )
+            raise refusal(f"The graph has a dead end: no edges lead from {', '.join(stuck)} to END.")
         unbounded = [edge for edge in self.edges if edge.max_times is None]
         before = {name: [each for edge in unbounded if name in edge.target for each in edge.source] for name in members}
         if cycle := cycle_in(before):
-            raise ConfigurationError(
-                f"The loop {cycle} has no bound. Give one of its edges max_times=.", option="edges"
-            )
+            raise refusal(f"The loop {cycle} has no bound. Give one of its edges max_times=.")
 
 
 def _outcome(view: View, answer: Step | None) -> Moves:

@@ -2,9 +2,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from teamtape.protocols.context import BuiltIn
+from teamtape.protocols.context import BuiltIn, check_members, member_name, member_names
+from teamtape.protocols.delegation import task_for
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Refuse, Roster, Route, View
-from teamtape.protocols.settings import check_members, member_name, member_names, whole_number
 from teamtape.schema.base import as_text
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.errors import ConfigurationError
@@ -28,7 +28,7 @@ class Handoff(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(max_repeats=whole_number("Handoff", "max_repeats", self.max_repeats, least=1))
+        self._count("max_repeats", least=1)
         if self.start is not None:
             self._keep(start=member_name("Handoff: start", self.start))
         if self.edges is not None:
@@ -103,15 +103,9 @@ def _target(step: Step) -> str:
 
 def _transfer_tool(roster: Roster, targets: Sequence[str]) -> ToolSpec:
     listed = "\n".join(f"- {name}: {roster.roles.get(name, '')}".removesuffix(": ") for name in targets)
+    properties = task_for(targets, "What that member needs to know and do.")
     return ToolSpec(
         name=TRANSFER,
         description=f"Pass the conversation to a member better suited to it, instead of answering:\n{listed}",
-        parameters={
-            "type": "object",
-            "properties": {
-                "member_id": {"type": "string", "enum": list(targets)},
-                "task": {"type": "string", "description": "What that member needs to know and do."},
-            },
-            "required": ["member_id"],
-        },
+        parameters={"type": "object", "properties": properties, "required": ["member_id"]},
     )

@@ -4,22 +4,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from teamtape.protocols.context import BuiltIn, standing
-from teamtape.protocols.interface import (
-    Abort,
-    Ask,
-    Finish,
-    Moves,
-    Refuse,
-    Rejection,
-    Roster,
-    Route,
-    View,
-    author_of,
-    feedback_in,
-    rejection,
-)
-from teamtape.protocols.settings import by_member, whole_number
+from teamtape.protocols.context import BuiltIn, author_of, by_member, feedback_in, rejection, standing
+from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Refuse, Rejection, Roster, Route, View
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.steps import SUPERVISOR, Decision
@@ -45,7 +31,7 @@ class Hierarchical(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(max_revisions=whole_number("Hierarchical", "max_revisions", self.max_revisions))
+        self._count("max_revisions")
         given = self.supervisor
         if isinstance(given, type) or not (given is None or callable(given) or hasattr(given, "instructions")):
             raise ConfigurationError(f"Hierarchical: supervisor must be an Agent or a function, and is {given!r}.")

@@ -12,12 +12,10 @@ from teamtape.protocols.interface import Protocol
 from teamtape.protocols.router import Router
 from teamtape.protocols.sequential import Sequential
 from teamtape.protocols.tasks import Tasks
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.names import nearest
+from teamtape.schema.errors import ConfigurationError, nearest
 
-BUILT_IN: dict[str, type[Protocol]] = {
-    kind.name: kind for kind in (Coordinate, Sequential, Hierarchical, Router, Broadcast, Tasks, Handoff, Graph, Debate)
-}
+_KINDS = (Coordinate, Sequential, Hierarchical, Router, Broadcast, Tasks, Handoff, Graph, Debate)
+BUILT_IN: dict[str, type[Protocol]] = {kind.name: kind for kind in _KINDS}
 
 
 def as_protocol(given: Any) -> Any:

@@ -1,16 +1,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from teamtape.protocols.context import BuiltIn
 from teamtape.protocols.delegation import DELEGATE, delegate_tool, delegation
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
+from teamtape.protocols.failure import OnFailure, WithOnFailure
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Refuse, Roster, Route, View
-from teamtape.protocols.settings import flag
 from teamtape.schema.steps import SELF, Step
 
 
 @dataclass(frozen=True)
-class Router(BuiltIn):
+class Router(WithOnFailure):
     """The leader picks one member, whose answer is the team's, word for word."""
 
     name = "route"
@@ -22,7 +20,7 @@ class Router(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(on_failure=checked_on_failure(self.on_failure), must_route=flag("must_route", self.must_route))
+        self._flag("must_route")
 
     def decide(self, view: View) -> Moves:
         choice = next((step for step in reversed(view.steps) if step.member == SELF), None)
@@ -35,7 +33,7 @@ class Router(BuiltIn):
             return self._choose(view)
         if attempts[-1].ok:
             return Finish(attempts[-1].id, f"The leader routed to {attempts[-1].member}.")
-        move = after_failure(self.on_failure, attempts, self._context_of(attempts[-1].member or "").max_chars)
+        move = self._after_failure(attempts)
         return [move] if isinstance(move, Ask) else move or self._choose(view)
 
     def _choose(self, view: View) -> Moves:
@@ -63,13 +61,12 @@ class Router(BuiltIn):
 
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster, needs_leader=True)
-        self._warn(*unused_policies(self.on_failure, roster, roster.workers))
         return (
             Route("at the start, and after a member is skipped", "the leader"),
             Route("the leader delegates", f"the first named, of: {', '.join(roster.workers)}"),
             Route("the leader replies without calls", "abort" if self.must_route else "finish"),
             Route("the member answers", "finish"),
-            *failure_routes(self.on_failure, roster),
+            *self._failure_routes(roster, roster.workers),
         )
 
     def instructions(self, roster: Roster) -> str:

@@ -2,15 +2,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-from teamtape.protocols.context import BuiltIn
-from teamtape.protocols.failure import OnFailure, after_failure, checked_on_failure, failure_routes, unused_policies
-from teamtape.protocols.interface import Abort, Finish, Moves, Rejection, Roster, Route, View, feedback_in, rejection
-from teamtape.protocols.settings import check_members, member_name
-from teamtape.schema.errors import ConfigurationError
+from teamtape.protocols.context import check_members, feedback_in, member_name, rejection
+from teamtape.protocols.failure import OnFailure, WithOnFailure
+from teamtape.protocols.interface import Abort, Finish, Moves, Rejection, Roster, Route, View
 
 
 @dataclass(frozen=True)
-class Sequential(BuiltIn):
+class Sequential(WithOnFailure):
     """Members work once each, in the order given, and the last work is the answer."""
 
     name = "sequential"
@@ -22,7 +20,6 @@ class Sequential(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(on_failure=checked_on_failure(self.on_failure))
         if self.rework_to is not None:
             self._keep(rework_to=member_name("Sequential: rework_to", self.rework_to))
 
@@ -31,8 +28,7 @@ class Sequential(BuiltIn):
             return [self._ask(view, view.workers[0], reason="It is first in the order.")]
         last = view.steps[-1]
         failures = list(takewhile(lambda step: step.member == last.member and not step.ok, reversed(view.steps)))
-        cap = self._context_of(last.member or "").max_chars
-        if failures and (move := after_failure(self.on_failure, failures[::-1], cap)):
+        if failures and (move := self._after_failure(failures[::-1])):
             return move if isinstance(move, Abort) else [move]
         if (feedback := feedback_in(last)) is None:
             return self._next(view)
@@ -58,22 +54,19 @@ class Sequential(BuiltIn):
 
     def check(self, roster: Roster) -> Sequence[Route]:
         self._check_team(roster, asks_reviewer=True)
-        self._warn(*unused_policies(self.on_failure, roster, roster.members))
         order = _order(roster)
         routes = [Route("at the start", order[0])]
         for member, following in pairwise([*order, "finish"]):
             routes.append(Route(f"{member} {'approves' if member == roster.reviewer else 'answers'}", following))
         if self.rework_to is not None:
             if roster.reviewer is None:
-                raise ConfigurationError(
-                    "Sequential: rework_to needs a reviewer to reject work. Pass reviewer=.", option="rework_to"
-                )
+                raise self._error("rework_to needs a reviewer to reject work. Pass reviewer=.", "rework_to")
             what = "Sequential: rework_to takes a member before the reviewer, so it"
             check_members(what, [self.rework_to], order[: order.index(roster.reviewer)], "rework_to")
         if roster.reviewer is not None:
             then = f"{self.rework_to}, and those after it, in a new round" if self.rework_to else "end as rejected"
             routes.append(Rejection(f"{roster.reviewer} rejects", then))
-        return (*routes, *failure_routes(self.on_failure, roster))
+        return (*routes, *self._failure_routes(roster, roster.members))
 
 
 def _order(roster: Roster) -> tuple[str, ...]:

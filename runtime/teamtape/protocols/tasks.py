@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from teamtape.protocols.context import BuiltIn
+from teamtape.protocols.context import BuiltIn, cycle_in
+from teamtape.protocols.delegation import task_for
 from teamtape.protocols.interface import Abort, Ask, Finish, Moves, Refuse, Roster, Route, View
-from teamtape.protocols.settings import cycle_in, whole_number
 from teamtape.schema.base import Record
 from teamtape.schema.chat import ToolSpec
 from teamtape.schema.steps import SELF, Move, Step
@@ -138,7 +138,7 @@ class Tasks(BuiltIn):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._keep(max_stalls=whole_number("Tasks", "max_stalls", self.max_stalls, least=1))
+        self._count("max_stalls", least=1)
 
     def decide(self, view: View) -> Moves:
         board, last = Board.of(view), view.steps[-1] if view.steps else None
@@ -195,8 +195,7 @@ def _plan_tool(members: Sequence[str]) -> ToolSpec:
         "type": "object",
         "properties": {
             "id": {"type": "string", "description": "A short name for the task."},
-            "member_id": {"type": "string", "enum": list(members)},
-            "task": {"type": "string", "description": "What the member should do."},
+            **task_for(members),
             "depends_on": {"type": "array", "items": {"type": "string"}, "description": "The ids of tasks it needs."},
         },
         "required": ["id", "member_id", "task"],

@@ -1,14 +1,25 @@
-"""What every record shares: immutability, valid text, and stable digests."""
+"""What every record shares: immutability, valid text, limits on size, and stable digests."""
 
 import hashlib
 import io
 import json
+from collections.abc import Callable
 from typing import Any, TextIO
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json, to_json
 
-from teamtape.schema.sizes import MAX_DEPTH
+# Far above real use. Past one, the refusal is quick and names it.
+MAX_INPUT_CHARS = 4_000_000
+MAX_IMAGE_BYTES = 20_000_000
+MAX_RESULT_CHARS = 4_000_000
+MAX_REPLY_CHARS = 4_000_000
+MAX_ID_CHARS = 256
+MAX_NESTING = 16
+"""Teams within teams."""
+MAX_DEPTH = 64
+"""Lists and dicts within each other. pydantic refuses to write or read JSON that is nested much deeper."""
+
 
 # Any value that JSON can hold. pydantic's JsonValue would check it again at every hop.
 Json = Any
@@ -62,6 +73,17 @@ def read_json(text: str) -> Json:
         return from_json(text)
     except (TypeError, ValueError):
         return json.loads(text)
+
+
+def json_or(text: Any, default: Json = None, decode: Callable[[Any], Json] = json.loads) -> Json:
+    try:
+        return decode(text)
+    except (ValueError, RecursionError):
+        return default
+
+
+def is_json(text: str, decode: Callable[[Any], Json] = json.loads) -> bool:
+    return json_or(text, ..., decode) is not ...
 
 
 def json_bytes(value: Json) -> bytes:

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from teamtape.schema.base import Json, Record, valid_json
@@ -15,6 +15,16 @@ from teamtape.schema.events import Event
 from teamtape.schema.masking import masked
 
 R = TypeVar("R", bound=Record)
+
+
+class Location(Record):
+    """Where a tape is kept."""
+
+    kind: str
+    target: str = Field(repr=False)
+    """A path, or an address that may hold a password."""
+    table: str = "teamtape"
+    retry_seconds: float = 30
 
 
 class Row(NamedTuple):
@@ -43,7 +53,7 @@ class Snapshot(Record):
 
 
 def encode(record: R, secrets: Sequence[str] = ()) -> tuple[R, str]:
-    """The record as it will be read back, and its JSON text. It must have a tag named `t`."""
+    """The record as it will be read back, and its JSON text. That is tagged with its `t`, or its class."""
     try:
         text = _dump(record)
         clean = "\\u0000" not in text and not (secrets and any(secret in text for secret in secrets))
@@ -57,7 +67,8 @@ def encode(record: R, secrets: Sequence[str] = ()) -> tuple[R, str]:
 
 def _dump(record: Record) -> str:
     fields = record.__pydantic_serializer__.to_json(record, exclude_defaults=True).decode()[1:]
-    return f'{{"t":"{record.t}"{"" if fields == "}" else ","}{fields}'  # type: ignore[attr-defined]
+    tag = record.__dict__.get("t") or type(record).__name__
+    return f'{{"t":"{tag}"{"" if fields == "}" else ","}{fields}'
 
 
 def json_list(texts: Iterable[str]) -> str:
@@ -68,31 +79,25 @@ def json_text(value: Json) -> str:
     return json.dumps(valid_json(value), ensure_ascii=False, separators=(",", ":"))
 
 
-@cache
-def _events() -> TypeAdapter[list[Event]]:
-    return TypeAdapter(list[Event])
-
-
-@cache
-def _rows() -> TypeAdapter[list[tuple[int, float, str, list[Event]]]]:
-    return TypeAdapter(list[tuple[int, float, str, list[Event]]])
+_events: TypeAdapter[list[Event]] = TypeAdapter(list[Event], config=ConfigDict(defer_build=True))
+_rows = TypeAdapter(list[tuple[int, float, str, list[Event]]], config=ConfigDict(defer_build=True))
 
 
 def decode_events(text: str) -> list[Event]:
-    return _events().validate_json(text)
+    return _events.validate_json(text)
 
 
 def decode_stored(data: bytes, position: int, session: int) -> list[Event]:
     """The events of one stored row."""
     try:
-        return _events().validate_json(data)
+        return _events.validate_json(data)
     except ValidationError as error:
         raise _unreadable(error, "The tape", f" at position {position} of session {session}") from None
 
 
 def decode_rows(tape: Tape) -> list[Row]:
     try:
-        return [Row(*row) for row in _rows().validate_json(tape.rows)]
+        return [Row(*row) for row in _rows.validate_json(tape.rows)]
     except ValidationError as error:
         raise _unreadable(error, f"The tape of run {tape.run_id}") from None
 

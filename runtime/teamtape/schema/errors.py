@@ -1,6 +1,13 @@
-"""Every exception that teamtape raises on purpose."""
+"""Every exception that teamtape raises on purpose, the checks of arguments that raise them, and its logger."""
 
-from typing import Literal, NamedTuple
+import difflib
+import logging
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from teamtape.schema.base import MAX_ID_CHARS, valid_text
+
+logger = logging.getLogger("teamtape")
 
 
 class Advice(NamedTuple):
@@ -87,3 +94,86 @@ class ModelError(TeamtapeError):
         super().__init__(message)
         self.fault = fault
         self.retry_after = retry_after
+
+
+# The ways in which a tool call goes wrong that the engine tells apart.
+
+
+class ArgumentError(TeamtapeError, ValueError):
+    """The model's arguments do not fit the tool, which did not run. The text tells the model what to fix."""
+
+
+class OutcomeUnknown(TeamtapeError):
+    """Raise this in a tool that cannot tell whether its effect happened, as when a connection breaks mid-request."""
+
+
+class ToolHookError(TeamtapeError):
+    """A hook tried to run a tool in a way that its confirmation, or its being run only once, forbids."""
+
+
+class ToolRefusedError(TeamtapeError):
+    """The user's code called a tool directly inside a run, and the tool's rules forbid that."""
+
+
+class ForgottenDependency(TeamtapeError, KeyError):
+    """The run was started with this dependency, and was not given it again."""
+
+    def __str__(self) -> str:
+        return (
+            f"This run was started with the dependency {self.args[0]!r}, which was not given again. "
+            f"Go on with continue_run(..., dependencies={{{self.args[0]!r}: ...}})."
+        )
+
+
+class MCPToolError(TeamtapeError):
+    """An MCP server could not be reached, or answered that the call failed."""
+
+
+# Checks of names and arguments.
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or else lists them all."""
+    names = list(known)
+    if close := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+class UnknownKeywordError(ConfigurationError, TypeError):
+    """A TypeError, as Python's own would be."""
+
+
+def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> None:
+    names = list(known)
+    for word in given:
+        if word not in names:
+            raise UnknownKeywordError(f"{what} has no keyword {word!r}. {nearest(word, names)}")
+
+
+def check_id(**ids: object) -> None:
+    """Ids and names are keys, so unlike other text they are refused rather than mended."""
+    for name, value in ids.items():
+        if value is None:
+            continue
+        if not isinstance(value, str) or not value:
+            raise ConfigurationError(f"{name} must be a string that is not empty, and is {value!r}.")
+        if len(value) > MAX_ID_CHARS:
+            raise ConfigurationError(f"{name} has {len(value):,} characters, and the limit is {MAX_ID_CHARS}.")
+        if valid_text(value) != value:
+            raise ConfigurationError(f"{name}={value!r} holds a NUL or a lone surrogate.")
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigurationError(f"{name} must be {wanted}, and is a {type(value).__name__}.", option=name)
+
+
+def bad_value(name: str, value: object, wanted: str) -> ConfigurationError:
+    return ConfigurationError(f"{name}={value!r} must be {wanted}.", option=name)
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise bad_value(name, value, f"a whole number, {least} or more")
+    return value

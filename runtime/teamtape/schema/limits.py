@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, ValidationError
 
 from teamtape.schema.base import Record
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.names import refuse_unknown
+from teamtape.schema.errors import ConfigurationError, refuse_unknown
 from teamtape.schema.steps import StopReason
 
 # Limits as they are stored and mailed. A missing name means no limit.

@@ -1,7 +1,9 @@
 """Keeping secrets off the tape, without changing what the user's code is given."""
 
+import html
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
@@ -79,16 +81,23 @@ def with_masked_error(event: Event, secrets: Sequence[str]) -> Event:
     field = "reason" if isinstance(event, ToolHeld) else "error"
     if not isinstance(event, ToolEnded | ToolHeld | Ended) or not (text := getattr(event, field)):
         return event
-    forms = {
-        form for each in secrets for form in (each, quote(each), quote(each, ""), quote_plus(each), repr(each)[1:-1])
-    }
-    for form in sorted(forms, key=len, reverse=True):
-        if form in text:
-            # A short one may be part of an ordinary word.
-            text = re.sub(
-                re.escape(form) if len(form) >= _MIN_CHARS else rf"(?<!\w){re.escape(form)}(?!\w)", _MASK, text
-            )
-    return event.model_copy(update={field: text})
+    return event.model_copy(update={field: redact(text, secrets, _MASK)})
+
+
+def redact(text: str, secrets: Iterable[str], mask: str = "***") -> str:
+    for form in sorted({form for secret in secrets for form in _echoes(secret)}, key=len, reverse=True):
+        if len(form) >= _MIN_CHARS:
+            text = text.replace(form, mask)
+        elif form in text:  # A short one, such as the key "1234", may be part of an ordinary word or number.
+            text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", mask, text)
+    return text
+
+
+def _echoes(secret: str) -> Iterator[str]:
+    """The forms in which a secret comes back in JSON, a URL, a page or a repr."""
+    escaped = json.dumps(secret)[1:-1]
+    yield from (secret, escaped, escaped.replace("/", "\\/"), html.escape(secret), repr(secret)[1:-1])
+    yield from (quote(secret), quote(secret, ""), quote_plus(secret))
 
 
 def secrets_among(value: Any, named: bool = False, depth: int = 0) -> Iterator[str]:

@@ -8,20 +8,19 @@ A request gets any number of notifications and then one reply, whose type is its
 """
 
 from collections.abc import Awaitable, Callable
-from functools import cache, reduce
-from operator import or_
+from functools import cache
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
-from pydantic import Field, TypeAdapter, field_serializer
+from pydantic import Field, GetPydanticSchema, TypeAdapter, field_serializer
+from pydantic_core.core_schema import tagged_union_schema
 
 from teamtape.schema import errors
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import History, Image, Window
-from teamtape.schema.codec import Snapshot
+from teamtape.schema.codec import Location, Snapshot
 from teamtape.schema.events import Ended, Resolution
 from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.live import LiveEvent
-from teamtape.schema.location import Location
 from teamtape.schema.steps import Brief
 
 A = TypeVar("A")
@@ -32,7 +31,6 @@ Role = Literal["session", "team", "member", "supervisor", "agent"]
 
 
 class Streamed(Record):
-    t: Literal["streamed"] = "streamed"
     event: LiveEvent
 
     @field_serializer("event")
@@ -43,14 +41,11 @@ class Streamed(Record):
 class Stalled(Record):
     """The work waits for a queue or an actor, or no longer does. That time is not the run's."""
 
-    t: Literal["stalled"] = "stalled"
     waiting: bool
 
 
 class Accepted(Record):
     """The run is on the tape, or the place at an endpoint is held."""
-
-    t: Literal["accepted"] = "accepted"
 
 
 Notification = Streamed | Stalled | Accepted
@@ -60,7 +55,6 @@ Notify = Callable[[Notification], None]
 
 
 class Done(Record):
-    t: Literal["done"] = "done"
     changed: bool = True
     warnings: tuple[str, ...] = ()
     snapshot: Snapshot | None = None
@@ -69,12 +63,10 @@ class Done(Record):
 class Outcome(Record):
     """How a member's run ended, or with no `ended`, that it lost its right to go on."""
 
-    t: Literal["outcome"] = "outcome"
     ended: Ended | None = None
 
 
 class Opened(Record):
-    t: Literal["opened"] = "opened"
     snapshot: Snapshot | None = None
     epoch: int | None = None
     """Set if the sender is to drive the run."""
@@ -84,7 +76,6 @@ class Opened(Record):
 
 
 class Appended(Record):
-    t: Literal["appended"] = "appended"
     denials: dict[int, Denial] = Field(default_factory=dict)
     fenced: bool = False
     """The writer may start nothing more."""
@@ -96,19 +87,16 @@ class Appended(Record):
 
 
 class HistoryRead(Record):
-    t: Literal["history_read"] = "history_read"
     history: History = ()
 
 
 class Renewed(Record):
-    t: Literal["renewed"] = "renewed"
     cancelled: tuple[tuple[str, int], ...] = ()
 
 
 class Failure(Record):
     """An exception, as data: the originals do not all survive pickling. The sender raises it again."""
 
-    t: Literal["failure"] = "failure"
     kind: str
     message: str
     advice: errors.Advice | None = None
@@ -138,8 +126,6 @@ class Request(Record, Generic[R]):
 
 class Close(Request[Done]):
     """To any actor that is about to end: close resources and connections."""
-
-    t: Literal["close"] = "close"
 
 
 # What travels with the messages that start or take up a run. None of it is stored.
@@ -222,7 +208,6 @@ class Command(RunRequest[Done]):
 
 
 class Start(Command):
-    t: Literal["start"] = "start"
     input: Json
     images: tuple[Image, ...] = ()
     state: dict[str, Json] = Field(default_factory=dict)
@@ -235,7 +220,6 @@ class Start(Command):
 
 
 class Resume(Command):
-    t: Literal["resume"] = "resume"
     resolutions: dict[str, Resolution] = Field(default_factory=dict)
     extend_limits: dict[str, float | None] = Field(default_factory=dict)
     join: bool = False
@@ -254,13 +238,12 @@ class ForkCommand(Command):
 class Regenerate(ForkCommand):
     """Write the answer of `source` again, from the members' results that it holds."""
 
-    t: Literal["regenerate"] = "regenerate"
+    at: ClassVar[Literal["regenerate"]] = "regenerate"
 
 
 class Branch(ForkCommand):
     """Any other way of going back: to a checkpoint, to a member, or to a follow-up."""
 
-    t: Literal["branch"] = "branch"
     at: Literal["rerun", "last_user", "end"] | int
     follow_up: tuple[Json] | None = None
     rerun: tuple[str, ...] = ()
@@ -270,7 +253,6 @@ class Branch(ForkCommand):
 class Stop(Request[Done]):
     """The caller no longer waits for a command. Its run is cancelled, or only let go of."""
 
-    t: Literal["stop"] = "stop"
     scope: Scope
     call_id: str
     run_id: str
@@ -299,14 +281,12 @@ class StepRequest(RunRequest[Outcome]):
 
 class AskMember(StepRequest):
     role = "member"
-    t: Literal["ask_member"] = "ask_member"
 
 
 class Supervise(StepRequest):
     """Decide what the team does next."""
 
     role = "supervisor"
-    t: Literal["supervise"] = "supervise"
 
 
 # To the session actor.
@@ -333,24 +313,20 @@ class Open(SessionRequest[Opened]):
 
 
 class StartRun(Open):
-    t: Literal["start_run"] = "start_run"
     command: Start
 
 
 class ResumeRun(Open):
-    t: Literal["resume_run"] = "resume_run"
     command: Resume
 
 
 class ForkRun(Open):
-    t: Literal["fork_run"] = "fork_run"
     command: Branch | Regenerate = Field(union_mode="left_to_right")
 
 
 class Claim(SessionRequest[Opened]):
     """Become the writer of a member's run."""
 
-    t: Literal["claim"] = "claim"
     run_id: str
     epoch: int
     writer: str
@@ -358,7 +334,6 @@ class Claim(SessionRequest[Opened]):
 
 
 class Append(SessionRequest[Appended]):
-    t: Literal["append"] = "append"
     run_id: str
     epoch: int
     writer: str
@@ -369,21 +344,18 @@ class Append(SessionRequest[Appended]):
 
 
 class ReadRun(SessionRequest[Done]):
-    t: Literal["read_run"] = "read_run"
     run_id: str
 
 
 class ReadHistory(SessionRequest[HistoryRead]):
     """A member's own history."""
 
-    t: Literal["read_history"] = "read_history"
     run_id: str
     name: str
     window: Window
 
 
 class Cancel(SessionRequest[Done]):
-    t: Literal["cancel"] = "cancel"
     run_id: str
     user_id: str | None = None
     error: str | None = None
@@ -391,13 +363,11 @@ class Cancel(SessionRequest[Done]):
 
 
 class Select(SessionRequest[Done]):
-    t: Literal["select"] = "select"
     run_id: str
     user_id: str | None = None
 
 
 class ForkSession(SessionRequest[Done]):
-    t: Literal["fork_session"] = "fork_session"
     new_session_id: str
     named: bool = False
     """The caller chose the new id, so finding it taken is a clash."""
@@ -406,7 +376,6 @@ class ForkSession(SessionRequest[Done]):
 
 
 class Renew(SessionRequest[Renewed]):
-    t: Literal["renew"] = "renew"
     owner: str
     released: tuple[tuple[str, int], ...] = ()
     """Runs that the owner no longer drives, each with its epoch, or 0 for any."""
@@ -416,7 +385,6 @@ class Renew(SessionRequest[Renewed]):
 class Acquire(Request[Done]):
     """Wait for one of an endpoint's places, and hold it until this request is withdrawn."""
 
-    t: Literal["acquire"] = "acquire"
     endpoint: str
     limit: int
 
@@ -424,7 +392,6 @@ class Acquire(Request[Done]):
 class RateLimited(Request[Done]):
     """The endpoint answered 429."""
 
-    t: Literal["rate_limited"] = "rate_limited"
     endpoint: str
 
 
@@ -432,6 +399,6 @@ class RateLimited(Request[Done]):
 def envelopes() -> TypeAdapter[list[tuple[int, Any]]]:
     """Reads mail: each request's number with a message about it, or with None if it is withdrawn."""
     here = [each for each in globals().values() if isinstance(each, type) and each.__module__ == __name__]
-    tagged: list[Any] = [each for each in here if issubclass(each, Record) and "t" in each.model_fields]
-    message: Any = Annotated[reduce(or_, tagged), Field(discriminator="t")]
-    return TypeAdapter(list[tuple[int, message | None]])
+    kinds = [each for each in here if issubclass(each, Record) and not each.__subclasses__()]
+    by_tag = GetPydanticSchema(lambda _, of: tagged_union_schema({each.__name__: of(each) for each in kinds}, "t"))
+    return TypeAdapter(list[tuple[int, Annotated[Record, by_tag] | None]])

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from teamtape.core.ids import split_id
 from teamtape.schema import messages
 from teamtape.schema.base import Record
+from teamtape.schema.codec import Location
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError, StorageError
-from teamtape.schema.location import Location
 from teamtape.schema.messages import R, SessionRequest
 from teamtape.session.appends import owned_rows
 from teamtape.stores.connect import Connect, connect, with_retries
@@ -107,9 +107,8 @@ class GroupCommit:
                 for queued in group:  # One of them may be at fault, and must not take the others with it.
                     await self._serve([queued])
                 return
-            replies = [
-                StorageError(error.problem, advice=error.advice) if isinstance(error, Unavailable) else error
-            ] * len(group)
+            failure = StorageError(error.problem, advice=error.advice) if isinstance(error, Unavailable) else error
+            replies = [failure] * len(group)
         if self._connection and self._is_last(group, replies):
             await self._connection.empty_log()  # Whoever gets this reply may copy or move the file at once.
         for queued, reply in zip(group, replies, strict=True):

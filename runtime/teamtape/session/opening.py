@@ -124,11 +124,8 @@ class _Opening:
         return await self._begin(session, started)
 
     async def fork(self, command: Regenerate | Branch) -> Opened:
-        session, row, replay = await reading.run_or_raise(
-            self.tapes, command.source, command.session_id, command.user_id
-        )
+        session, row, replay = await self._find(command.source)
         source = replay.top
-        self._check_name(source)
         under_way = source.status in reading.UNDER_WAY
         owner_lives = under_way and await self._live_lease(row) is not None
         fork = forks.fork_for(command, source, replay.position(source.run_id), owner_lives)
@@ -137,10 +134,8 @@ class _Opening:
         if forks.needs_same_team(fork):
             self._check_definition(replay, begin(command.run_id, started, self.now, base), source)
         calls = (call for run in family(replay, source) for step in run.outstanding() for call in step.calls)
-        waiting = source.status is not RunStatus.completed and (
-            under_way or any(c.holds and not c.ended for c in calls)
-        )
-        if waiting and row.session == session.key and source.status is not RunStatus.cancelled:
+        waiting = under_way or any(call.holds and not call.ended for call in calls)
+        if waiting and row.session == session.key and source.status not in (RunStatus.completed, RunStatus.cancelled):
             # Or else source and fork could both be approved, and both act.
             await end_run(self.tapes, session, row, unfinished("cancelled", f"Forked as {command.run_id}."), self.now)
         return await self._begin(session, started)
@@ -150,20 +145,15 @@ class _Opening:
             return session.position + 1
         answers = await self.tapes.answers(session, row.turn)
         # The source's own place may be gone, if another answer was selected as the only one.
-        return (
-            min(answers) if answers and row.slot not in answers and source.status is RunStatus.completed else row.slot
-        )
+        is_gone = answers and row.slot not in answers and source.status is RunStatus.completed
+        return min(answers) if is_gone else row.slot
 
     def _forked(
         self, session: SessionRow, source: RunState, fork: ev.Fork, command: Regenerate | Branch, slot: int
     ) -> ev.Started:
         assert source.started.turn is not None
-        turn: dict[str, object] = {
-            "run_id": command.run_id,
-            "request": self._digest(),
-            "batch": command.batch,
-            "given": (),
-        }
+        turn: dict[str, object] = {"run_id": command.run_id, "request": self._digest(), "batch": command.batch}
+        turn["given"] = ()
         changes = {"definition": self.request.definition, "fork": fork}
         changes["terms"] = self._terms(self.request.limits, source.terms)
         if isinstance(command, Branch) and command.follow_up:
@@ -180,11 +170,8 @@ class _Opening:
         return await self._hand_over(session, row, started)
 
     async def resume(self, command: Resume) -> Opened:
-        session, row, replay = await reading.run_or_raise(
-            self.tapes, command.run_id, command.session_id, command.user_id
-        )
+        session, row, replay = await self._find(command.run_id)
         run = replay.top
-        self._check_name(run)
         first_time = not self.request.joined and row.command != self.request.command.call_id
         if first_time and not command.join and run.status is RunStatus.cancelled:
             raise RunNotContinuableError(
@@ -194,10 +181,8 @@ class _Opening:
         if row.session != session.key:
             if run.status is RunStatus.completed:
                 return Opened(snapshot=replay.snapshot)
-            raise RunNotContinuableError(
-                f"Run {run.run_id} belongs to the session that {command.session_id!r} was forked from.",
-                advice=Advice("Pass fork=True.", "Pass --fork."),
-            )
+            problem = f"Run {run.run_id} belongs to the session that {command.session_id!r} was forked from."
+            raise RunNotContinuableError(problem, advice=Advice("Pass fork=True.", "Pass --fork."))
         if first_time and command.resolutions:
             if run.status is not RunStatus.completed:
                 self._check_definition(replay, run, run)
@@ -214,11 +199,7 @@ class _Opening:
             run, call, hold = known[name]
             if hold == call.holds and call.held:
                 settled.append((run.path, ev.Settled(step=call.step, call=call.number, resolution=resolution)))
-            elif (
-                hold == call.resolved_hold
-                and (first := call.resolution)
-                and first.model_dump(exclude={"by", "note"}) != resolution.model_dump(exclude={"by", "note"})
-            ):
+            elif (first := call.resolution) and hold == call.resolved_hold and _decided(first) != _decided(resolution):
                 by = f" by {first.by}" if first.by else ""
                 how = " with other arguments" if first.decision == resolution.decision == "confirmed" else ""
                 raise RunNotContinuableError(f"The call to {call.call.name} was already {first.decision}{by}{how}.")
@@ -262,9 +243,11 @@ class _Opening:
         snapshot = self.tapes.unflushed_snapshot(session, row) or await self.tapes.snapshot(session, row)
         return Opened(snapshot=snapshot, epoch=row.epoch, history=history)
 
-    def _check_name(self, run: RunState) -> None:
-        if run.name != (name := read_definition(self.request.definition).outline.name):
-            raise RunNotContinuableError(f"Run {run.run_id} was made by {run.name!r}, and this is {name!r}.")
+    async def _find(self, run_id: str) -> reading.Found:
+        found = await reading.run_or_raise(self.tapes, run_id, self.command.session_id, self.command.user_id)
+        if (maker := found.replay.top.name) != (name := read_definition(self.request.definition).outline.name):
+            raise RunNotContinuableError(f"Run {run_id} was made by {maker!r}, and this is {name!r}.")
+        return found
 
     def _check_definition(self, replay: ReplayedRuns, run: RunState, recorded: RunState) -> None:
         now = read_definition(self.request.definition)
@@ -277,13 +260,13 @@ class _Opening:
         wanted = run.fork.model if run.fork else None
         own = (read_definition(self.request.definition).model or {}).get("id")
         if wanted and wanted != own and not self.command.model:
-            raise RunNotContinuableError(
-                f"Run {run.run_id} was forked with the model {wanted!r}. Give it again:",
-                advice=Advice(
-                    "continue_run(run_id=..., model=...).",
-                    "teamtape resume --model NAME, by its name in the team's file.",
-                ),
-            )
+            problem = f"Run {run.run_id} was forked with the model {wanted!r}. Give it again:"
+            command = "teamtape resume --model NAME, by its name in the team's file."
+            raise RunNotContinuableError(problem, advice=Advice("continue_run(run_id=..., model=...).", command))
+
+
+def _decided(resolution: ev.Resolution) -> object:
+    return resolution.decision, resolution.result, resolution.tool_args
 
 
 async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, ended: ev.Ended, now: float) -> None:

@@ -4,21 +4,10 @@ import json
 
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import unfinished
-from teamtape.schema import events as ev
+from teamtape.schema import events as ev, messages as m
 from teamtape.schema.codec import json_text
 from teamtape.schema.errors import RunNotContinuableError
 from teamtape.schema.events import RunStatus
-from teamtape.schema.messages import (
-    Cancel,
-    Done,
-    ForkSession,
-    HistoryRead,
-    ReadHistory,
-    ReadRun,
-    Renew,
-    Renewed,
-    Select,
-)
 from teamtape.session.appends import owned_rows, selection
 from teamtape.session.opening import end_run, new_session_key
 from teamtape.stores import reading
@@ -27,26 +16,26 @@ from teamtape.stores.tapes import Tapes
 _FORGET_LEASE_SECONDS = 3600
 
 
-async def cancel(tapes: Tapes, request: Cancel, now: float) -> Done:
+async def cancel(tapes: Tapes, request: m.Cancel, now: float) -> m.Done:
     session, row, replay = await reading.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
     if row.session != session.key or replay.top.status not in reading.UNDER_WAY:
-        return Done(changed=False, snapshot=replay.snapshot)
+        return m.Done(changed=False, snapshot=replay.snapshot)
     ended = unfinished("error", request.error) if request.error else unfinished("cancelled", "The caller cancelled it.")
     await end_run(tapes, session, row, ended, now)
-    return Done(snapshot=await tapes.snapshot(session, row))
+    return m.Done(snapshot=await tapes.snapshot(session, row))
 
 
-async def select(tapes: Tapes, request: Select, now: float) -> Done:
+async def select(tapes: Tapes, request: m.Select, now: float) -> m.Done:
     session, row, replay = await reading.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
     ended = replay.top.ended
     if ended is None or ended.status is not RunStatus.completed:
         raise RunNotContinuableError(f"Run {row.run_id} is {replay.top.status.name}, so it has no answer to keep.")
     selected = await selection(tapes, session, row, ended, only=True)
     await tapes.append(session, None, "", [selected], now)
-    return Done(snapshot=await tapes.snapshot(session, row), warnings=selected.warnings)
+    return m.Done(snapshot=await tapes.snapshot(session, row), warnings=selected.warnings)
 
 
-async def fork_session(tapes: Tapes, request: ForkSession, now: float) -> Done:
+async def fork_session(tapes: Tapes, request: m.ForkSession, now: float) -> m.Done:
     source = await reading.session_or_raise(tapes, request.session_id, request.user_id)
     position, turn, state = source.position, source.turns, source.current_state()
     if request.up_to_run_id:
@@ -60,7 +49,7 @@ async def fork_session(tapes: Tapes, request: ForkSession, now: float) -> Done:
         state = run.session_state() if run.status is RunStatus.completed else json.loads(run.started.state)
     if existing := await tapes.session(request.new_session_id):
         if existing.parent == source.key and not request.named:
-            return Done(changed=False)  # This request has come twice.
+            return m.Done(changed=False)  # This request has come twice.
         raise ValueError(f"There is already a session {request.new_session_id!r}.")
     lineage = tuple(
         part.model_copy(update={"position": min(part.position, position), "turn": min(part.turn, turn)})
@@ -70,24 +59,23 @@ async def fork_session(tapes: Tapes, request: ForkSession, now: float) -> Done:
         session_id=request.new_session_id, user_id=source.user_id, lineage=lineage, state=json_text(state)
     )
     tapes.open_session(new_session_key(), opened, now)
-    return Done()
+    return m.Done()
 
 
-async def read_run(tapes: Tapes, request: ReadRun, now: float) -> Done:
-    return Done(snapshot=await tapes.snapshot(*await owned_rows(tapes, request.session_id, request.run_id)))
+async def read_run(tapes: Tapes, request: m.ReadRun, now: float) -> m.Done:
+    return m.Done(snapshot=await tapes.snapshot(*await owned_rows(tapes, request.session_id, request.run_id)))
 
 
-async def read_history(tapes: Tapes, request: ReadHistory, now: float) -> HistoryRead:
+async def read_history(tapes: Tapes, request: m.ReadHistory, now: float) -> m.HistoryRead:
     session, row = await owned_rows(tapes, request.session_id, request.run_id)
     replay = ReplayedRuns(await tapes.snapshot(session, row))
     turn = replay.top.started.turn
     assert turn is not None
-    return HistoryRead(
-        history=await reading.history(tapes, session, turn.history, request.window, (request.name, replay))
-    )
+    history = await reading.history(tapes, session, turn.history, request.window, (request.name, replay))
+    return m.HistoryRead(history=history)
 
 
-async def renew(tapes: Tapes, request: Renew, now: float) -> Renewed:
+async def renew(tapes: Tapes, request: m.Renew, now: float) -> m.Renewed:
     tapes.renew(request.owner, now)
     await tapes.flush(last=False)
     if request.released:
@@ -97,4 +85,4 @@ async def renew(tapes: Tapes, request: Renew, now: float) -> Renewed:
                 await tapes.release(row)
     if request.first:
         await tapes.forget_leases(before=now - _FORGET_LEASE_SECONDS)
-    return Renewed(cancelled=await tapes.cancelled_runs(request.owner))
+    return m.Renewed(cancelled=await tapes.cancelled_runs(request.owner))

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple, TextIO
 from pydantic import ValidationError
 
 from teamtape.schema import events as ev
-from teamtape.schema.base import decoded, digest
+from teamtape.schema.base import decoded, digest, json_or
 from teamtape.schema.codec import decode_events, decode_stored, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import FORMAT_VERSION, Event
@@ -133,10 +133,7 @@ class Reader:
             raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def _fields(self, number: int, text: str, first: bool) -> dict[str, Any]:
-        try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError):
-            fields = None
+        fields = json_or(text)
         if first and not (isinstance(fields, dict) and fields.get("teamtape") == "session"):
             raise self.problem(number, "this is not the start of a session that teamtape exported.")
         if not isinstance(fields, dict):
@@ -239,7 +236,5 @@ class _Merge:
         }
         if taken := await fetch_in(self._connection, "SELECT run_id FROM {t}_runs WHERE run_id IN (...)", starts):
             run_id = taken[0][0]
-            raise self._file.problem(
-                starts[run_id],
-                f"this database has another run {run_id!r}. Delete its session, or use another database.",
-            )
+            problem = f"this database has another run {run_id!r}. Delete its session, or use another database."
+            raise self._file.problem(starts[run_id], problem)

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from typing import TypeVar
 
+from teamtape.schema.codec import Location
 from teamtape.schema.errors import Advice, ConfigurationError
-from teamtape.schema.location import Location
 from teamtape.stores import formats, sqlite_files
 from teamtape.stores.sql import Connection, Unavailable
 

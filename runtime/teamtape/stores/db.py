@@ -13,10 +13,9 @@ from typing import Any, TypeVar
 from teamtape.blocking import at_home, blocking
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
-from teamtape.schema.errors import ConfigurationError, StorageError
+from teamtape.schema.codec import Location
+from teamtape.schema.errors import ConfigurationError, StorageError, bad_value, check_id, nearest, refuse_unknown
 from teamtape.schema.events import RunStatus
-from teamtape.schema.location import Location
-from teamtape.schema.names import check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, postgres_url, reading, rebuild
 from teamtape.stores.connect import borrowed, require_asyncpg, with_retries
@@ -39,9 +38,7 @@ class Db:
                 option="session_table",
             )
         if not isinstance(retry_seconds, int | float) or not 0 <= retry_seconds < math.inf:
-            raise ConfigurationError(
-                f"retry_seconds={retry_seconds!r} must be a number of seconds, 0 or more.", option="retry_seconds"
-            )
+            raise bad_value("retry_seconds", retry_seconds, "a number of seconds, 0 or more")
         self._location = Location(kind=kind, target=target, table=session_table.lower(), retry_seconds=retry_seconds)
 
     async def aget_session(
@@ -57,10 +54,8 @@ class Db:
         """Sessions without their runs, newest first."""
         check_id(user_id=user_id)
         _check_page(limit=limit, offset=offset)
-        rows: list[SessionRow] = await transact(
-            self, lambda tapes: reading.find_sessions(tapes, user_id, offset, limit), []
-        )
-        return [reading.session_info(row) for row in rows]
+        rows = await transact(self, lambda tapes: reading.find_sessions(tapes, user_id, offset, limit), None)
+        return [reading.session_info(row) for row in rows or ()]
 
     async def aget_turns(
         self, session_id: str, *, user_id: str | None = None, limit: int | None = None, offset: int = 0
@@ -85,9 +80,8 @@ class Db:
         wanted = None if status is None else _status(status)
 
         async def read(tapes: Tapes) -> list[RunOutput]:
-            return await reading.read_outputs(
-                tapes, await reading.find_runs(tapes, wanted, user_id, name, offset, limit)
-            )
+            rows = await reading.find_runs(tapes, offset, limit, wanted, user_id=user_id, name=name)
+            return await reading.read_outputs(tapes, rows)
 
         return await transact(self, read, [])
 
@@ -123,12 +117,9 @@ class Db:
         Returns False if there is no such session.
         """
         check_id(session_id=session_id, user_id=user_id)
-        found: list[SessionRow] = await transact(
-            self, lambda tapes: deletion.find(tapes, session_id, user_id, cascade), []
-        )
-        if not found:  # Looked for by reading first, so that no database is made only to delete from it.
+        # Looked for by reading first, so that no database is made only to delete from it.
+        if not await transact(self, lambda tapes: deletion.find(tapes, session_id, user_id, cascade), None):
             return False
-
         deleted = await _alone(self, lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade), False)
         if self._location.kind == "sqlite":
             # The log holds copies of the erased rows. If a reader is in the way, the last connection empties it.
@@ -248,4 +239,4 @@ async def replay_run(db: Db, run_id: str, session_id: str | None, user_id: str |
 
 
 async def find_running(db: Db, name: str, limit: int) -> list[tuple[SessionRow, RunRow]]:
-    return await transact(db, lambda tapes: reading.find_runs(tapes, RunStatus.running, None, name, 0, limit), [])
+    return await transact(db, lambda tapes: reading.find_runs(tapes, 0, limit, RunStatus.running, name=name), [])

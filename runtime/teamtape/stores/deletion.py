@@ -6,22 +6,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from teamtape.core.state import unfinished
-from teamtape.stores import texts
+from teamtape.stores import tapes as stored, texts
 from teamtape.stores.reading import UNDER_WAY
 from teamtape.stores.references import References, extents, forks_elsewhere
 from teamtape.stores.rows import SessionRow
 from teamtape.stores.sql import Connection, fetch_in
-from teamtape.stores.tapes import (
-    DELETED,
-    Place,
-    Tapes,
-    hide,
-    mark_deleted,
-    pages,
-    places_of,
-    session_by_key,
-    sessions_where,
-)
+from teamtape.stores.tapes import Tapes
 
 
 async def delete_session(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool) -> bool:
@@ -52,7 +42,7 @@ async def find(tapes: Tapes, session_id: str, user_id: str | None, cascade: bool
         rows = await tapes.connection.fetch(statement)
         for (key, _), whole in zip(rows, await tapes.whole([data for _, data in rows]), strict=True):
             if json.loads(whole)[0].get("session_id") == session_id:
-                found += await sessions_where(tapes.connection, "key", [key])
+                found += await stored.sessions_where(tapes.connection, "key", [key])
     return [session for session in found if user_id in (None, session.user_id)]
 
 
@@ -62,14 +52,14 @@ async def _close(tapes: Tapes, session: SessionRow, now: float) -> None:
         ended = unfinished("cancelled", "Its session was deleted.")
         await tapes.append(session, await tapes.run(run_id), "", [ended], now)
     await tapes.flush()
-    await mark_deleted(tapes.connection, session.key, now)
-    await hide(tapes.connection, session.key)
+    await stored.mark_deleted(tapes.connection, session.key, now)
+    await stored.hide(tapes.connection, session.key)
 
 
 async def _descendants(connection: Connection, key: int) -> list[SessionRow]:
     found: list[SessionRow] = []
     parents = [key]
-    while children := await sessions_where(connection, "parent", parents):
+    while children := await stored.sessions_where(connection, "parent", parents):
         found += children
         parents = [child.key for child in children]
     return found
@@ -82,7 +72,9 @@ async def _with_dependants(connection: Connection, sessions: list[SessionRow]) -
     while pending:
         key = pending.pop()
         holders = {fork.session for fork in await forks_elsewhere(connection, key)}
-        for row in await sessions_where(connection, "key", holders) + await sessions_where(connection, "parent", [key]):
+        for row in await stored.sessions_where(connection, "key", holders) + await stored.sessions_where(
+            connection, "parent", [key]
+        ):
             if row.key not in found:
                 found[row.key] = row
                 pending.append(row.key)
@@ -95,7 +87,7 @@ async def sweep(connection: Connection, keys: Iterable[int], despite_evaluations
     while pending:
         key = max(pending)  # References mostly point back in time, so this way most sessions are swept once.
         pending.remove(key)
-        session = await session_by_key(connection, key)
+        session = await stored.session_by_key(connection, key)
         if session is None or session.session_id is not None:
             continue
         forks = await extents(connection, "r.session = ? AND r.needs IS NOT NULL", [key])
@@ -115,19 +107,19 @@ async def _erase_unreferenced(connection: Connection, key: int, despite_evaluati
         evaluated = await extents(connection, "r.session = ? AND r.batch IS NOT NULL", [key])
         await references.add_runs((run, run.last) for run in evaluated)
     kept = set(await references.places(key))
-    places = await places_of(connection, key)
+    places = await stored.places_of(connection, key)
     if kept:
         statement = "SELECT position FROM {t}_events WHERE session = ? AND top = 0 AND data = ?"
-        kept |= {Place(position, 0) for (position,) in await connection.fetch(statement, [key, DELETED])}
+        kept |= {stored.Place(position, 0) for (position,) in await connection.fetch(statement, [key, stored.DELETED])}
     else:
         await connection.fetch("DELETE FROM {t}_sessions WHERE key = ?", [key])
     await _erase(connection, key, [place for place in places if place not in kept])
     return len(kept) < len(places)
 
 
-async def _erase(connection: Connection, key: int, places: list[Place]) -> None:
+async def _erase(connection: Connection, key: int, places: list[stored.Place]) -> None:
     uses: Counter[str] = Counter()
-    async for page in pages(connection, key, places):
+    async for page in stored.pages(connection, key, places):
         uses.update(name for row in page for name in texts.references(row.data))
         statement = "DELETE FROM {t}_events WHERE session = ? AND top = ? AND position = ?"
         await connection.execute_many(statement, [(key, row.top, row.position) for row in page])

@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from teamtape.schema.codec import json_text
@@ -22,6 +22,8 @@ from teamtape.stores.tapes import Tapes
 T = TypeVar("T")
 Which = Literal["all", "answered", "failed", "wrong"]
 
+PAGE = 500
+"""How many rows or items are read or stored at a time."""
 _COUNTS = ("model_calls", "tool_calls", "input_tokens", "output_tokens", "estimated")
 _SPEND = (*_COUNTS, "cost", "duration")
 _METRICS = (*_SPEND, *(f"reused_{name}" for name in _SPEND))
@@ -100,20 +102,18 @@ async def _write(db: Db, key: str, work: Callable[[Connection], Awaitable[None]]
 
 async def list_evaluations(db: Db, *, limit: int = 100, offset: int = 0) -> list[EvaluationInfo]:
     """Evaluations with their scores and spend, newest first."""
-
-    async def work(connection: Connection) -> list[EvaluationInfo]:
-        headings = await _headings(connection, "ORDER BY created_at DESC, name LIMIT ? OFFSET ?", [limit, offset])
-        return [await _info(connection, heading) for heading in headings]
-
-    return await _read(db, work, [])
+    return await _infos(db, "ORDER BY created_at DESC, name LIMIT ? OFFSET ?", [limit, offset])
 
 
 async def read_evaluation(db: Db, name: str) -> EvaluationInfo | None:
-    async def work(connection: Connection) -> EvaluationInfo | None:
-        found = await _headings(connection, "WHERE name = ?", [name])
-        return await _info(connection, found[0]) if found else None
+    return next(iter(await _infos(db, "WHERE name = ?", [name])), None)
 
-    return await _read(db, work, None)
+
+async def _infos(db: Db, test: str, values: Sequence[object]) -> list[EvaluationInfo]:
+    async def work(connection: Connection) -> list[EvaluationInfo]:
+        return [await _info(connection, heading) for heading in await _headings(connection, test, values)]
+
+    return await _read(db, work, [])
 
 
 async def read_names(db: Db) -> list[str]:
@@ -163,11 +163,20 @@ async def read_outputs(db: Db, run_ids: Sequence[str | None]) -> list[RunOutput 
     return await transact(db, read, [None] * len(run_ids))
 
 
-async def read_cases(db: Db, key: str, *, after: int, limit: int) -> list[tuple[int, Case]]:
-    """Rows with their positions, from the one after that position."""
+async def stored_cases(db: Db, key: str) -> AsyncIterator[Case]:
     statement = f"SELECT position, {_CASE} FROM {{t}}_eval_rows r WHERE evaluation = ? AND position > ?"
-    rows = await _fetch(db, f"{statement} ORDER BY position LIMIT ?", [key, after, limit])
-    return [(position, Case(*case)) for position, *case in rows]
+    position = 0
+    while rows := await _fetch(db, f"{statement} ORDER BY position LIMIT ?", [key, position, PAGE]):
+        for row in rows:
+            yield Case(*row[1:])
+        position = rows[-1][0]
+
+
+async def pages_of(db: Db, key: str, which: Which = "all") -> AsyncIterator[list[Item]]:
+    last = None
+    while page := await read_items(db, key, which=which, limit=PAGE, after=last):
+        last = page[-1]
+        yield page
 
 
 async def read_row_scores(db: Db, key: str, scorer: str) -> list[tuple[str, float]]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import asyncpg
 
+from teamtape.schema.codec import Location
 from teamtape.schema.errors import StorageError
-from teamtape.schema.location import Location
 from teamtape.stores import formats, postgres_url
 from teamtape.stores.sql import EVERYTHING, Connection, Unavailable, Values
 
@@ -52,9 +52,8 @@ class PostgresConnection(Connection):
         return self.format > 0
 
     async def read_format(self) -> int:
-        names = [
-            f"{self._table}_{name}" for name in ("format", "events", "texts", "leases", "sessions", "runs", "turns")
-        ]
+        ours = ("format", "events", "texts", "leases", "sessions", "runs", "turns")
+        names = [f"{self._table}_{name}" for name in ours]
         statement = "SELECT relname FROM pg_class WHERE relname = ANY(?) AND pg_table_is_visible(oid) ORDER BY 1"
         found = [name for (name,) in await self.fetch(statement, [names])]
         if found and names[0] not in found:

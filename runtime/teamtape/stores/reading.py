@@ -40,9 +40,8 @@ def no_run(run_id: str, session_id: str | None) -> RunNotFoundError:
 
 
 def within_reach(session: SessionRow, run: RunRow) -> bool:
-    return any(
-        part.key == run.session and run.top <= part.position and run.turn <= part.turn for part in session.reach()
-    )
+    parts = [part for part in session.reach() if part.key == run.session]
+    return any(run.top <= part.position and run.turn <= part.turn for part in parts)
 
 
 def is_shown(session: SessionRow, run: RunRow, replay: ReplayedRuns) -> bool:
@@ -67,17 +66,14 @@ async def run_or_raise(tapes: Tapes, run_id: str, session_id: str | None, user_i
     raise no_run(run_id, session_id)
 
 
-async def history(
-    tapes: Tapes,
-    session: SessionRow,
-    seen: tuple[int, int],
-    window: Window,
-    member: tuple[str, ReplayedRuns] | None = None,
-) -> History:
-    """The latest whole turns that fit the window, oldest first.
+Member = tuple[str, ReplayedRuns]
+"""A member's name, and the tape of the top run that it works for."""
 
-    `member` asks for a member's own runs in them: its name, and the tape of the top run that it works for.
-    """
+
+async def history(
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], window: Window, member: Member | None = None
+) -> History:
+    """The latest whole turns that fit the window, oldest first, or a `member`'s own runs in them."""
     kept: list[tuple[Message, ...]] = []
     tokens = 0
     async for run in _latest_runs(tapes, session, seen, min(_PAGE, window.runs or _PAGE), member):
@@ -91,7 +87,7 @@ async def history(
 
 
 async def _latest_runs(
-    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: tuple[str, ReplayedRuns] | None
+    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: Member | None
 ) -> AsyncIterator[RunState]:
     if member is None:
         async for replay in _answers(tapes, session, seen, page, None):
@@ -224,9 +220,8 @@ async def read_turns(
 def _listed_sessions(evaluations: bool) -> str:
     """An evaluation opens a session for each item, which would bury the others."""
     evaluated = "SELECT 1 FROM {t}_runs r WHERE r.session = s.key AND r.turn = 1 AND r.batch IS NOT NULL"
-    return "FROM {t}_sessions s WHERE session_id IS NOT NULL" + (
-        "" if evaluations else f" AND NOT EXISTS ({evaluated})"
-    )
+    living = "FROM {t}_sessions s WHERE session_id IS NOT NULL"
+    return living if evaluations else f"{living} AND NOT EXISTS ({evaluated})"
 
 
 async def count_sessions(tapes: Tapes, evaluations: bool) -> int:
@@ -244,17 +239,10 @@ async def find_sessions(
 
 
 async def find_runs(
-    tapes: Tapes,
-    status: RunStatus | None,
-    user_id: str | None,
-    name: str | None,
-    offset: int,
-    limit: int,
-    session: int | None = None,
-    evaluations: bool = True,
+    tapes: Tapes, offset: int, limit: int, status: RunStatus | None, evaluations: bool = True, **columns: object
 ) -> list[tuple[SessionRow, RunRow]]:
-    """Top runs, newest first."""
-    filters = {"status": status and status.value, "user_id": user_id, "name": name, "session": session}
+    """Top runs, newest first, that have these values in these columns. None stands for any."""
+    filters = {"status": status and status.value, **columns}
     tests = [f"{column} = ?" for column, value in filters.items() if value is not None]
     if not evaluations:
         tests.append("batch IS NULL")

@@ -11,8 +11,8 @@ from typing import Any
 
 import aiosqlite
 
+from teamtape.schema.codec import Location
 from teamtape.schema.errors import StorageError
-from teamtape.schema.location import Location
 from teamtape.stores import formats
 from teamtape.stores.sql import Connection, Unavailable, Values
 from teamtape.stores.sqlite_files import WrittenFile, remove_foreign_log, replaced_error

@@ -4,7 +4,6 @@ SQLite finds the log by name, and applies it to whatever file has the database's
 `NAME-owner` which file the log belongs to, and takes the log away once that file has been moved or copied over.
 """
 
-import logging
 import os
 import sqlite3
 import struct
@@ -16,10 +15,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from teamtape.schema.errors import StorageError, TeamtapeError
-from teamtape.schema.location import Location
-
-logger = logging.getLogger("teamtape")
+from teamtape.schema.codec import Location
+from teamtape.schema.errors import StorageError, TeamtapeError, logger
 
 Change = Literal["moved", "overwritten", "log removed"]
 

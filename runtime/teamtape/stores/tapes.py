@@ -274,13 +274,11 @@ class Tapes:
         if not (self._changed or self._new or (last and (self._leases or self._texts))):
             return
         old = [row for row in self._changed if row not in self._new]
+        sessions = [(s.updated_at, s.position, s.turns, s.state, s.key) for s in old if isinstance(s, SessionRow)]
         writes: list[tuple[str, Sequence[Sequence[object]]]] = [
             (_SAVE_SESSION, [row.values() for row in self._new if isinstance(row, SessionRow)]),
             (_SAVE_RUN, [row.values() for row in self._new if isinstance(row, RunRow)]),
-            (
-                _UPDATE_SESSION,
-                [(s.updated_at, s.position, s.turns, s.state, s.key) for s in old if isinstance(s, SessionRow)],
-            ),
+            (_UPDATE_SESSION, sessions),
             (_UPDATE_RUN, [(*row.values()[-4:], row.run_id) for row in old if isinstance(row, RunRow)]),
             (_SAVE_EVENTS, self._events),
             ("INSERT INTO {t}_turns (session, turn, position, answers, member) VALUES (?,?,?,?,?)", self._turns),

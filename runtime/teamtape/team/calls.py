@@ -1,7 +1,6 @@
 """Carrying out the calls of a team or an agent. All of it runs on the home loop."""
 
 import asyncio
-import logging
 import secrets
 import weakref
 from collections.abc import Callable, Iterable
@@ -13,26 +12,23 @@ from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.spec import SpecTree
+from teamtape.mail.sender import Acceptance
 from teamtape.models.base import Model
-from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuableError
+from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuableError, logger, nearest
 from teamtape.schema.events import RunStatus
-from teamtape.schema.messages import Accepted, Command, Notification, Notify, Regenerate, Resume, Start
-from teamtape.schema.names import nearest
+from teamtape.schema.messages import Command, Notify, Regenerate, Resume, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, edits_of
 from teamtape.stores.db import find_running, location_of, replay_run
 from teamtape.stores.reading import no_run
 from teamtape.team import commands
-from teamtape.team.approvals import with_checked_edits
+from teamtape.team.check import unused_arguments, unused_inline, unused_options
+from teamtape.team.commands import with_checked_edits
 from teamtape.team.connection import current_client, using
 from teamtape.team.listening import detach
-from teamtape.team.options import Configured
-from teamtape.team.roster import Member, is_team, member_name
+from teamtape.team.options import Configured, Member, is_team, member_name
 from teamtape.team.specs import check_prices, current_spec_tree
-from teamtape.team.unused import unused_arguments, unused_inline, unused_options
 from teamtape.terminal import safe
 from teamtape_actors.client import Call
-
-logger = logging.getLogger("teamtape")
 
 OBSERVERS: list[Callable[[ReplayedRuns, str], None]] = []
 """Such as the tracer. When a call returns, each is given the tape and the call's id, in the caller's context."""
@@ -71,11 +67,8 @@ def _allowed(top: Configured, protocol: str | None) -> Any:
 
 
 def prepare(top: Configured, command: Command, tree: SpecTree, dependencies: Any, model: Model | None = None) -> Call:
-    if (
-        command.limits.get("max_cost") is not None
-        or "max_cost" in command.batch_limits
-        or (model and top.limits.max_cost is not None)
-    ):
+    is_capped = command.limits.get("max_cost") is not None or "max_cost" in command.batch_limits
+    if is_capped or (model and top.limits.max_cost is not None):
         check_prices(tree, model)
     names = tuple(name for name in dependencies or () if isinstance(name, str))
     command = command.model_copy(update={"call_id": secrets.token_hex(6), "dependencies": names})
@@ -152,17 +145,9 @@ async def carry_out(top: Configured, call: Call, listener: Notify | None = None,
 
 
 async def submit(top: Configured, call: Call) -> Any:
-    accepted: asyncio.Future[None] = asyncio.Future()
-
-    def listener(notification: Notification) -> None:
-        if isinstance(notification, Accepted) and not accepted.done():
-            accepted.set_result(None)
-
     call.command = call.command.model_copy(update={"acknowledge": True})
-    call.listener, call.cancel_if_left = listener, False
-    running = detach(carry_out(top, call))
-    either: list[asyncio.Future[Any]] = [accepted, running]
-    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    call.listener, call.cancel_if_left = (acceptance := Acceptance()), False
+    await acceptance.wait(running := detach(carry_out(top, call)))
     if running.done():
         return running.result()
     return typed(top, output_of(await read_run(top, call.command.run_id, call.command.session_id, None)))
@@ -183,9 +168,8 @@ async def recover(top: Configured, dependencies: Any) -> list[Any]:
 
     found = await find_running(top.db, top.name, _RECOVERED_AT_ONCE)
     # An evaluation's runs are left to it, since it has their dependencies and their budget.
-    outcomes = await asyncio.gather(
-        *(one(run.run_id, s.session_id or "") for s, run in reversed(found) if not run.batch)
-    )
+    wanted = [(run.run_id, session.session_id or "") for session, run in reversed(found) if not run.batch]
+    outcomes = await asyncio.gather(*(one(*ids) for ids in wanted))
     if refusals := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
         others = sum(isinstance(outcome, RunOutput) for outcome in outcomes)
         raise RunNotContinuableError(f"{refusals[0]} ({len(refusals)} cannot go on; {others} were recovered.)")
@@ -196,9 +180,8 @@ def typed(member: Member | None, output: RunOutput) -> Any:
     """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
     if isinstance(member, Configured) and member.output_schema and output.content is not None:
         with suppress(Exception):
-            output.content = with_edits(
-                OutputSchema.of(member.output_schema).instance(output.content), edits_of(output)
-            )
+            instance = OutputSchema.of(member.output_schema).instance(output.content)
+            output.content = with_edits(instance, edits_of(output))
     if is_team(member) and isinstance(output, TeamRunOutput):
         members = {member_name(each): each for each in member.members}
         for response in output.member_responses:
@@ -214,14 +197,8 @@ def log_warnings(output: RunOutput, warnings: Iterable[str]) -> None:
 def _warn_of_failures(output: RunOutput) -> None:
     # Quoted, since the text may be a model's, and the log may be a terminal.
     if output.status in (RunStatus.error, RunStatus.stopped):
-        logger.warning(
-            "Run %s of %s ended with %s: %r",
-            output.run_id,
-            output.name,
-            output.stop_reason,
-            output.error,
-            extra=IN_OUTPUT,
-        )
+        message = "Run %s of %s ended with %s: %r"
+        logger.warning(message, output.run_id, output.name, output.stop_reason, output.error, extra=IN_OUTPUT)
     elif isinstance(output, TeamRunOutput) and output.status is RunStatus.completed:
         for member in output.member_responses:
             if member.error is not None and member.parent_run_id == output.run_id:

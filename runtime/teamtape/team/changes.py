@@ -18,21 +18,20 @@ from teamtape.models.base import Model
 from teamtape.schema.errors import ConfigurationError
 from teamtape.team.options import Configured
 from teamtape.tools import Tool
-from teamtape.tools.change_tracking import COLLECTIONS, ChangeTracker, attributes_of, in_cells, items_of, values_at
-from teamtape.tools.fingerprint import is_own_class, is_own_file, is_own_module, names_in, wrapped_by
+from teamtape.tools.fingerprint import cached_properties, is_own_class, is_own_file, is_own_module, names_in, wrapped_by
+from teamtape.tools.identity import COLLECTIONS, ChangeTracker, attributes_of, in_cells, items_of, values_at
 
 _MOST_USER_OBJECTS = 1000
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _STORES = frozenset({"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF"})
 _NESTED = ("members", "instructions", "session_state", "ray_options", "limits", "allowed_protocols")
 _CODE = ("tools", "pre_hooks", "post_hooks", "tool_hooks")
+_VARIABLES = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID")
 
 
 def tracker_of(top: Configured) -> ChangeTracker:
     walk = _Walk()
-    walk.tracker.take(
-        values_at, os.environ, ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID")
-    )
+    walk.tracker.take(values_at, os.environ, _VARIABLES)
     walk.visit(top)
     return walk.tracker
 
@@ -78,7 +77,7 @@ class _Walk:
             if len(value) <= 100:  # It may be a table of functions or of models.
                 self._waiting += [each for each in items_of(value) if callable(each) or isinstance(each, Model)]
         elif kind.__module__.startswith("teamtape."):
-            self._settings(self.tracker.take(_attributes, value, _cached_in(value)))
+            self._settings(self.tracker.take(_attributes, value, cached_properties(value.__class__)))
         elif isinstance(value, Model | Tool) or (
             len(self._objects) < _MOST_USER_OBJECTS and is_own_class(value if isinstance(value, type) else kind)
         ):
@@ -125,12 +124,12 @@ class _Walk:
             if kept := [name for name in names if name not in self._assigned]:
                 self.tracker.take(values_at, namespace, kept)
 
-    def _take_attributes(self, value: object) -> None:
+    def _take_attributes(self, value: Any) -> None:
         skipped = frozenset() if _runs_as_copy(value) else frozenset(self._assigned)
         if isinstance(value, type):
             self.tracker.take(_members, value, skipped)
             return
-        self.tracker.take(_attributes, value, skipped | _cached_in(value))
+        self.tracker.take(_attributes, value, skipped | cached_properties(value.__class__))
         for name, item in attributes_of(value).items() if isinstance(value, Model) else ():
             if isinstance(item, dict | list) and (name == "fallbacks" or name not in self._named):
                 self.tracker.take(items_of, item)
@@ -165,21 +164,8 @@ def _attributes(value: object, skipped: frozenset[str]) -> Iterable[Any]:
 
 
 def _members(kind: type, skipped: frozenset[str]) -> Iterable[Any]:
-    return [
-        member
-        for name, member in vars(kind).items()
-        if name not in skipped and (not name.startswith("__") or type(member) is types.FunctionType)
-    ]
-
-
-def _cached_in(value: Any) -> frozenset[str]:
-    return _cached_properties(value.__class__)
-
-
-@functools.lru_cache(maxsize=256)
-def _cached_properties(kind: type) -> frozenset[str]:
-    members = (item for base in kind.__mro__ for item in vars(base).items())
-    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
+    members = (item for item in vars(kind).items() if item[0] not in skipped)
+    return [member for name, member in members if not name.startswith("__") or type(member) is types.FunctionType]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,19 +1,26 @@
-"""What a launch review would ask of a team, answered without a key, a call or Ray."""
+"""What a launch review would ask of a team, and the options that can have no effect. It needs no key, call or Ray."""
 
+import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from teamtape.engine.spec import SpecTree, with_fallbacks
+from teamtape.protocols.graph import Graph
+from teamtape.protocols.handoff import Handoff
+from teamtape.protocols.hierarchical import Hierarchical
 from teamtape.protocols.interface import Rejection, Roster, Route
 from teamtape.protocols.registry import BUILT_IN, protocol_name
+from teamtape.protocols.sequential import Sequential
 from teamtape.schema.base import Record
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import RunKind, read_definition
-from teamtape.schema.limits import Caps, tightened
-from teamtape.team.options import Configured
-from teamtape.team.roster import is_team
+from teamtape.schema.limits import Caps, looser, tightened
+from teamtape.schema.messages import Branch, Command, ForkCommand, Resume
+from teamtape.schema.outputs import RunOutput
+from teamtape.schema.steps import SELF, SUPERVISOR
+from teamtape.stores.db import location_of
+from teamtape.team.options import Configured, Options, is_team, member_name
 from teamtape.team.specs import Inherited, spec_tree_of
-from teamtape.team.unused import unused_options
 from teamtape.terminal import columns, counted, safe
 
 
@@ -185,15 +192,10 @@ def _protocol(tree: SpecTree) -> ProtocolReport:
     # The user's own protocol has only its words to say so.
     is_ours = type(protocol) in BUILT_IN.values()
     rejections = [each[1] for each in listed if (isinstance(each, Rejection) if is_ours else "reject" in each[0])]
-    return ProtocolReport(
-        name=protocol_name(protocol),
-        routes=[*routes, *_review_gate(roster)] if routes else [],
-        rejections=_rejections(roster, rejections, known=bool(routes)),
-    )
-
-
-def _review_gate(roster: Roster) -> list[Route]:
-    return [Route("it finishes with unreviewed work", roster.reviewer)] if roster.reviewer else []
+    if routes and roster.reviewer:
+        routes.append(Route("it finishes with unreviewed work", roster.reviewer))
+    going = _rejections(roster, rejections, known=bool(routes))
+    return ProtocolReport(name=protocol_name(protocol), routes=routes, rejections=going)
 
 
 def _rejections(roster: Roster, destinations: list[str], known: bool) -> str | None:
@@ -207,15 +209,8 @@ def _rejections(roster: Roster, destinations: list[str], known: bool) -> str | N
 def _tools(tree: SpecTree, above: str = "") -> Iterator[ToolReport]:
     path = above + tree.spec.name
     for tool in tree.spec.tools.values():
-        yield ToolReport(
-            member=path,
-            name=tool.name,
-            idempotent=tool.idempotent,
-            permission=tool.permission,
-            requires_confirmation=tool.requires_confirmation,
-            external_execution=tool.external_execution,
-            retried_blindly=tree.spec.retry_unknown and not (tool.idempotent or tool.external_execution),
-        )
+        blindly = tree.spec.retry_unknown and not (tool.idempotent or tool.external_execution)
+        yield ToolReport(**tool.describe(), member=path, name=tool.name, retried_blindly=blindly)
     for member in tree.members.values():
         yield from _tools(member, f"{path}/")
 
@@ -234,3 +229,82 @@ def _model_warnings(tree: SpecTree) -> Iterator[str]:
                     model.resolved()
                 except ConfigurationError as error:
                     yield f"It cannot run here yet. {error}"
+
+
+_LEADERLESS = (Sequential, Graph, Handoff, Hierarchical)
+
+
+def unused_options(member: Configured, tree: SpecTree, top: Configured | None = None) -> Iterator[str]:
+    """Of a team and all below it."""
+    for option, why in _unused(member, tree, top):
+        yield f"{option} has no effect on {member.name}: {why}."
+    if is_team(member):
+        below = {member_name(each): each for each in member.members}
+        below[SUPERVISOR] = getattr(tree.spec.protocol, "supervisor", None)  # type: ignore[assignment]
+        for name, each in below.items():
+            if isinstance(each, Configured) and name in tree.members:
+                if each.output_schema and name in (SUPERVISOR, member.reviewer):
+                    kind = "Decision" if name == SUPERVISOR else "Verdict"
+                    if each.output_schema.__name__ != kind:
+                        yield f"output_schema has no effect on {each.name}: in {member.name} it answers with a {kind}."
+                yield from unused_options(each, tree.members[name], top or member)
+
+
+def _unused(member: Configured, tree: SpecTree, top: Configured | None) -> Iterator[tuple[str, str]]:
+    spec = tree.spec
+    for name in vars(member).keys() - Options.__annotations__:
+        if name[0] != "_" and (meant := difflib.get_close_matches(name, Options.__annotations__, 1, 0.85)):
+            yield f"The attribute {name}", f"the option is {meant[0]}"
+    if not member.add_history_to_context:
+        if member.max_history_tokens:
+            yield "max_history_tokens", "it needs add_history_to_context=True"
+        if member._has_window or member.num_history_runs not in (None, 3):
+            yield "num_history_runs", "it needs add_history_to_context=True"
+    if top and member._db is not None and (top._db is None or location_of(member._db) != location_of(top._db)):
+        yield "db", f"as a member, its runs go into the db of {top.name}"
+    if member.tool_hooks and not any(each.spec.tools for each in tree.walk()):
+        yield "tool_hooks", "there are no tools, and hooks do not wrap a delegation"
+    for tool in spec.tools.values():
+        if tool.external_execution and tool.timeout:
+            yield f"The timeout of {tool.name}", "the caller executes that tool, and may take any time"
+    if not is_team(member):
+        return
+    if top and member.allowed_protocols:
+        yield "allowed_protocols", "only the team that is called can be given protocol="
+    if type(spec.protocol) in _LEADERLESS and not member.allowed_protocols:
+        yield from _without_leader(member, spec.protocol)
+
+
+def _without_leader(team: Configured, protocol: Any) -> Iterator[tuple[str, str]]:
+    under = f"under {protocol_name(protocol)} the team's own model"
+    if team.tools:
+        yield "tools", f"{under} calls none. Give them to a member"
+    if not (team.summary_instructions or team.output_schema):
+        why = f"{under} is asked only to regenerate. Give it to the members"
+        if team.instructions and not (isinstance(protocol, Hierarchical) and protocol.supervisor is None):
+            yield "instructions", why
+        if team.add_history_to_context:
+            yield "add_history_to_context", why
+
+
+def unused_inline(tree: SpecTree) -> Iterator[str]:
+    for each in tree.walk():
+        if options := ", ".join(each.placement_request.options):
+            yield f"Ray's options have no effect on {each.spec.name} with inline=True: {options}."
+
+
+def unused_arguments(command: Command, own_limits: Caps, output: RunOutput, granted: tuple[str, ...]) -> Iterator[str]:
+    """Of one call, once it has returned. `granted` are the permissions that its run had."""
+    for name in () if isinstance(command, Resume) else looser(own_limits, command.limits):
+        yield f"limits= can only tighten, so {name} stays at {own_limits[name]:g}."
+    if wider := sorted(set(command.permissions or ()).difference(granted)):
+        yield f"permissions= can only narrow those of a run, so it was not given {', '.join(wider)}."
+    if isinstance(command, ForkCommand) and output.content is not None:
+        if command.model and not any(step.member == SELF and not step.reused for step in output.steps):
+            yield "model= had no effect: it stands in for the team's own model, which was not asked."
+        members = getattr(output, "member_responses", ())
+        for name in (command.outputs if isinstance(command, Branch) else {}).keys() - {
+            each.name for each in members if each.metadata.get("corrected")
+        }:
+            if name != SUPERVISOR:
+                yield f"The correction of {name} had no effect: the fork did not come to its last step."

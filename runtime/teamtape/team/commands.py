@@ -1,7 +1,7 @@
 """From the arguments of a call to a command. Wrong ones raise here, before anything is stored."""
 
 import base64
-import logging
+import json
 import mimetypes
 import os
 import uuid
@@ -9,20 +9,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from teamtape.core.ids import SEPARATOR, parent_id
+from teamtape.core.ids import SEPARATOR, child_id, parent_id
+from teamtape.core.merge import same
+from teamtape.core.replay import ReplayedRuns, requirements_of
+from teamtape.core.state import CallState, RunState
+from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
-from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_INPUT_CHARS, Json, as_text, digest
 from teamtape.schema.chat import Image
-from teamtape.schema.errors import Advice, ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError, check_id, check_type, logger, nearest, refuse_unknown
 from teamtape.schema.events import Resolution
 from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.messages import Branch, Regenerate, Resume, Start
-from teamtape.schema.names import check_id, check_type, nearest, refuse_unknown
 from teamtape.schema.outputs import Requirement, RunOutput
-from teamtape.schema.sizes import MAX_IMAGE_BYTES, MAX_INPUT_CHARS
-from teamtape.tools import to_json
+from teamtape.tools import ArgumentError, Tool, to_json
+from teamtape.tools.context import stored_state
 from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators
-from teamtape.tools.state import stored_state
 
 
 class CallOptions(TypedDict, total=False):
@@ -129,7 +131,7 @@ def continue_command(
     outputs = _mapping("outputs", options.get("outputs"))
     for name, output in (options.get("outputs") or {}).items():
         if changed_by_validators(output):
-            logging.getLogger("teamtape").warning("The correction of %s: %s", name, VALIDATED_TWICE)
+            logger.warning("The correction of %s: %s", name, VALIDATED_TWICE)
     fields |= {
         "run_id": _new_id("new_run_id", options.get("new_run_id")),
         "source": run_id,
@@ -254,3 +256,43 @@ def _image(given: object) -> Image:
     if not kind.startswith("image/"):
         raise ValueError(f"{path} is not named like an image. Use a .png, .jpg, .gif or .webp file.")
     return Image(url=f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}")
+
+
+def with_checked_edits(
+    resolutions: Mapping[str, Resolution], replay: ReplayedRuns, tree: SpecTree
+) -> dict[str, Resolution]:
+    """Each confirmation comes with its requirement's arguments, and keeps them only if they differ from the tape's."""
+    known, checked = requirements_of(replay), dict(resolutions)
+    for name, resolution in resolutions.items():
+        if resolution.tool_args is not None and name in known:
+            run, call, hold = known[name]
+            edit = _edit(call, hold, resolution.tool_args, _tool_of(replay, tree, run, call))
+            checked[name] = resolution.model_copy(update={"tool_args": edit})
+    return checked
+
+
+def _edit(call: CallState, hold: int, arguments: dict[str, Json], tool: Tool | None) -> dict[str, Json] | None:
+    shown = call.shown[hold - 1]
+    if same(arguments, shown):
+        return None
+    if call.open and hold == call.holds and call.held:
+        raise ValueError(
+            f"An earlier attempt at {call.call.name} may have taken effect, so its arguments cannot be changed. "
+            "Confirm it as it is, reject it, or provide its result."
+        )
+    try:
+        arguments = tool.check(json.dumps(arguments)) if tool else arguments
+    except ArgumentError as error:
+        raise ValueError(f"The edited call to {call.call.name} is refused, and still waits. {error}") from None
+    return None if same(arguments, shown) else arguments
+
+
+def _tool_of(replay: ReplayedRuns, tree: SpecTree, run: RunState, call: CallState) -> Tool | None:
+    """None if the team no longer has it, which the session actor reports."""
+    above, *numbers = run.run_id.split(SEPARATOR)
+    for number in numbers:
+        member = replay.run(above).steps[int(number)].plan.member or ""
+        if member not in tree.members:
+            return None
+        above, tree = child_id(above, int(number)), tree.members[member]
+    return tree.spec.tools.get(call.call.name)

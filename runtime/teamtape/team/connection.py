@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import logging
 import os
 import shutil
 import tempfile
@@ -14,17 +13,14 @@ from typing import Any
 
 from teamtape.blocking import refuse_at_home, wait, wait_at_most
 from teamtape.engine.platform import Runtime, Settings
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.location import Location
+from teamtape.schema.codec import Location
+from teamtape.schema.errors import ConfigurationError, bad_value, check_count, logger, refuse_unknown
 from teamtape.schema.messages import Close, R, SessionRequest
-from teamtape.schema.names import check_count, refuse_unknown
 from teamtape.stores import sqlite_files
 from teamtape.stores.db import SqliteDb, location_of
 from teamtape.tools import call_user
 from teamtape_actors import actor_class
 from teamtape_actors.client import Client
-
-logger = logging.getLogger("teamtape")
 
 _BLOCKED_SECONDS = 5
 _CLOSE_SECONDS = 40
@@ -88,7 +84,7 @@ def _check(settings: Settings) -> None:
     if settings.namespace is not None and not settings.detached:
         raise ConfigurationError("namespace= is where drivers find detached actors, so it needs detached=True.")
     if settings.namespace is not None and not (isinstance(settings.namespace, str) and settings.namespace):
-        raise ConfigurationError(f"namespace={settings.namespace!r} must be a name.")
+        raise bad_value("namespace", settings.namespace, "a name")
 
 
 def _warn_of_unused(settings: Settings) -> None:

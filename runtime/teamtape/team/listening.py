@@ -9,7 +9,7 @@ from teamtape.core.fold import apply
 from teamtape.core.narrate import narrate
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import RunState
-from teamtape.mail.backlog import Backlog
+from teamtape.mail.mailbox import Backlog
 from teamtape.schema import events as ev
 from teamtape.schema.live import LiveEvent, RunEnded, RunStarted, TextDelta, TextDiscarded
 from teamtape.schema.messages import Notification, Notify, Streamed

@@ -1,20 +1,25 @@
-"""What teams and agents are made of."""
+"""What teams and agents are made of: their settings, and members that can work together."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, TypedDict, Unpack
+from functools import partial
+from typing import Any, ClassVar, Literal, TypedDict, TypeGuard, Unpack
 
 from pydantic import BaseModel
 
+from teamtape.engine.functions import brief_parameter
 from teamtape.engine.hooks import HOOK_PARAMETERS
 from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
-from teamtape.schema.errors import ConfigurationError
+from teamtape.protocols.interface import Roster
+from teamtape.schema.errors import ConfigurationError, bad_value, check_count, check_id, check_type, nearest
+from teamtape.schema.events import RunKind
 from teamtape.schema.limits import Limits, as_limits
-from teamtape.schema.names import check_count, check_id, check_type
+from teamtape.schema.steps import SELF, SUPERVISOR
 from teamtape.stores.db import Db
 from teamtape.team.connection import temporary_db
-from teamtape.tools import ToolSet, as_tools, check_parameters, check_tool_hook
-from teamtape.tools.change_tracking import ChangeTracker
+from teamtape.tools import ToolSet, as_tools, check_parameters, check_tool_hook, name_of
+from teamtape.tools.identity import ChangeTracker
 
 Function = Callable[..., Any]
 
@@ -127,9 +132,7 @@ def own_db(member: Configured) -> Db | None:
 
 def check_policy(policy: object) -> None:
     if policy not in (None, "pause", "retry"):
-        raise ConfigurationError(
-            f"on_unknown_outcome={policy!r} must be 'pause' or 'retry'.", option="on_unknown_outcome"
-        )
+        raise bad_value("on_unknown_outcome", policy, "'pause' or 'retry'")
 
 
 def _check(options: Options) -> None:
@@ -142,9 +145,7 @@ def _check(options: Options) -> None:
             check_count(name, given[name])
     schema = given.get("output_schema")
     if schema is not None and not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-        raise ConfigurationError(
-            f"output_schema must be a subclass of pydantic's BaseModel, and is {schema!r}.", option="output_schema"
-        )
+        raise bad_value("output_schema", schema, "a subclass of pydantic's BaseModel")
     check_policy(given.get("on_unknown_outcome"))
     for hook in options.get("pre_hooks") or ():
         check_parameters(hook, ["run_input", *HOOK_PARAMETERS], "pre-hook")
@@ -152,3 +153,72 @@ def _check(options: Options) -> None:
         check_parameters(hook, ["run_output", *HOOK_PARAMETERS], "post-hook")
     for hook in options.get("tool_hooks") or ():
         check_tool_hook(hook)
+
+
+Member = Configured | Function
+
+
+def is_team(member: object) -> TypeGuard[Configured]:
+    return isinstance(member, Configured) and member._kind == "team"
+
+
+def roster_of(team: Configured, has_model: bool) -> Roster:
+    """Raises `ConfigurationError` if the members cannot be a team."""
+    members = _by_name(team.name, team.members)
+    if team.reviewer is not None and team.reviewer not in members:
+        raise ConfigurationError(
+            f"The reviewer {team.reviewer!r} is not a member of {team.name}. {nearest(team.reviewer, members)}",
+            option="reviewer",
+        )
+    if team.require_reviewer_approval and team.reviewer is None:
+        raise ConfigurationError(f"{team.name} requires a reviewer's approval, but has none. Pass reviewer=.")
+    return Roster(
+        members=tuple(members),
+        reviewer=team.reviewer,
+        require_approval=team.require_reviewer_approval,
+        has_model=has_model,
+        roles={name: role_of(member) for name, member in members.items()},
+        kinds={name: kind_of(member) for name, member in members.items()},
+    )
+
+
+def member_name(member: Member) -> str:
+    return member.name if isinstance(member, Configured) else name_of(member)
+
+
+def kind_of(member: Member) -> RunKind:
+    return member._kind if isinstance(member, Configured) else "function"
+
+
+def role_of(member: Member) -> str:
+    if isinstance(member, Configured):
+        return member.role or member.description or ""
+    documented = inspect.isroutine(member) and inspect.getdoc(member)
+    return documented.partition("\n")[0] if documented else ""
+
+
+def check_member(member: object) -> None:
+    if isinstance(member, Configured):
+        return
+    if not callable(member) or isinstance(member, type):
+        raise ConfigurationError(f"A member is an Agent, a Team or a function, and not {member!r}.")
+    check_parameters(member, [brief_parameter(member), "run_context"], "member")
+
+
+def _by_name(team: str, members: Sequence[Member]) -> dict[str, Member]:
+    refusal = partial(ConfigurationError, option="members")
+    if not members:
+        raise refusal(f"{team} has no members. Pass members=[...], or use an Agent.")
+    named: dict[str, Member] = {}
+    for member in members:
+        check_member(member)
+        check_id(name=(name := member_name(member)))
+        if name == "<lambda>":
+            raise refusal("A function member is named after itself, and a lambda has no name. Use def.")
+        if name in (SELF, SUPERVISOR):
+            advice = "A supervisor goes in Hierarchical(supervisor=...)."
+            raise refusal(f"{name!r} is reserved, and cannot name a member. {advice}")
+        if name in named:
+            raise refusal(f"Two members of {team} are named {name!r}. Give each a name of its own.")
+        named[name] = member
+    return named

@@ -34,11 +34,11 @@ class _Lane:
 
 
 class Progress:
-    def __init__(self, console: Console) -> None:
-        self.console = console
+    def __init__(self, console: Console | None, quiet: bool = False) -> None:
+        self.console, self._quiet = console or Console(), quiet
         self._lanes: dict[str, _Lane] = {}
         self._colours: dict[str, str] = {}
-        self._spinner = Spinner("dots" if console.encoding.startswith("utf") else "line")
+        self._spinner = Spinner("dots" if self.console.encoding.startswith("utf") else "line")
         self._live: Live | None = None
 
     def __enter__(self) -> Self:
@@ -58,7 +58,9 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    def hear(self, event: live.RunEvent) -> None:
+    def hear(self, event: live.RunEvent | RunOutput) -> None:
+        if self._quiet or isinstance(event, RunOutput):
+            return
         if (lane := self._lanes.get(event.run_id)) is None:
             lane = self._lanes[event.run_id] = _Lane(self._name(event.member), event.run_id.count(SEPARATOR))
         if isinstance(event, live.TextDelta):
@@ -106,9 +108,8 @@ class Progress:
             case live.TextDiscarded():
                 return Text(f" drops a reply: {_cut(event.reason)}", "yellow")
             case live.Reviewed():
-                return Text.assemble(
-                    " hears from ", self._name(event.reviewer), ": ", verdict_text(event.verdict, _LINE_CHARS)
-                )
+                verdict = verdict_text(event.verdict, _LINE_CHARS)
+                return Text.assemble(" hears from ", self._name(event.reviewer), ": ", verdict)
             case live.Paused():
                 return Text(f" pauses at {call_text(event.tool_name, event.tool_args, _LINE_CHARS)}", "yellow")
             case live.RunEnded(content=dict(content)) if content.keys() == Verdict.model_fields.keys():
@@ -133,9 +134,8 @@ class Progress:
         yield self._encodable(Text.assemble("  " * lane.depth, self._spin(), " ", lane.label, no_wrap=True))
         if lane.writing and rows:
             indent = 2 * lane.depth + 2
-            wrapped = self._encodable(Text(safe(lane.writing).strip())).wrap(
-                self.console, max(1, self.console.width - indent)
-            )
+            text = self._encodable(Text(safe(lane.writing).strip()))
+            wrapped = text.wrap(self.console, max(1, self.console.width - indent))
             yield Padding(Group(*wrapped[-rows:]), (0, 0, 0, indent), expand=False)
 
     def _spin(self) -> Text:

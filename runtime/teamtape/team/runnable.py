@@ -3,15 +3,15 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, cast, overload
 
 from teamtape.blocking import at_home, blocking, each, wait
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import checkpoints_of, output_of
 from teamtape.schema import messages
-from teamtape.schema.live import LiveEvent, RunEvent
+from teamtape.schema.errors import check_id
+from teamtape.schema.live import LiveEvent
 from teamtape.schema.messages import Notify
-from teamtape.schema.names import check_id
 from teamtape.schema.outputs import Checkpoint, RunOutput, Session
 from teamtape.stores.db import location_of
 from teamtape.team import calls, listening
@@ -62,11 +62,7 @@ class Runnable(Configured, Generic[Out]):
 
     @overload
     def acontinue_run(
-        self,
-        run_response: RunOutput | None = None,
-        *,
-        stream: Literal[False] = False,
-        **options: Unpack[ContinueOptions],
+        self, run_response: RunOutput | None = ..., *, stream: Literal[False] = ..., **options: Unpack[ContinueOptions]
     ) -> Coroutine[Any, Any, Out]: ...
     @overload
     def acontinue_run(
@@ -80,11 +76,7 @@ class Runnable(Configured, Generic[Out]):
 
     @overload
     def continue_run(
-        self,
-        run_response: RunOutput | None = None,
-        *,
-        stream: Literal[False] = False,
-        **options: Unpack[ContinueOptions],
+        self, run_response: RunOutput | None = ..., *, stream: Literal[False] = ..., **options: Unpack[ContinueOptions]
     ) -> Out: ...
     @overload
     def continue_run(
@@ -206,27 +198,21 @@ class Runnable(Configured, Generic[Out]):
         self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
     ) -> Out:
         """Run, show each member's work as it happens, and print the answer. `stream=False` prints only the end."""
-        with _progress(console) as progress:
-            for item in self.run(input, stream=True, **options):
-                if not isinstance(item, RunEvent):
-                    run = item
-                elif stream:
-                    progress.hear(item)
-        progress.end_with(run)
-        return run
+        with _progress(console, quiet=not stream) as progress:
+            for run in self.run(input, stream=True, **options):
+                progress.hear(run)
+        progress.end_with(output := cast(Out, run))
+        return output
 
     async def aprint_response(
         self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
     ) -> Out:
         """Run, show each member's work as it happens, and print the answer. `stream=False` prints only the end."""
-        with _progress(console) as progress:
-            async for item in self.arun(input, stream=True, **options):
-                if not isinstance(item, RunEvent):
-                    run = item
-                elif stream:
-                    progress.hear(item)
-        progress.end_with(run)
-        return run
+        with _progress(console, quiet=not stream) as progress:
+            async for run in self.arun(input, stream=True, **options):
+                progress.hear(run)
+        progress.end_with(output := cast(Out, run))
+        return output
 
     def check(self) -> Report:
         """Routes, limits, the worst case, the log and the tools' safeguards. It needs no key, and starts no Ray."""
@@ -243,10 +229,8 @@ class Runnable(Configured, Generic[Out]):
     get_session = blocking(aget_session)
 
 
-def _progress(console: "Console | None") -> "Progress":
-    # Rich is imported here, so that a program which prints nothing does not load it.
-    from rich.console import Console
-
+def _progress(console: "Console | None", quiet: bool) -> "Progress":
+    # Imported here, so that a program which prints nothing does not load Rich.
     from teamtape.team.printing import Progress
 
-    return Progress(console or Console())
+    return Progress(console, quiet)

@@ -14,19 +14,17 @@ from teamtape.protocols.coordinate import Coordinate
 from teamtape.protocols.delegation import DELEGATE
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
-from teamtape.schema.base import digest, valid_text
+from teamtape.schema.base import MAX_NESTING, digest, valid_text
 from teamtape.schema.chat import Window
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
 from teamtape.schema.limits import as_limits
 from teamtape.schema.messages import Role
-from teamtape.schema.sizes import MAX_NESTING
 from teamtape.schema.steps import SUPERVISOR
 from teamtape.team.changes import tracker_of
-from teamtape.team.options import Configured, Function
-from teamtape.team.roster import Member, check_member, is_team, kind_of, member_name, roster_of
+from teamtape.team.options import Configured, Function, Member, check_member, is_team, kind_of, member_name, roster_of
 from teamtape.tools import Tool, as_tools, fingerprint, tool
-from teamtape.tools.state import stored_state
+from teamtape.tools.context import stored_state
 
 
 @dataclass(frozen=True)
@@ -57,10 +55,8 @@ def spec_tree_of(member: Member, above: Inherited, protocol: Any = None, name: s
     if not isinstance(member, Configured):
         outline = Outline(name=name, kind="function", fingerprint=fingerprint(member))
         definition = Definition(outline=outline).model_dump_json(exclude_defaults=True)
-        secrets = above.model.secrets() if above.model else ()
-        spec = Spec(
-            name=name, definition=definition, function=member, dependencies=dict(above.dependencies), secrets=secrets
-        )
+        secrets, dependencies = above.model.secrets() if above.model else (), dict(above.dependencies)
+        spec = Spec(name=name, definition=definition, function=member, dependencies=dependencies, secrets=secrets)
         return SpecTree(spec, PlacementRequest("supervisor" if name == SUPERVISOR else "member", name))
     below = _passed_down(member, above)
     members: dict[str, SpecTree] = {}
@@ -105,9 +101,7 @@ def _passed_down(member: Configured, above: Inherited) -> Inherited:
         model=model or above.model,
         dependencies={**above.dependencies, **member.dependencies},
         tool_hooks=(*above.tool_hooks, *member.tool_hooks),
-        retry_unknown=above.retry_unknown
-        if member.on_unknown_outcome is None
-        else member.on_unknown_outcome == "retry",
+        retry_unknown=member.on_unknown_outcome == "retry" if member.on_unknown_outcome else above.retry_unknown,
         teams=(*above.teams, member),
         offline=above.offline,
     )
@@ -203,11 +197,9 @@ def _models_in(value: object, depth: int = 0) -> Iterator[Model]:
     if isinstance(value, Model):
         yield value
     elif depth < 5 and not isinstance(value, Configured | type) and not callable(value):
-        inner: Any = ()
-        if isinstance(value, Mapping):
-            inner = value.values()
-        elif isinstance(value, list | tuple):
-            inner = value
+        inner: Any
+        if isinstance(value, Mapping | list | tuple):
+            inner = value.values() if isinstance(value, Mapping) else value
         elif dataclasses.is_dataclass(value):
             inner = [getattr(value, each.name) for each in dataclasses.fields(value)]
         else:
@@ -221,10 +213,6 @@ def check_prices(tree: SpecTree, *extra: Model | None) -> None:
     models = [*extra, *(model for each in specs for model in (each.model, *each.spare_models.values()))]
     for model in (each for first in models if first for each in with_fallbacks(first)):
         if model.prices is None:
-            raise ConfigurationError(
-                f"max_cost needs prices, and the model {model.id} has none.",
-                advice=Advice(
-                    "Give it prices=Prices(input=..., output=...), per million tokens.",
-                    "Give it prices: {input: ..., output: ...}, per million tokens.",
-                ),
-            )
+            forms = ("prices=Prices(input=..., output=...)", "prices: {input: ..., output: ...}")
+            advice = Advice(*(f"Give it {form}, per million tokens." for form in forms))
+            raise ConfigurationError(f"max_cost needs prices, and the model {model.id} has none.", advice=advice)

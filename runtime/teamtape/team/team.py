@@ -6,11 +6,9 @@ from typing import Any, Self, Unpack
 
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.names import check_type, refuse_unknown
+from teamtape.schema.errors import ConfigurationError, check_type, refuse_unknown
 from teamtape.schema.outputs import TeamRunOutput
-from teamtape.team.options import Options
-from teamtape.team.roster import Member, member_name, roster_of
+from teamtape.team.options import Member, Options, member_name, roster_of
 from teamtape.team.runnable import Runnable
 
 _OWN_KEYWORDS = ("members", "protocol", "mode", "allowed_protocols", "reviewer", "require_reviewer_approval")

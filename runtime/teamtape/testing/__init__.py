@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from teamtape.lazy import lazy_names
-from teamtape.testing.script import call
-from teamtape.testing.scripted_model import ScriptedModel
+from teamtape.testing.scripted_model import ScriptedModel, call
 
 if TYPE_CHECKING:
     from teamtape.testing.server import ModelServer
@@ -12,4 +11,4 @@ if TYPE_CHECKING:
 __all__ = ["ModelServer", "ScriptedModel", "call"]
 
 # Every actor that unpickles a ScriptedModel imports this package, and has no use for a web server.
-__getattr__, _ = lazy_names(__name__, {".server": "ModelServer"})
+__getattr__, _ = lazy_names(__name__)

@@ -4,29 +4,20 @@ import asyncio
 import json
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Self
 
 from aiohttp import web
 
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, is_json
 from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, Text, ToolCall, ToolSpec, Usage
 from teamtape.schema.errors import ModelError
-from teamtape.testing.script import Script, checked, play, words
+from teamtape.testing.scripted_model import Script, checked, play, words
 
 _MAX_BODY_BYTES = 256 * 2**20
-_CHAT_NULLABLE = {
-    "content",
-    "refusal",
-    "strict",
-    "temperature",
-    "top_p",
-    "seed",
-    "stop",
-    "stream",
-    "max_completion_tokens",
-}
-_RESPONSES_NULLABLE = {"description", "encrypted_content", "instructions", "strict", "stream", "temperature", "top_p"}
+_NULLABLE = {"strict", "stream", "temperature", "top_p"}
+_CHAT_NULLABLE = _NULLABLE | {"content", "refusal", "seed", "stop", "max_completion_tokens"}
+_RESPONSES_NULLABLE = _NULLABLE | {"description", "encrypted_content", "instructions"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # Users' own JSON Schemas, in which null is a value like any other.
@@ -174,10 +165,8 @@ def _check_request(request: ModelRequest) -> None:
         if not call.id or call.id in seen:
             raise _BadRequest(f"the call id {call.id!r} is empty or used twice")
         seen.add(call.id)
-        try:
-            json.loads(call.arguments)
-        except ValueError:
-            raise _BadRequest(f"the arguments of call {call.id!r} are not valid JSON") from None
+        if not is_json(call.arguments):
+            raise _BadRequest(f"the arguments of call {call.id!r} are not valid JSON")
     _check_pairing(request.messages)
 
 
@@ -251,7 +240,7 @@ def _message(message: dict[str, Json]) -> Message:
         raise _BadRequest("'tool_calls' may not be empty")
     if content is None and not calls:
         raise _BadRequest("a message without tool calls needs 'content'")
-    parts = (Text(text=content),) if isinstance(content, str) else tuple(map(_part, content or []))
+    parts = _parts([] if content is None else content, _chat_image)
     if message["role"] != "user" and any(isinstance(part, Image) for part in parts):
         raise _BadRequest("only a user message may hold an image")
     return Message(
@@ -262,8 +251,17 @@ def _message(message: dict[str, Json]) -> Message:
     )
 
 
-def _part(part: dict[str, Json]) -> Part:
-    return Image(**part["image_url"]) if part["type"] == "image_url" else Text(text=part["text"])
+def _parts(content: Json, image: Callable[[Json], Image | None]) -> tuple[Part, ...]:
+    listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return tuple(image(part) or Text(text=part["text"]) for part in listed)
+
+
+def _responses_image(part: Json) -> Image | None:
+    return Image(url=part["image_url"], detail=part["detail"]) if part["type"] == "input_image" else None
+
+
+def _chat_image(part: Json) -> Image | None:
+    return Image(**part["image_url"]) if part["type"] == "image_url" else None
 
 
 def _call(call: ToolCall) -> dict[str, Json]:
@@ -284,17 +282,13 @@ def _envelope(body: dict[str, Json], kind: str, choices: list[Json]) -> dict[str
     return {"id": "chatcmpl-scripted", "object": kind, "created": 0, "model": body["model"], "choices": choices}
 
 
+def _usage(usage: Usage, read: str, written: str) -> dict[str, Json]:
+    counts = {read: usage.input_tokens, written: usage.output_tokens}
+    return counts | {"total_tokens": sum(counts.values()), f"{read}_details": {"cached_tokens": usage.cached_tokens}}
+
+
 def _chat_usage(usage: Usage | None) -> dict[str, Json]:
-    if usage is None:
-        return {}
-    return {
-        "usage": {
-            "prompt_tokens": usage.input_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.input_tokens + usage.output_tokens,
-        }
-    }
+    return {"usage": _usage(usage, "prompt_tokens", "completion_tokens")} if usage else {}
 
 
 def _read_responses(body: dict[str, Json]) -> ModelRequest:
@@ -345,28 +339,18 @@ def _add_item(messages: list[Message], item: dict[str, Json]) -> None:
     match item.get("type", "message"):
         case "message":
             role: Json = "system" if item["role"] == "developer" else item["role"]
-            messages.append(Message(role=role, parts=_parts(item["content"])))
+            messages.append(Message(role=role, parts=_parts(item["content"], _responses_image)))
         case "function_call":
             call = ToolCall(id=item["call_id"], name=item["name"], arguments=item["arguments"])
             turn = messages.pop() if messages and messages[-1].role == "assistant" else Message(role="assistant")
             messages.append(turn.model_copy(update={"tool_calls": (*turn.tool_calls, call)}))
         case "function_call_output":
-            messages.append(Message(role="tool", parts=_parts(item["output"]), tool_call_id=item["call_id"]))
+            parts = _parts(item["output"], _responses_image)
+            messages.append(Message(role="tool", parts=parts, tool_call_id=item["call_id"]))
         case "reasoning":
             pass
         case other:
             raise ValueError(f"unknown item type {other!r}")
-
-
-def _parts(content: str | list[dict[str, Json]]) -> tuple[Part, ...]:
-    if isinstance(content, str):
-        return (Text(text=content),)
-    return tuple(
-        Image(url=part["image_url"], detail=part["detail"])
-        if part["type"] == "input_image"
-        else Text(text=part["text"])
-        for part in content
-    )
 
 
 def _output(reply: ModelReply) -> Iterator[dict[str, Json]]:
@@ -396,13 +380,9 @@ def _item_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
 
 
 def _responses_usage(usage: Usage) -> dict[str, Json]:
-    return {
-        "input_tokens": usage.input_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": usage.output_tokens,
-        "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-    }
+    counts = _usage(usage, "input_tokens", "output_tokens")
+    counts["input_tokens_details"]["cache_write_tokens"] = 0
+    return counts | {"output_tokens_details": {"reasoning_tokens": 0}}
 
 
 _APIS = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from teamtape.schema.base import Json, too_deep, valid_json
-from teamtape.tools.errors import ArgumentError
+from teamtape.schema.errors import ArgumentError
 
 _MAX_PROBLEMS = 5
 _MAX_PROBLEM_CHARS = 300

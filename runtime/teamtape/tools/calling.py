@@ -57,7 +57,8 @@ def _comes_from_outside(error: BaseException) -> bool:
 
 
 def _as_ordinary(function: UserFunction, error: BaseException) -> RuntimeError:
-    return RuntimeError(f"{name_of(function)} raised {error!r}")
+    why = ", since it ran out of values" if isinstance(error, StopIteration) else ""
+    return RuntimeError(f"{name_of(function)} raised {error!r}{why}")
 
 
 def is_async(function: UserFunction) -> bool:
@@ -174,11 +175,8 @@ def all_parameters_of(function: UserFunction) -> dict[str, Parameter]:
     except ValueError:
         raise ConfigurationError(f"The parameters of {name_of(function)} cannot be read. Wrap it in a def.") from None
     aliases = _aliases(function, parameters)
-    return {
-        aliases.get(name, name): parameter
-        for name, parameter in parameters.items()
-        if name not in fixed or parameter.kind is not Parameter.KEYWORD_ONLY
-    }
+    left = [name for name, each in parameters.items() if name not in fixed or each.kind is not each.KEYWORD_ONLY]
+    return {aliases.get(name, name): parameters[name] for name in left}
 
 
 def _aliases(function: Any, parameters: Mapping[str, Parameter]) -> dict[str, str]:
@@ -191,21 +189,14 @@ def _aliases(function: Any, parameters: Mapping[str, Parameter]) -> dict[str, st
     elif hasattr(function, "raw_function"):
         for name, parameter in parameters.items():
             fields += [(name, each) for each in (*getattr(parameter.annotation, "__metadata__", ()), parameter.default)]
-    return {
-        name: field.validation_alias
-        for name, field in fields
-        if isinstance(field, FieldInfo) and isinstance(field.validation_alias, str)
-    }
+    aliases = ((name, field.validation_alias) for name, field in fields if isinstance(field, FieldInfo))
+    return {name: alias for name, alias in aliases if isinstance(alias, str)}
 
 
 @cached_by_function
 def parameters_of(function: UserFunction) -> dict[str, Parameter]:
     """Those of `all_parameters_of` that are not `*args`."""
-    return {
-        name: parameter
-        for name, parameter in all_parameters_of(function).items()
-        if parameter.kind is not Parameter.VAR_POSITIONAL
-    }
+    return {name: each for name, each in all_parameters_of(function).items() if each.kind is not each.VAR_POSITIONAL}
 
 
 def declares(function: UserFunction, name: str) -> bool:
@@ -221,13 +212,9 @@ def _takes_any_keyword(parameters: dict[str, Parameter]) -> bool:
 async def call_by_name(function: UserFunction, offered: Mapping[str, Any]) -> Any:
     """Call it with those of the offered values that it declares."""
     parameters = parameters_of(function)
-    takes_all = _takes_any_keyword(parameters)
     rest = next((value for value in offered.values() if isinstance(value, VarArgs)), ())
-    keywords = {
-        name: value
-        for name, value in offered.items()
-        if (takes_all or name in parameters) and not isinstance(value, VarArgs)
-    }
+    wanted = offered if _takes_any_keyword(parameters) else parameters
+    keywords = {name: value for name, value in offered.items() if name in wanted and not isinstance(value, VarArgs)}
     positional = [
         keywords.pop(name, parameter.default)
         for name, parameter in parameters.items()

@@ -18,9 +18,8 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel
 
-from teamtape.schema.base import Json, as_text, valid_json
+from teamtape.schema.base import MAX_DEPTH, MAX_RESULT_CHARS, Json, as_text, valid_json
 from teamtape.schema.chat import Image
-from teamtape.schema.sizes import MAX_DEPTH, MAX_RESULT_CHARS
 from teamtape.tools import tables
 from teamtape.tools.tables import has, is_instance
 
@@ -72,9 +71,7 @@ def check_length(items: list[Any]) -> None:
 
 
 class _NoData(ValueError):
-    def __init__(
-        self, value: Any, advice: str = "Return the data in it instead, such as a dict, a list or text."
-    ) -> None:
+    def __init__(self, value: Any, advice: str) -> None:
         super().__init__(f"A value of type {type(value).__qualname__} cannot be shown as data. {advice}")
 
 
@@ -254,7 +251,7 @@ def _contents(value: Any) -> Any:
         if not any(isinstance(item, list | tuple | deque | Mapping | Set) for item in attributes.values()):
             attributes.setdefault("items", items)
     if not attributes:
-        raise _NoData(value)
+        raise _NoData(value, "Return the data in it instead, such as a dict, a list or text.")
     return attributes
 
 

@@ -22,7 +22,7 @@ from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from teamtape.tools.identity import identity_of, process_name
+from teamtape.tools.identity import cell_contents, identity_of, process_name
 
 # Each level takes up to four frames, which must stay well within Python's recursion limit.
 _MAX_DEPTH = 100
@@ -44,6 +44,10 @@ _RELEASED_NAMES = {
     "teamtape.evaluation.running.aevaluate_protocols": "teamtape.evaluation.contest.aevaluate_protocols",
     "teamtape.evaluation.running.evaluate_protocols": "teamtape.evaluation.contest.evaluate_protocols",
     "teamtape.evaluation.scorers.judge.judge": "teamtape.evaluation.judging.judge",
+    "teamtape.protocols.graph.Edge": "teamtape.protocols.edges.Edge",
+    "teamtape.schema.codec.Location": "teamtape.schema.location.Location",
+    "teamtape.schema.errors.OutcomeUnknown": "teamtape.tools.errors.OutcomeUnknown",
+    "teamtape.testing.scripted_model.call": "teamtape.testing.script.call",
 }
 
 
@@ -247,13 +251,6 @@ def _released_name(module: str, qualname: str) -> str:
     return _RELEASED_NAMES.get(name := f"{module}.{outer}", name) + dot + inner
 
 
-def cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable is not assigned yet.
-        return None
-
-
 def wrapped_by(value: Any) -> tuple[Any, ...] | None:
     """What a method, partial or similar wrapper is made of."""
     if isinstance(value, types.MethodType):
@@ -279,8 +276,14 @@ def _attributes(value: Any) -> dict[str, Any]:
         return {**dict(value), **(value.__pydantic_private__ or {})}
     members = [(name, member) for kind in type(value).__mro__ for name, member in vars(kind).items()]
     slots = {name: getattr(value, name, None) for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
-    cached = {name for name, member in members if isinstance(member, functools.cached_property)}
+    cached = cached_properties(value.__class__)
     return {name: item for name, item in {**slots, **getattr(value, "__dict__", {})}.items() if name not in cached}
+
+
+@functools.lru_cache(maxsize=256)
+def cached_properties(kind: type) -> frozenset[str]:
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    return frozenset(name for name, member in members if isinstance(member, functools.cached_property))
 
 
 def _is_written(name: str, member: Any) -> bool:

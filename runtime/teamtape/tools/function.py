@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import logging
 import math
 import re
 import sys
@@ -15,8 +14,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 from teamtape.schema.base import Json, digest, valid_text
 from teamtape.schema.chat import Image, ToolSpec
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.names import nearest
+from teamtape.schema.errors import ConfigurationError, logger, nearest
 from teamtape.tools.arguments import parse_arguments
 from teamtape.tools.calling import UserFunction, Wrapper, call_by_name, call_user, is_async, name_of
 from teamtape.tools.context import RunContext
@@ -304,7 +302,7 @@ def _tools_of(item: Any) -> Sequence[Tool]:
         return item.tools()
     if callable(item):
         if not inspect.isroutine(item) and not isinstance(item, Tool | functools.partial) and marked_methods(item):
-            logging.getLogger("teamtape").warning(
+            logger.warning(
                 "A %s can be called, so it is one tool. To offer its methods, list them.", type(item).__name__
             )
         return [item if isinstance(item, Tool) else Tool(item)]

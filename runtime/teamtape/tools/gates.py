@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from teamtape.schema.base import Json
+from teamtape.schema.errors import ToolRefusedError
 from teamtape.tools.conversion import to_json
-from teamtape.tools.errors import ToolRefusedError
 from teamtape.tools.references import reachable
 
 

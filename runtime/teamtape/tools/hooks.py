@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from teamtape.blocking import is_running_here
 from teamtape.schema.base import Json
+from teamtape.schema.errors import ToolHookError
 from teamtape.tools.calling import UserFunction, call_by_name, check_parameters, is_async, parameters_of
 from teamtape.tools.context import RunContext
 from teamtape.tools.conversion import to_json
-from teamtape.tools.errors import ToolHookError
 
 _NAMES = ("function_name", "function_call", "arguments", "run_context")
 _ALIASES = {"name": "function_name", "func": "function_call", "function": "function_call", "args": "arguments"}
@@ -62,7 +63,7 @@ class HookedCall:
 
     def _enter_from_thread(self, loop: asyncio.AbstractEventLoop, depth: int, /, **arguments: Any) -> Any:
         inner = self._enter(depth, **arguments)
-        if _is_running_here(loop):  # An async hook behind a sync decorator, which will await this.
+        if is_running_here(loop):  # An async hook behind a sync decorator, which will await this.
             return inner
         future = asyncio.run_coroutine_threadsafe(inner, loop)
         self._started_by_threads.add(future)
@@ -77,10 +78,3 @@ class HookedCall:
             raise ToolHookError(f"A hook called {self.name} twice. Mark the tool idempotent=True if that is safe.")
         self._has_run = True
         return await self.run_tool(arguments if self.confirmed is None else self.confirmed)
-
-
-def _is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import ToolSpec
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, MCPToolError
 from teamtape.tools.arguments import parse_arguments, problems_with, refusal
 from teamtape.tools.calling import call_user
 from teamtape.tools.context import RunContext
-from teamtape.tools.errors import MCPToolError
 from teamtape.tools.function import Tool, ToolOptions, ToolSet
 from teamtape.tools.mcp_server import MCPServer
 from teamtape.tools.resources import Resource

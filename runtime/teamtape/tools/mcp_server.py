@@ -1,5 +1,6 @@
 """Where an MCP server is, and which parts of that must not be shown."""
 
+import functools
 import itertools
 import os
 import re
@@ -42,23 +43,19 @@ class MCPServer:
     def over_stdio(
         cls, command: str | Sequence[str], env: Mapping[str, str], cwd: str | os.PathLike[str] | None, timeout: float
     ) -> Self:
+        refusal = functools.partial(ConfigurationError, option="command")
         try:
             words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
         except ValueError:
-            raise ConfigurationError(
-                "The command of MCPTools has a quote that is never closed.", option="command"
-            ) from None
+            raise refusal("The command of MCPTools has a quote that is never closed.") from None
         if not words or re.match(r"\w+=", words[0]):
-            raise ConfigurationError(
-                "The command of MCPTools must start with a program. Put variables in env=.", option="command"
-            )
+            raise refusal("The command of MCPTools must start with a program. Put variables in env=.")
         folder = None if cwd is None else SecretStr(os.path.abspath(cwd))
         return cls(os.path.basename(words[0]), timeout, tuple(map(SecretStr, words)), _hidden(env, "env"), folder)
 
     @classmethod
     def over_http(cls, url: str, headers: Mapping[str, str], timeout: float) -> Self:
-        match = re.match(r"(https?://)(?:[^/?#]*@)?([^/?#@\s]+)", url)
-        if match is None:
+        if (match := re.match(r"(https?://)(?:[^/?#]*@)?([^/?#@\s]+)", url)) is None:
             raise ConfigurationError(
                 "The url of MCPTools must start with http:// or https:// and a host.", option="url"
             )

@@ -59,10 +59,8 @@ def may_touch_state(hook: UserFunction) -> bool:
     function = getattr(hook, "__func__", hook)
     if not isinstance(function, types.FunctionType) or hasattr(function, "__wrapped__"):
         return True
-    parameters = parameters_of(hook)
-    name = next(
-        name for name, each in parameters.items() if name == "run_context" or each.kind is Parameter.VAR_KEYWORD
-    )
+    declared = parameters_of(hook).items()
+    name = next(name for name, each in declared if name == "run_context" or each.kind is Parameter.VAR_KEYWORD)
     steps = list(dis.get_instructions(function))
     return name in function.__code__.co_cellvars or any(
         after.opname not in ("LOAD_ATTR", "LOAD_METHOD") or after.argval == "session_state" or name != "run_context"

@@ -4,17 +4,14 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-import logging
 import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from teamtape.schema.errors import ConfigurationError, TeamtapeError
+from teamtape.schema.errors import ConfigurationError, TeamtapeError, logger
 from teamtape.tools.calling import cached_by_function, call_user, name_of
 from teamtape.tools.fingerprint import sharing_key
-
-logger = logging.getLogger("teamtape")
 
 _CLOSE_SECONDS = 10
 _MOST_UNUSED = 64

@@ -7,13 +7,13 @@ import enum
 import functools
 import inspect
 import json
-import logging
 import re
 import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from inspect import Parameter
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, create_model
@@ -21,11 +21,10 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from teamtape.schema.base import Json, valid_json
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, logger
 from teamtape.tools import arguments as json_schema
 from teamtape.tools.arguments import Problem, refusal, unknown_argument
 from teamtape.tools.calling import (
-    Parameter,
     UserFunction,
     VarArgs,
     all_parameters_of,
@@ -33,6 +32,7 @@ from teamtape.tools.calling import (
     cached_by_function,
     innermost,
     name_of,
+    parameters_of,
 )
 from teamtape.tools.context import RunContext
 from teamtape.tools.docstrings import read_docstring, read_opening
@@ -118,9 +118,8 @@ class Signature:
                 hints = typing.get_type_hints(keys)
                 if all(map(_has_schema, hints.values())):
                     for name, hint in hints.items():
-                        self._inputs.append(
-                            _Input(name, hint, Parameter.empty if name in keys.__required_keys__ else None)
-                        )
+                        default = Parameter.empty if name in keys.__required_keys__ else None
+                        self._inputs.append(_Input(name, hint, default))
                     return
             annotation = Any
         values = annotation if _has_schema(annotation) else Any
@@ -164,7 +163,7 @@ class Signature:
                 raise _cannot_fill(function, item, "A set's items must be hashable. Take a list.")
         kinds = [parameter.kind for parameter in all_parameters_of(function).values()]
         if not self._inputs and kinds == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]:
-            logging.getLogger("teamtape").warning(
+            logger.warning(
                 "The tool %s takes only *args and **kwargs, so a model is told of no parameter. If it is a decorator's "
                 "wrapper, apply functools.wraps to it. Otherwise give tool(function, parameters=...) a JSON Schema.",
                 name_of(function),
@@ -208,10 +207,8 @@ class Signature:
         converted = self.convert(arguments)
         plain = {item.name for item in self._inputs if item.annotation in (int, float, bool)}
         checked = {name: converted[name] if name in plain else value for name, value in arguments.items()}
-        try:
-            json.dumps(checked, allow_nan=False)
-        except ValueError:
-            raise refusal([((), "numbers must be finite")]) from None
+        if not _is_finite(checked):
+            raise refusal([((), "numbers must be finite")])
         return checked
 
     def _unusable(self, function: UserFunction, error: Exception) -> ConfigurationError:
@@ -238,16 +235,10 @@ class SchemaSignature:
                 f"The parameters of the tool {name_of(function)} are no JSON Schema for it: {flaw}."
             )
         self.schema = json_schema.as_parameters(parameters)
-        declared = all_parameters_of(function)
-        self._takes_extras = any(each.kind is Parameter.VAR_KEYWORD for each in declared.values())
-        named = {
-            name: each
-            for name, each in declared.items()
-            if each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-        }
-        self.context_names = [
-            name for name in named if name == "run_context" or _is_context(_resolve_or_any(function, named[name]))
-        ]
+        self._takes_extras = any(each.kind is each.VAR_KEYWORD for each in parameters_of(function).values())
+        named = {name: each for name, each in parameters_of(function).items() if each.kind is not each.VAR_KEYWORD}
+        hints = {name: _resolve_or_any(function, each) for name, each in named.items()}
+        self.context_names = [name for name in named if name == "run_context" or _is_context(hints[name])]
         self._reserved = {*self.context_names, *(bound_names(function) - named.keys())}
         self._names = [name for name in named if name not in self._reserved]
         self.description, _ = read_docstring(function, {}, self._reserved)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from teamtape.core.replay import ReplayedRuns
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, bad_value
 from teamtape.team.calls import OBSERVERS
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def instrument(tracer_provider: "TracerProvider | None" = None, capture_content:
         raise ConfigurationError(f"tracer_provider must be a TracerProvider, not a {type(tracer_provider).__name__}.")
     # The text "false", straight from the environment, must not turn it on.
     if not isinstance(capture_content, bool):
-        raise ConfigurationError(f"capture_content={capture_content!r} must be True or False.")
+        raise bad_value("capture_content", capture_content, "True or False")
     uninstrument()
     _installed.append(partial(emit_spans, trace.get_tracer("teamtape", None, tracer_provider), capture_content))
     OBSERVERS.extend(_installed)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from teamtape.core.fold import apply
-from teamtape.core.ids import SEPARATOR, parent_id, split_id
+from teamtape.core.ids import SEPARATOR, parent_id
 from teamtape.core.prompts import earlier_turns, request_for
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import RunState
@@ -157,27 +156,14 @@ def request_of(replay: ReplayedRuns, call: Activity, history: Sequence[Sequence[
 
     The tape keeps only a request's digest, so it is built again from the fold.
     """
-    run = _as_it_stood(replay, call)
+    # Folded up to the very event, since a reused reply shares its row with what followed it.
+    run = replay.fold(call.run_id, call.position, call.index)
+    assert run is not None
     step, asked = run.steps[call.step], asked_by(replay, run)
     earlier = earlier_turns(run, history)
     kept = earlier[max(0, len(earlier) - turns_sent(call)) :]
     offers = decode_specs(asked.offers if asked else None)
     return request_for(run, step, kept, offers, _output_schema(run, step.plan, asked))
-
-
-def _as_it_stood(replay: ReplayedRuns, call: Activity) -> RunState:
-    """Folded up to the very event, since a reused reply shares its row with what followed it."""
-    top, path = split_id(call.run_id)
-    run = None
-    for row in replay.rows[top]:
-        if row.path == path and row.position <= call.position:
-            for event in row.events[: call.index if row.position == call.position else None]:
-                if isinstance(event, ev.Started):
-                    run = replay.begin(call.run_id, event, row.at)
-                elif run:
-                    apply(run, event, row.at)
-    assert run is not None
-    return run
 
 
 def asked_by(replay: ReplayedRuns, run: RunState) -> ev.Plan | None:
@@ -187,11 +173,7 @@ def asked_by(replay: ReplayedRuns, run: RunState) -> ev.Plan | None:
 
 
 def _output_schema(run: RunState, own: ev.Plan, asked: ev.Plan | None) -> OutputSchema | None:
-    if own.output_schema:
-        return OutputSchema(own.output_schema)
-    if asked and asked.reviews is not None:
+    if asked and asked.reviews is not None and not own.output_schema:
         return OutputSchema.of(Verdict)
-    if asked and asked.output_schema:
-        return OutputSchema(asked.output_schema)
-    schema = run.definition.outline.output_schema
+    schema = own.output_schema or (asked and asked.output_schema) or run.definition.outline.output_schema
     return OutputSchema(schema) if schema else None

@@ -1,6 +1,5 @@
 """The spans of one call: what the tape gained while that call's command owned the run."""
 
-import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
@@ -14,12 +13,12 @@ from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.state import CallState, RunState
 from teamtape.schema import events as ev
-from teamtape.schema.base import Json, as_text
+from teamtape.schema.base import Json, as_text, json_or
 from teamtape.schema.chat import Image, Message, Text, ToolCall
 from teamtape.schema.codec import json_text
 from teamtape.tracing.activity import Activity, activities, model_of, request_of, turns_sent
 
-Attributes = dict[str, str | bool | int | float]
+Attributes = dict[str, Json]
 
 _PROVIDERS = {"OpenAIChat": "openai", "OpenAIResponses": "openai", "AzureOpenAI": "azure.ai.openai"}
 _SETTINGS = {"temperature": "temperature", "top_p": "top_p", "seed": "seed", "max_output_tokens": "max_tokens"}
@@ -86,11 +85,12 @@ class _Trace:
 
     def _tool_call(self, activity: Activity, parent: Span) -> None:
         call = self._replay.run(activity.run_id).steps[activity.step].calls[activity.call]
-        about = _tool_call_attributes(call)
         if activity.kind == "wait" or not activity.made:
             name = "teamtape.tool.held" if activity.kind == "wait" else "teamtape.tool.not_run"
             parent.add_event(name, {"gen_ai.tool.call.id": call.call.id}, _nanoseconds(activity.start))
             return
+        about = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.type": "function"}
+        about |= {"gen_ai.tool.name": call.call.name, "gen_ai.tool.call.id": call.call.id}
         span = self._start(f"execute_tool {call.call.name}", SpanKind.INTERNAL, about, activity, parent)
         if self._capture:
             span.set_attributes(_tool_call_content(call, activity))
@@ -98,7 +98,8 @@ class _Trace:
 
     def _start(self, name: str, kind: SpanKind, about: Attributes, activity: Activity, parent: Span | None) -> Span:
         context = set_span_in_context(parent) if parent else None  # None is the caller's current span.
-        return self._tracer.start_span(name, context, kind, about, start_time=_nanoseconds(activity.start))
+        present = {key: value for key, value in about.items() if isinstance(value, str | bool | int | float)}
+        return self._tracer.start_span(name, context, kind, present, start_time=_nanoseconds(activity.start))
 
     def _end(self, span: Span, activity: Activity) -> None:
         if kind := _error_type(activity):
@@ -134,66 +135,49 @@ def _run_attributes(replay: ReplayedRuns, run: RunState, ended: ev.Ended | None)
     """Usage is on the model calls alone, so that a sum over a trace counts each token once."""
     outline, fork = run.definition.outline, run.fork
     reused = output_of(replay, run).metrics.reused if fork else None
-    return _present(
-        {
-            "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.agent.name": run.name,
-            "gen_ai.conversation.id": replay.snapshot.session_id,
-            "gen_ai.provider.name": _provider(run) or "teamtape",
-            "gen_ai.request.model": (run.definition.model or {}).get("id"),
-            "teamtape.run.id": run.run_id,
-            "teamtape.run.kind": outline.kind,
-            "teamtape.run.status": ended and ended.status.name,
-            "teamtape.run.stop_reason": ended and ended.stop_reason,
-            "teamtape.protocol": outline.protocol or None,
-            "teamtape.evaluation": run.started.turn and run.started.turn.batch,
-            "teamtape.fork.mode": fork and fork.mode,
-            "teamtape.fork.source": fork and (fork.source or fork.base),
-            "teamtape.reused.model_calls": reused and reused.model_calls,
-            "teamtape.reused.tool_calls": reused and reused.tool_calls,
-            "teamtape.reused.tokens": reused and reused.total_tokens,
-            "teamtape.reused.cost": reused and reused.cost,
-        }
-    )
+    return {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": run.name,
+        "gen_ai.conversation.id": replay.snapshot.session_id,
+        "gen_ai.provider.name": _provider(run) or "teamtape",
+        "gen_ai.request.model": (run.definition.model or {}).get("id"),
+        "teamtape.run.id": run.run_id,
+        "teamtape.run.kind": outline.kind,
+        "teamtape.run.status": ended and ended.status.name,
+        "teamtape.run.stop_reason": ended and ended.stop_reason,
+        "teamtape.protocol": outline.protocol or None,
+        "teamtape.evaluation": run.started.turn and run.started.turn.batch,
+        "teamtape.fork.mode": fork and fork.mode,
+        "teamtape.fork.source": fork and (fork.source or fork.base),
+        "teamtape.reused.model_calls": reused and reused.model_calls,
+        "teamtape.reused.tool_calls": reused and reused.tool_calls,
+        "teamtape.reused.tokens": reused and reused.total_tokens,
+        "teamtape.reused.cost": reused and reused.cost,
+    }
 
 
 def _model_call_attributes(replay: ReplayedRuns, run: RunState, call: Activity) -> Attributes:
     model, own, replied = model_of(run, call), run.definition.model or {}, call.replied
     # Only the settings of the run's own model are on the tape, and not those of a fallback.
     settings = own if own.get("id") == model else {}
-    return _present(
-        {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.conversation.id": replay.snapshot.session_id,
-            "gen_ai.provider.name": _provider(run) or "unknown",
-            "gen_ai.request.model": model,
-            **{f"gen_ai.request.{theirs}": settings.get(ours) for ours, theirs in _SETTINGS.items()},
-            "gen_ai.usage.input_tokens": replied and replied.usage.input_tokens,
-            "gen_ai.usage.output_tokens": replied and replied.usage.output_tokens,
-            "gen_ai.usage.cache_read.input_tokens": replied and (replied.usage.cached_tokens or None),
-            "teamtape.usage.estimated": replied and (replied.usage.estimated or None),
-            "teamtape.usage.cost": replied and replied.cost,
-            "teamtape.history_turns": turns_sent(call) or None,
-        }
-    )
-
-
-def _tool_call_attributes(call: CallState) -> Attributes:
     return {
-        "gen_ai.operation.name": "execute_tool",
-        "gen_ai.tool.name": call.call.name,
-        "gen_ai.tool.call.id": call.call.id,
-        "gen_ai.tool.type": "function",
+        "gen_ai.operation.name": "chat",
+        "gen_ai.conversation.id": replay.snapshot.session_id,
+        "gen_ai.provider.name": _provider(run) or "unknown",
+        "gen_ai.request.model": model,
+        **{f"gen_ai.request.{theirs}": settings.get(ours) for ours, theirs in _SETTINGS.items()},
+        "gen_ai.usage.input_tokens": replied and replied.usage.input_tokens,
+        "gen_ai.usage.output_tokens": replied and replied.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": replied and (replied.usage.cached_tokens or None),
+        "teamtape.usage.estimated": replied and (replied.usage.estimated or None),
+        "teamtape.usage.cost": replied and replied.cost,
+        "teamtape.history_turns": turns_sent(call) or None,
     }
 
 
 def _provider(run: RunState) -> str | None:
     kind: str = (run.definition.model or {}).get("type", "")
     return _PROVIDERS.get(kind, kind) or None
-
-
-def _present(given: dict[str, object]) -> Attributes:
-    return {name: value for name, value in given.items() if isinstance(value, str | bool | int | float)}
 
 
 # What was said, in the JSON forms of those conventions. Spans carry it only when asked to.
@@ -218,9 +202,7 @@ def _model_call_content(replay: ReplayedRuns, call: Activity) -> Attributes:
 
 
 def _tool_call_content(call: CallState, activity: Activity) -> Attributes:
-    said: Attributes = {
-        "gen_ai.tool.call.arguments": call.call.arguments if call.edited is None else as_text(call.edited)
-    }
+    said = {"gen_ai.tool.call.arguments": call.call.arguments if call.edited is None else as_text(call.edited)}
     if isinstance(ended := activity.closing, ev.ToolEnded) and ended.error is None:
         said["gen_ai.tool.call.result"] = as_text(ended.output)
     return said
@@ -251,8 +233,4 @@ def _part(part: Text | Image) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    try:
-        arguments = json.loads(call.arguments)
-    except (ValueError, RecursionError):
-        arguments = call.arguments
-    return {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}
+    return {"type": "tool_call", "id": call.id, "name": call.name, "arguments": json_or(call.arguments, call.arguments)}

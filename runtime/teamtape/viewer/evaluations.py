@@ -9,7 +9,7 @@ from aiohttp import web
 
 from teamtape.evaluation.comparison import PRICES, paired, price_of_one_item
 from teamtape.evaluation.report import caveats
-from teamtape.evaluation.results import Evaluation
+from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import t_critical
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
@@ -43,20 +43,12 @@ def _about(info: EvaluationInfo) -> dict[str, Json]:
     }
 
 
-async def _info(db: Db, name: str) -> EvaluationInfo:
-    if info := await stored.read_evaluation(db, name):
-        return info
-    raise web.HTTPNotFound(text=f"There is no evaluation {name!r}.")
-
-
 async def evaluation_view(db: Db, query: Query) -> Json:
-    page, which = query.page(_ITEMS_A_PAGE), query.optional("which") or "all"
+    page, which = query.page(_ITEMS_A_PAGE), cast(stored.Which, query.optional("which") or "all")
     if which not in get_args(stored.Which):
         raise web.HTTPBadRequest(text=f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
-    info = await _info(db, query.text("name"))
-    items = await stored.read_items(
-        db, info.key, which=cast(stored.Which, which), limit=page.size + 1, offset=page.offset
-    )
+    info = await info_or_raise(db, query.text("name"))
+    items = await stored.read_items(db, info.key, which=which, limit=page.size + 1, offset=page.offset)
     total = {"all": info.total, "failed": info.failed, "answered": info.total - info.failed}.get(which)
     uncounted = {"number": page.number, "count": page.number + (len(items) > page.size), "total": None}
     return _about(info) | {
@@ -83,7 +75,7 @@ def _answer(item: Item) -> dict[str, Json]:
 
 
 async def comparison_view(db: Db, query: Query) -> Json:
-    first, second = await _info(db, query.text("first")), await _info(db, query.text("second"))
+    first, second = [await info_or_raise(db, query.text(side)) for side in ("first", "second")]
     scorers = [name for name in first.scores if name in second.scores]
     scorer = query.optional("scorer") or next(iter(scorers), None)
     if scorer is not None and scorer not in scorers:

@@ -87,10 +87,7 @@ def _decision(run: RunState, step: Step) -> dict[str, Json]:
         "member": run.name if step.member == SELF else step.member,
         "decided_by": run.name if step.decided_by == SELF else step.decided_by,
         "supervises": step.member == SUPERVISOR,
-        "task": snippet(step.task),
-        "feedback": snippet(step.feedback),
-        "output": snippet(step.output),
-        "error": snippet(step.error),
+        **{name: snippet(getattr(step, name)) for name in ("task", "feedback", "output", "error")},
         "moves": [move.name for move in step.moves],
     }
 

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from teamtape.blocking import wait
 from teamtape.schema.base import Json
-from teamtape.schema.errors import ConfigurationError, TeamtapeError
+from teamtape.schema.errors import ConfigurationError, TeamtapeError, bad_value
 from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer import evaluations, runs, sessions, timeline
@@ -62,7 +62,7 @@ def viewing(db: Db, port: int = 0) -> Iterator[str]:
     if not isinstance(db, Db):
         raise ConfigurationError(f"The viewer needs a SqliteDb or a PostgresDb, not a {type(db).__name__}.")
     if not isinstance(port, int) or not 0 <= port < 2**16:
-        raise ConfigurationError(f"port={port!r} must be a number from 0 to 65535.")
+        raise bad_value("port", port, "a number from 0 to 65535")
     db.get_sessions(limit=1)  # A file that is no tape is better reported now than on the page.
     site = _Site(db)
     runner = wait(site.listen(port))
@@ -111,9 +111,8 @@ class _Site:
         if path.startswith("api/"):
             return await self._view(path.removeprefix("api/"), request)
         if file := self._files.get(path or "index.html"):
-            return web.Response(
-                body=file.read_bytes(), content_type=_TYPES[PurePath(file.name).suffix], charset="utf-8"
-            )
+            kind = _TYPES[PurePath(file.name).suffix]
+            return web.Response(body=file.read_bytes(), content_type=kind, charset="utf-8")
         return web.Response(status=404, text="There is no such file.")
 
     async def _view(self, name: str, request: web.Request) -> web.Response:

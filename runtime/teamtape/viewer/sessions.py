@@ -33,13 +33,9 @@ async def sessions_view(tapes: Tapes, query: Query) -> Json:
 
 
 def _about(session: SessionRow) -> dict[str, Json]:
-    return {
-        "id": session.session_id,
-        "user": session.user_id,
-        "turns": session.turns,
-        "updated_at": session.updated_at,
-        "forked_from": session.ancestors()[0].session_id if session.parent else None,
-    }
+    info = reading.session_info(session)
+    about = {"id": info.session_id, "user": info.user_id, "forked_from": info.forked_from_session_id}
+    return about | info.model_dump(include={"turns", "updated_at"})
 
 
 async def _latest(tapes: Tapes, session: SessionRow) -> Json:
@@ -114,20 +110,14 @@ async def status_of(tapes: Tapes, row: RunRow, status: RunStatus) -> str:
 
 
 async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Json]:
-    return {
+    return output.model_dump(include={"turn", "name", "stop_reason", "approved", "created_at", "metrics"}) | {
         "id": output.run_id,
         "session": output.session_id,
-        "turn": output.turn,
         "evaluation": found.row.batch,
-        "name": output.name,
         "status": await status_of(tapes, found.row, output.status),
-        "stop_reason": output.stop_reason,
-        "approved": output.approved,
-        "created_at": output.created_at,
         "input": snippet(output.input),
         "answer": snippet(output.content),
         "error": snippet(output.error),
-        "metrics": output.metrics.model_dump(),
         "fork": _fork(found.replay),
     }
 
@@ -135,12 +125,5 @@ async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Js
 def _fork(replay: ReplayedRuns) -> Json:
     if (fork := replay.top.fork) is None:
         return None
-    return {
-        "mode": fork.mode,
-        "source": fork.source or fork.base,
-        "message_index": fork.message_index,
-        "steering": snippet(fork.steering),
-        "model": fork.model,
-        "rerun": fork.rerun,
-        "corrected": list(fork.outputs),
-    }
+    about = {"source": fork.source or fork.base, "steering": snippet(fork.steering), "corrected": list(fork.outputs)}
+    return about | fork.model_dump(include={"mode", "message_index", "model", "rerun"})

@@ -86,10 +86,8 @@ def bar(replay: ReplayedRuns, placed: Placed, status: str) -> dict[str, Json]:
     """`status` is the top run's."""
     activity = placed.activity
     run = replay.run(activity.run_id)
-    if activity.kind == "run":
-        label = run.name
-    elif activity.kind == "model":
-        label = model_of(run, activity)
+    if activity.kind in ("run", "model"):
+        label = run.name if activity.kind == "run" else model_of(run, activity)
     else:
         label = run.steps[activity.step].calls[activity.call].call.name
     return {

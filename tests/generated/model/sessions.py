@@ -4,8 +4,7 @@ import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from generated import behaviour
-from generated import program as p
+from generated import behaviour, program as p
 from generated.behaviour import line
 from generated.model.records import Brief, Failure, Shared, Step, Work
 from generated.model.runs import GoingBack, Run

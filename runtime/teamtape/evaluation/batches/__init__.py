@@ -11,8 +11,6 @@ from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.limits import Caps, Limits, as_limits
 
 CONCURRENCY = 50
-PAGE = 500
-"""How many rows or items are read or stored at a time."""
 _BUDGETS = ("max_model_calls", "max_tool_calls", "max_tokens", "max_cost")
 
 

@@ -1,11 +1,11 @@
 """One pass over an evaluation: store its rows, run each item that has no answer, and score it."""
 
 import copy
-import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -13,16 +13,26 @@ from teamtape.engine.spec import SpecTree
 from teamtape.evaluation.batches import CONCURRENCY, BatchOptions, budget_of, chosen_limits
 from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 from teamtape.evaluation.batches.resuming import create_or_resume, setup_of
-from teamtape.evaluation.batches.workers import pages_of, score_from_tape, score_item, work_through
-from teamtape.evaluation.datasets.cases import Cases
+from teamtape.evaluation.batches.workers import score_from_tape, score_item, work_through
+from teamtape.evaluation.datasets.cases import Cases, mapping_in
+from teamtape.evaluation.datasets.rows import Row
 from teamtape.evaluation.report import Progress, caveats, shown
 from teamtape.evaluation.scorers import Scorer
 from teamtape.models.base import Model
-from teamtape.schema.errors import ConfigurationError, RunNotFoundError
+from teamtape.schema.base import valid_text
+from teamtape.schema.errors import (
+    Advice,
+    ConfigurationError,
+    RunNotFoundError,
+    bad_value,
+    check_count,
+    check_id,
+    check_type,
+    logger,
+)
 from teamtape.schema.events import Resolution, RunStatus
 from teamtape.schema.limits import looser
 from teamtape.schema.messages import Command, Regenerate, Resume, Start
-from teamtape.schema.names import check_count, check_id, check_type
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
@@ -32,8 +42,6 @@ from teamtape.team.connection import current_client
 from teamtape.team.runnable import Runnable
 from teamtape.team.specs import check_prices
 from teamtape.tools import call_user, to_json
-
-logger = logging.getLogger("teamtape")
 
 Earlier = tuple[str, str, str | None]
 """The same item in the evaluation that this one draws on: its run's id, its session's id, and why it failed."""
@@ -47,29 +55,23 @@ class Batch(ABC):
     """The evaluation that it reuses or regenerates."""
     dependencies: Callable[[Item], Mapping[str, Any]] | None = None
     retry_unknown = False
+    model: Model | None = None
 
     def __init__(
-        self,
-        name: str,
-        team: Runnable[Any],
-        tree: SpecTree,
-        scorers: dict[str, Scorer],
-        options: BatchOptions,
-        model: Model | None = None,
+        self, name: str, team: Runnable[Any], tree: SpecTree, scorers: dict[str, Scorer], options: BatchOptions
     ) -> None:
         check_id(name="" if name is None else name)
-        self.name, self.team, self.db, self.scorers, self.model = name, team, team.db, scorers, model
+        self.name, self.team, self.db, self.scorers = name, team, team.db, scorers
         self._tree, self._options = tree, options
         self._concurrency = check_count("concurrency", options.get("concurrency", CONCURRENCY))
         self._budget, self._limits = budget_of(options), chosen_limits("limits", options.get("limits"))
         if not (isinstance(show := options.get("progress"), bool | None) or callable(show)):
-            raise ConfigurationError(f"progress={show!r} must be True, False or a function.")
+            raise bad_value("progress", show, "True, False or a function")
         if "max_cost" in self._budget | self._limits:
-            check_prices(tree, model)
+            check_prices(tree, self.model)
         for each in looser(caps := tree.spec.limits.caps(), self._limits):
-            logger.warning(
-                "limits= only tightens, so %s stays at the team's %g.", each, caps[each], extra=calls.IN_OUTPUT
-            )
+            message = "limits= only tightens, so %s stays at the team's %g."
+            logger.warning(message, each, caps[each], extra=calls.IN_OUTPUT)
         self.terms: dict[str, Any] = {"limits": self._limits}
         """The arguments that shape the answers, and so must stay the same for the evaluation to go on."""
         self._halted: str | None = None
@@ -118,7 +120,7 @@ class Batch(ABC):
 
     async def _jobs(self, key: str) -> AsyncIterator[tuple[Item, Start | Regenerate | None]]:
         shared = {"batch": self.name, "batch_limits": self._budget, "limits": self._limits}
-        async for page in pages_of(self.db, key, "failed"):
+        async for page in evaluations.pages_of(self.db, key, "failed"):
             ids = (item.id for item in page)
             earlier = await evaluations.read_runs_of(self.db, self.source.key, ids) if self.source else {}
             for item in page:
@@ -217,3 +219,68 @@ def _warn_about(info: EvaluationInfo) -> None:
     unanswered = [f"In {info.name}, {failed} of {info.total} items have no answer: {info.failures}"] if failed else []
     for warning in (*unanswered, *caveats(info)):
         logger.warning("%s", warning, extra=calls.IN_OUTPUT)
+
+
+class RegenerationBatch(Batch):
+    """A new evaluation from another's runs, in which only the summaries are written again."""
+
+    source: EvaluationInfo
+
+    def __init__(
+        self,
+        db: Db,
+        source: EvaluationInfo,
+        name: str,
+        instructions: str | None,
+        model: Model | None,
+        options: BatchOptions,
+        team: Runnable[Any] | None,
+        scorers: dict[str, Scorer] | None,
+        dependencies: Callable[[Any], Any] | None,
+    ) -> None:
+        check_type("additional_instructions", instructions, str, "text")
+        check_type("model", model, Model, "a model, such as OpenAIChat(id=...)")
+        if team is None:
+            raise ConfigurationError(f"{source.name!r} was loaded without its team. Pass team= to regenerate.")
+        if scorers is None and source.scores:
+            raise ConfigurationError(f"Scorers are not stored. Pass scorers= again: {', '.join(source.scores)}.")
+        if (team := copy_of(team, db)).name != source.team:
+            raise ConfigurationError(f"{source.name!r} is an evaluation of {source.team!r}, not of {team.name!r}.")
+        tree = calls.spec_tree(team, protocol := source.setup["terms"]["protocol"])
+        if not (model or tree.spec.model):
+            advice = Advice("Pass model=.", "Pass --model.")
+            raise ConfigurationError(f"{team.name} has no model to write the answers again.", advice=advice)
+        if dependencies and not callable(dependencies):
+            raise ConfigurationError("Dependencies are never stored, so regenerate takes a function of the row.")
+        self.source, self._instructions, self.model = source, instructions, model
+        super().__init__(name, team, tree, scorers or {}, options)
+        if dependencies:
+            self.dependencies = lambda item: mapping_in(Row(item.row, item.position), "dependencies", dependencies)
+        writer = model and f"{model.id} ({stable_fingerprints({0: model})[0][:6]})"
+        self.terms |= {"protocol": protocol, "additional_instructions": instructions, "model": writer}
+
+    def command(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Regenerate | None:
+        if earlier is None or earlier[2] is not None:
+            return None
+        return Regenerate(
+            source=earlier[0],
+            session_id=earlier[1],
+            steering=valid_text(self._instructions or "") or None,
+            model=self.model.id if self.model else None,
+            replace=False,
+            **shared,
+        )
+
+    async def regenerate(self, ids: Iterable[Any] | None) -> EvaluationInfo:
+        if isinstance(ids, str) or not isinstance(ids or (), Iterable):
+            raise ConfigurationError(f"ids must be a list of items' ids, and is a {type(ids).__name__}.")
+        wanted = None if ids is None else set(map(str, ids))
+        with closing(Cases()) as cases:
+            async for case in evaluations.stored_cases(self.db, self.source.key):
+                if wanted is None or case.id in wanted:
+                    cases.add(case)
+            if missing := sorted(id for id in wanted or () if cases.find(id) is None):
+                raise ConfigurationError(f"{self.source.name!r} has no item with the id {missing[0]!r}.")
+            if not cases.count:
+                raise ConfigurationError("There is nothing to regenerate: ids is empty.")
+            return await self.run(cases, repeats=self.source.repeats, regenerated_from=self.source.name)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from teamtape.testing.scripted_model import ScriptedModel
-from teamtape.tools.fingerprint import Walk, cell_contents, is_own_class, is_own_file
+from teamtape.tools.fingerprint import Walk, is_own_class, is_own_file
+from teamtape.tools.identity import cell_contents
 
 K = TypeVar("K")
 

@@ -1,19 +1,17 @@
 """Storing a new evaluation's rows, or making sure that a known name still means the same evaluation."""
 
 import json
-import logging
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.spec import Spec, SpecTree
-from teamtape.evaluation.batches import PAGE
 from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 from teamtape.evaluation.datasets.cases import Cases
 from teamtape.evaluation.datasets.rows import column_key
 from teamtape.schema.base import Json
-from teamtape.schema.errors import Advice, ConfigurationError
+from teamtape.schema.errors import Advice, ConfigurationError, logger
 from teamtape.schema.events import read_definition
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
@@ -41,17 +39,9 @@ async def create_or_resume(db: Db, wanted: Heading, cases: Cases, tree: SpecTree
             _check_team(stored, wanted, tree)
         known = await _check_rows(db, stored, cases)
         await evaluations.revise(db, stored.key, scorers=wanted.scorers, repeats=wanted.repeats, setup=wanted.setup)
-    for page in cases.pages(PAGE) if known < cases.count else ():
+    for page in cases.pages(evaluations.PAGE) if known < cases.count else ():
         await evaluations.add_cases(db, stored.key, page)
     return existed
-
-
-async def stored_cases(db: Db, key: str) -> AsyncIterator[Case]:
-    position = 0
-    while page := await evaluations.read_cases(db, key, after=position, limit=PAGE):
-        position = page[-1][0]
-        for _, case in page:
-            yield case
 
 
 def _refusal(stored: Heading, what: str, more: str = "") -> ConfigurationError:
@@ -87,13 +77,13 @@ def _check_team(stored: Heading, wanted: Heading, tree: SpecTree) -> None:
             advice += f" It began on Python {python}, whose code looks different from that of {_PYTHON}."
         raise _refusal(stored, f"the team has changed: {'; '.join(found)}", advice)
     began = "The evaluation %r began when models were sent only part of a tool's docstring."
-    logging.getLogger("teamtape").warning(f"{began} Its remaining items get all of it.", stored.name)
+    logger.warning(f"{began} Its remaining items get all of it.", stored.name)
 
 
 async def _check_rows(db: Db, stored: Heading, cases: Cases) -> int:
     """The number of stored rows, all of which are among the cases, unchanged."""
     count, wrong, examples = 0, 0, list[str]()
-    async for old in stored_cases(db, stored.key):
+    async for old in evaluations.stored_cases(db, stored.key):
         count += 1
         if (new := cases.find(old.id)) != old and (change := _row_change(old, new, cases)):
             wrong += 1

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
-from teamtape.evaluation.batches import PAGE
 from teamtape.evaluation.datasets.rows import Row
 from teamtape.evaluation.scorers import Scorer, score
 from teamtape.schema.base import valid_text
@@ -22,13 +21,6 @@ _SAVE_SECONDS = 1.0
 _MAX_UNSAVED = 2000
 _RUNS_AT_ONCE = 100
 _MAX_ERROR_CHARS = 500
-
-
-async def pages_of(db: Db, key: str, which: evaluations.Which) -> AsyncIterator[list[Item]]:
-    last = None
-    while page := await evaluations.read_items(db, key, which=which, limit=PAGE, after=last):
-        last = page[-1]
-        yield page
 
 
 async def work_through(
@@ -94,7 +86,7 @@ async def score_from_tape(
     """Score the answered items that lack a score. It only reads their runs, so it needs no actor."""
 
     async def jobs() -> AsyncIterator[tuple[Item, RunOutput | None]]:
-        async for page in pages_of(db, key, "answered"):
+        async for page in evaluations.pages_of(db, key, "answered"):
             lacking = [item for item in page if scorers.keys() - item.scores.keys()]
             for start in range(0, len(lacking), _RUNS_AT_ONCE):
                 some = lacking[start : start + _RUNS_AT_ONCE]

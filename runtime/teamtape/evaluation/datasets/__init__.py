@@ -1,7 +1,6 @@
 """Reading a data set, one row at a time."""
 
 import dataclasses
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from teamtape.evaluation.datasets.json_rows import json_rows
 from teamtape.evaluation.datasets.rows import DatasetError, Row
 from teamtape.evaluation.datasets.tables import table_rows
 from teamtape.evaluation.datasets.text_files import TextFile
+from teamtape.schema.errors import logger
 
 Dataset = str | os.PathLike[str] | Iterable[Any]
 
@@ -34,7 +34,7 @@ def read_rows(source: Dataset, *, columns: Sequence[str] = (), encoding: str | N
         rows = json_rows(file, columns) if _is_json(file) else table_rows(file, columns)
     else:
         if encoding is not None:
-            logging.getLogger("teamtape").warning("encoding has no effect, since the data set is not a file.")
+            logger.warning("encoding has no effect, since the data set is not a file.")
         name = "The data set (an iterator can be read only once)" if isinstance(source, Iterator) else "The data set"
         rows = _given_rows(source)
     is_empty = True

@@ -1,17 +1,14 @@
 """A data set, read through once and checked before anything is spent on it."""
 
-import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from teamtape.evaluation.datasets import Dataset, read_rows
 from teamtape.evaluation.datasets.rows import DatasetError, Row, column_key
-from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.base import MAX_INPUT_CHARS, Json, as_text, digest, json_or
 from teamtape.schema.codec import json_text
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.names import check_id
-from teamtape.schema.sizes import MAX_INPUT_CHARS
+from teamtape.schema.errors import ConfigurationError, check_id
 from teamtape.stores.case_file import CaseFile
 from teamtape.stores.evaluation_records import Case
 from teamtape.tools import to_json
@@ -42,11 +39,8 @@ def _value_in(row: Row, role: str, column: Column | None) -> Any:
 def mapping_in(row: Row, role: str, column: Column | None) -> dict[str, Any]:
     """A table's cell can hold a mapping only as JSON."""
     value = _value_in(row, role, column)
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.strip() else None
-        except (ValueError, RecursionError):
-            raise DatasetError(f"{row.where}: {role} must be a dict or a JSON object, and is other text.") from None
+    if isinstance(value, str) and (value := json_or(value, ...) if value.strip() else None) is ...:
+        raise DatasetError(f"{row.where}: {role} must be a dict or a JSON object, and is other text.")
     if value is not None and not isinstance(value, Mapping):
         raise DatasetError(f"{row.where}: {role} must be a dict, and is a {type(value).__name__}.")
     return dict(value or {})

@@ -50,15 +50,11 @@ def _wrapped_rows(outer: Row, columns: Sequence[str], file: TextFile) -> list[An
     return lists[found[0]] if found else None
 
 
-class _RepeatedKey(Exception):
-    pass
-
-
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if values.setdefault(key, value) is not value and values[key] != value:
-            raise _RepeatedKey(key)
+            raise KeyError(key)
     return values
 
 
@@ -104,7 +100,7 @@ class _Scanner:
                 # No token spans lines, so a fault before the last line is not due to where reading stopped.
                 if self._text.find("\n", error.pos) >= 0 or not self._read_more():
                     raise self._invalid(error) from None
-            except _RepeatedKey as error:
+            except KeyError as error:
                 raise self._file.error(self.line, f"this row has two values for {error.args[0]!r}.") from None
             except (RecursionError, ValueError):
                 raise self._file.error(self.line, "this row is nested too deeply, or has too long a number.") from None

@@ -5,7 +5,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from teamtape.evaluation.datasets import text_files
@@ -129,14 +129,11 @@ def _by_shape(samples: dict[_Layout, list[_Record]]) -> _Layout:
     """The delimiter that splits the most rows alike. Above the header, a title fills one cell, or is a comment."""
     layout = max(samples, key=lambda each: _rows_split_alike(samples[each]))
     sample = samples[layout]
-    headers = (line for line, cells in sample if _filled(cells) > 1 and not cells[0].startswith("# "))
+    filled = ((line, cells[0]) for line, cells in sample if sum(bool(cell.strip()) for cell in cells) > 1)
+    headers = (line for line, first in filled if not first.startswith("# "))
     is_table = 2 * _rows_split_alike(sample) >= len(sample)
     return replace(layout, header_line=next(headers, sample[0][0]) if is_table else sample[0][0])
 
 
 def _rows_split_alike(sample: list[_Record]) -> int:
     return max(Counter(len(cells) for _, cells in sample if len(cells) > 1).values(), default=0)
-
-
-def _filled(cells: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)

@@ -17,8 +17,7 @@ from teamtape.team.config.models import Models
 from teamtape.team.config.nodes import Node, same_name
 from teamtape.team.config.reading import read_file
 from teamtape.team.config.values import Reader, parameters
-from teamtape.team.options import Options
-from teamtape.team.roster import Member, check_member, member_name
+from teamtape.team.options import Member, Options, check_member, member_name
 from teamtape.tools import MCPTools, ToolSet, tool
 from teamtape.tools.function import ToolOptions, marked_methods
 
@@ -96,11 +95,8 @@ class _Builder:
         return protocols
 
     def _options(self, fields: Mapping[str, Node]) -> dict[str, Any]:
-        return {
-            name: self._option(name, node)
-            for name, node in fields.items()
-            if name in Options.__annotations__ and _is_given(name, node)
-        }
+        given = [name for name in fields if name in Options.__annotations__ and _is_given(name, fields[name])]
+        return {name: self._option(name, fields[name]) for name in given}
 
     def _option(self, name: str, node: Node) -> Any:
         match name:
@@ -167,9 +163,8 @@ class _Builder:
             return self.models.model(node)
         if name == SUPERVISOR:
             return self._member(node, SUPERVISOR)
-        return (
-            self.reader.imported(node) if isinstance(node.value, str) and is_import_path(node.value) else node.plain()
-        )
+        is_path = isinstance(node.value, str) and is_import_path(node.value)
+        return self.reader.imported(node) if is_path else node.plain()
 
 
 def _is_given(name: str, node: Node) -> bool:

@@ -11,8 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from teamtape.schema.base import digest
-from teamtape.schema.errors import ConfigurationError
-from teamtape.schema.names import nearest
+from teamtape.schema.errors import ConfigurationError, nearest
 
 
 def is_import_path(text: str) -> bool:
@@ -59,18 +58,14 @@ def _own_name(top: str, folder: Path) -> str:
     # It stays there: actors are sent this path, and a tool may import its neighbours when it is called.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
-    taken = getattr(sys.modules[top], "__file__", None) if top in sys.modules else _origin(top)
+    spec = None if top in sys.modules else importlib.util.find_spec(top)
+    taken = spec.origin if spec else getattr(sys.modules.get(top), "__file__", None)
     if beside.origin is None or (taken and Path(taken).resolve() == Path(beside.origin).resolve()):
         return top
     name = f"{top}_{digest(beside.origin)[:8]}"
     if name not in sys.modules:
         _load(name, beside.origin)
     return name
-
-
-def _origin(name: str) -> str | None:
-    spec = importlib.util.find_spec(name)
-    return spec.origin if spec else None
 
 
 def _load(name: str, file: str) -> None:

@@ -11,8 +11,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, FiniteFloat, TypeAdapter, ValidationError
 
 from teamtape.schema.base import Json
-from teamtape.schema.errors import Advice, ConfigurationError
-from teamtape.schema.names import nearest
+from teamtape.schema.errors import Advice, ConfigurationError, nearest
 
 _UNITS = {
     **dict.fromkeys(("ms", "millisecond", "milliseconds"), 0.001),

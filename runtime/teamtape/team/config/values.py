@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from teamtape.protocols.settings import OTHERS
+from teamtape.protocols.context import OTHERS
 from teamtape.team.config.imports import import_object, is_import_path
 from teamtape.team.config.nodes import Node, Seconds, folded, same_name
 
@@ -56,10 +56,8 @@ class Reader:
                 return kind(**keywords)
             except ValidationError as error:
                 fault = error.errors()[0]
-                where = ".".join(map(str, fault["loc"]))
-                problem = (
-                    f"{node.key} needs a value for {where}" if fault["type"] == "missing" else f"{where} is not allowed"
-                )
+                where, is_missing = ".".join(map(str, fault["loc"])), fault["type"] == "missing"
+                problem = f"{node.key} needs a value for {where}" if is_missing else f"{where} is not allowed"
                 raise node.error(f"{problem}. {fault['msg']}.") from None
 
     def value(self, node: Node, annotation: Any, name: str) -> Any:
@@ -142,12 +140,9 @@ def parameters(kind: type) -> dict[str, Any]:
         hints = typing.get_type_hints(kind if dataclasses.is_dataclass(kind) else kind.__init__)
     except NameError:
         hints = {}
-    named = inspect.signature(kind).parameters.values()
-    return {
-        each.name: hints.get(each.name, Any)
-        for each in named
-        if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD)
-    }
+    declared = inspect.signature(kind).parameters.values()
+    named = [each.name for each in declared if each.kind in (each.KEYWORD_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return {name: hints.get(name, Any) for name in named}
 
 
 def _options(annotation: Any) -> list[Any]:

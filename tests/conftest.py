@@ -53,7 +53,8 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment():
     """No test reaches a real provider or a running cluster, whatever the shell has set."""
-    for name in [name for name in os.environ if name.startswith(("OPENAI_", "AZURE_OPENAI_")) or name == "RAY_ADDRESS"]:
+    providers = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "GROQ_", "OPENROUTER_")
+    for name in [name for name in os.environ if name.startswith(providers) or name == "RAY_ADDRESS"]:
         del os.environ[name]
     yield
     teamtape.disconnect()

@@ -15,6 +15,7 @@ from teamtape.events import TextDelta, TextDiscarded
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 QUESTION = "What's the weather and population of Paris?"
+PDF = b"%PDF-1.4\n\xe2\xe3\xcf\xd3 a page\n%%EOF\n"
 WEATHER, POPULATION = "Paris is cloudy.", "Paris has 2.1 million people."
 
 

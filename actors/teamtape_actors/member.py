@@ -95,6 +95,7 @@ class MemberActor(Worker):
             definition=spec.definition,
             input=brief.task or brief.input if spec.function is not None else prompt(brief, ask.reviewing),
             images=brief.images,
+            files=brief.files,
             state=json_text(spec.session_state | brief.session_state),
             terms=_terms(loaded, ask),
         )

@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     )
     from teamtape.models import (
         AzureOpenAI as AzureOpenAI,
+        Claude as Claude,
+        Gemini as Gemini,
         Model as Model,
         OpenAIChat as OpenAIChat,
         OpenAIResponses as OpenAIResponses,
         Prices as Prices,
+        ProviderModel as ProviderModel,
     )
     from teamtape.protocols import Hierarchical as Hierarchical, Retry as Retry, Sequential as Sequential
     from teamtape.schema.chat import Image as Image, Message as Message
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
         TeamtapeError as TeamtapeError,
     )
     from teamtape.schema.events import RunStatus as RunStatus
+    from teamtape.schema.files import File as File
     from teamtape.schema.limits import Limits as Limits
     from teamtape.schema.outputs import (
         Requirement as Requirement,

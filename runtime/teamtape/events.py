@@ -2,6 +2,7 @@
 
 from teamtape.schema.live import (
     Paused as Paused,
+    ReasoningDelta as ReasoningDelta,
     Reviewed as Reviewed,
     Routed as Routed,
     RunEnded as RunEnded,

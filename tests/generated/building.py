@@ -15,6 +15,7 @@ from teamtape import (
     Agent,
     Brief,
     Decision,
+    File,
     Message,
     Model,
     ModelError,
@@ -25,6 +26,7 @@ from teamtape import (
     protocols as protocol,
     tool,
 )
+from teamtape.models import ModelReply, Text
 from teamtape.testing import ScriptedModel, call
 
 Code = Callable[..., Any]
@@ -47,7 +49,7 @@ class QuickModel(ScriptedModel):
 
 
 def build(program: p.Program, db: SqliteDb, log: str) -> Agent | Team:
-    top = _member(program.top, log)
+    top = _member(program.top, log, _plain(program))
     top.db, top.session_state, top.dependencies = db, behaviour.DEFAULT_STATE, {"region": behaviour.REGION}
     return top
 
@@ -57,10 +59,14 @@ def as_shown(messages: Sequence[Message]) -> p.Shown:
 
 
 def _line(message: Message) -> str:
-    text = message.content or ""
+    text = " ".join([message.content or "", *(_said_in(part) for part in message.parts if isinstance(part, File))])
     if message.role == "tool" and re.match(r".*person changed.*\n", text):
         text += " #changed"
     return line("calls" if message.tool_calls else message.role, text)
+
+
+def _said_in(file: File) -> str:
+    return file.content.decode("latin-1")
 
 
 def _record(log: str, *entry: Any) -> None:
@@ -73,13 +79,13 @@ def _plain(spec: Any) -> Any:
     return SimpleNamespace(**{name: value for name, value in vars(spec).items() if not any(p.parts(value))})
 
 
-def _member(spec: p.Member, log: str) -> Any:
+def _member(spec: p.Member, log: str, program: p.Program) -> Any:
     if isinstance(spec, p.Function):
-        return _function(_plain(spec), log)
+        return _function(_plain(spec), log, program.functions_report)
     kinds = dict.fromkeys(each.tool for reply in spec.replies for each in reply.calls)
     options = {
         "name": spec.name,
-        "model": QuickModel(_script(spec, log)),
+        "model": QuickModel(_script(spec, log, program.reasoning_field)),
         "tools": [_tool(kind, spec.name, log) for kind in kinds],
         "output_schema": Answer if spec.schema else None,
         "pre_hooks": [_pre_hook(_plain(spec))] if spec.pre_hook else [],
@@ -93,7 +99,7 @@ def _member(spec: p.Member, log: str) -> Any:
         return Agent(**options)
     if spec.reviewer:
         options |= {"reviewer": spec.reviewer.name, "require_reviewer_approval": spec.requires_approval}
-    members = [_member(each, log) for each in (*spec.members, spec.reviewer) if each]
+    members = [_member(each, log, program) for each in (*spec.members, spec.reviewer) if each]
     return Team(members, protocol=_protocol(spec), **options)
 
 
@@ -126,7 +132,7 @@ def _supervisor(team: p.Team) -> Code:
     return supervise
 
 
-def _script(agent: p.Agent, log: str) -> Code:
+def _script(agent: p.Agent, log: str, reasoning_field: bool) -> Code:
     async def script(request: Any) -> Any:
         _record(log, "request", agent.name, shown := as_shown(request.messages))
         made, sent_back = behaviour.replies_made(shown)
@@ -139,8 +145,13 @@ def _script(agent: p.Agent, log: str) -> Code:
             text = behaviour.broken_json(agent)
         else:
             text = behaviour.as_text(output)
-        thought = f"<think>Perhaps {behaviour.draft(agent, output)}</think>\n\n"
-        return [thought * agent.thinks + text, *calls]
+        thought = f"Perhaps {behaviour.draft(agent, output)}"
+        if agent.thinks and reasoning_field:
+            message = Message(
+                role="assistant", parts=[Text(text=text)] * bool(text), tool_calls=calls, reasoning=thought
+            )
+            return ModelReply(message=message)
+        return [f"<think>{thought}</think>\n\n" * agent.thinks + text, *calls]
 
     return script
 
@@ -230,9 +241,11 @@ def _decorated(function: Code, is_async: bool) -> Code:
     return functools.wraps(function)(async_wrapper if is_async else wrapper)
 
 
-def _function(spec: p.Function, log: str) -> Code:
-    def plain(brief: Brief) -> Any:
-        told = (brief.input, brief.task, brief.outputs, brief.feedback, brief.instructions)
+def _function(spec: p.Function, log: str, reports: bool) -> Code:
+    def plain(brief: Brief, run_context: RunContext) -> Any:
+        if reports:
+            run_context.report_usage(input_tokens=0, output_tokens=1, reasoning_tokens=1, calls=0)
+        told = (*map(_said_in, brief.files), brief.input, brief.task, brief.outputs, brief.feedback, brief.instructions)
         shown = (line("brief", *told), f"state: {behaviour.short_hash(brief.session_state)}")
         _record(log, "request", spec.name, shown)
         if spec.effect:
@@ -244,11 +257,11 @@ def _function(spec: p.Function, log: str) -> Code:
             return protocol.Move(name="transfer_to_member", arguments=arguments)
         return behaviour.answer(spec.name, shown, spec.reviews)
 
-    def generator(brief: Brief) -> Iterator[str]:
-        yield from re.findall(r"\S+\s*", plain(brief))
+    def generator(brief: Brief, run_context: RunContext) -> Iterator[str]:
+        yield from re.findall(r"\S+\s*", plain(brief, run_context))
 
-    async def async_generator(brief: Brief) -> AsyncIterator[str]:
-        for piece in generator(brief):
+    async def async_generator(brief: Brief, run_context: RunContext) -> AsyncIterator[str]:
+        for piece in generator(brief, run_context):
             yield piece
 
     styles = {"plain": plain, "async": _as_async(plain), "generator": generator, "async_generator": async_generator}

@@ -26,7 +26,11 @@ def generate(seed: int) -> p.Program:
     draw = _Members(seed)
     top = draw.team(depth=0) if draw.chance(0.8) else draw.agent(is_top=True)
     program = p.Program(seed=seed, top=top, built_per_request=draw.chance(0.5))
-    return replace(program, actions=_Actions(program).all())
+    program = replace(program, attaches=draw.maybe(0.3, "text", "pdf"), reasoning_field=draw.chance(0.4))
+    actions = _Actions(program).all()
+    # Once usage is reported, a limit on model calls also holds up members and tools, which the model does not know.
+    is_limited = any(isinstance(part, p.Limit) and part.name == "max_model_calls" for part in p.parts(actions))
+    return replace(program, actions=actions, functions_report=not is_limited and draw.chance(0.5))
 
 
 class _Dice(random.Random):

@@ -166,6 +166,12 @@ class Program:
     seed: int
     top: Agent
     built_per_request: bool = False
+    attaches: Literal["text", "pdf"] | None = None
+    """Each question comes with a file of this kind."""
+    reasoning_field: bool = False
+    """Models that think do so in a field of the reply, and not between tags."""
+    functions_report: bool = False
+    """Each function member reports one token of usage."""
     actions: tuple[Action, ...] = ()
 
 
@@ -186,6 +192,7 @@ class Outcome:
     waiting: list[tuple[str, str, int]] = field(default_factory=list)
     model_calls: int = 0
     tool_calls: int = 0
+    reported: int = 0
     # These are of a run that has ended, and waits for nothing.
     error: list[str] = field(default_factory=list)
     state: State | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from generated import behaviour, program as p
 from generated.building import Answer, as_shown, build
-from teamtape import Requirement, RunOutput, RunStatus, SqliteDb
+from teamtape import File, Requirement, RunOutput, RunStatus, SqliteDb
 from teamtape.events import TextDelta, TextDiscarded
 
 # From a warning's words to its kind, and what it is about.
@@ -87,6 +87,8 @@ class Runner:
 
     def _ask_options(self, action: p.Ask) -> dict[str, Any]:
         options = {"session_state": action.state, "permissions": [behaviour.PERMISSION] * action.permitted}
+        if kind := self._program.attaches:
+            options["files"] = [File(content=f"{'%PDF-1.4 ' * (kind == 'pdf')}#file.{action.run}", name="brief")]
         if action.limit:
             self._limits[action.run] = action.limit
             options["limits"] = {action.limit.name: action.limit.first}
@@ -164,6 +166,7 @@ def _describe(run: RunOutput, outcome: p.Outcome, logged: Container[str]) -> Non
     outcome.content = run.content.model_dump() if isinstance(run.content, Answer) else run.content
     outcome.waiting = sorted((each.member, each.tool_name, each.tool_args["amount"]) for each in run.requirements)
     outcome.model_calls, outcome.tool_calls = run.metrics.model_calls, run.metrics.tool_calls
+    outcome.reported = run.metrics.reasoning_tokens
     if run.is_paused or "'tenant'" in (run.error or ""):
         return
     outcome.error, outcome.state = behaviour.marks(run.error), run.session_state

@@ -59,6 +59,14 @@ def desk(db):
     return Team(members, name="desk", reviewer="reviewer", protocol=Sequential(rework_to="writer"), db=db)
 
 
+def reader(db):
+    def scan(run_context: RunContext):
+        run_context.report_usage(input_tokens=9, output_tokens=3, cached_tokens=4, reasoning_tokens=2, cost=0.5)
+        return teamtape.File(content="Page two.", name="b.txt")
+
+    return Agent(name="reader", model=ScriptedModel([call("scan"), "<think>Short.</think>Read."]), tools=[scan], db=db)
+
+
 def record(db):
     team = travel_team(db)
     first = team.run(QUESTION, session_id="travel", user_id="u1", run_id="first")
@@ -74,6 +82,7 @@ def record(db):
     settled = clerk(db).run("Refund again.", session_id="refunds")
     clerk(db).continue_run(settled, requirements=[each.reject(note="No.") for each in settled.requirements])
     desk(db).run("Write.", session_id="desk")
+    reader(db).run("Read.", session_id="desk", files=[teamtape.File(content=b"%PDF-1.4", name="a.pdf")])
     team.run(QUESTION, session_id="deleted")
     team.fork_session("deleted", new_session_id="survivor")
     db.delete_session("deleted")

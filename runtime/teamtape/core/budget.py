@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from teamtape.schema import events as ev
-from teamtape.schema.chat import Image, Message, ToolSpec
+from teamtape.schema.chat import Image, Message, Text, ToolSpec
 from teamtape.schema.events import Event
 from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.steps import SELF, StopReason
@@ -12,6 +12,8 @@ from teamtape.schema.steps import SELF, StopReason
 BATCH = "batch"
 """The holder of a batch's budget."""
 _TOKENS_PER_IMAGE = 800
+# Counted in `spent`, beside the amounts that have limits.
+_REPORTS, _UNPRICED = "reports", "unpriced_reports"
 
 Amounts = dict[str, float]
 
@@ -36,6 +38,10 @@ class Account:
                 tokens, cost = self.reserved.pop(str(event.step), (0, 0))
                 used = event.usage.input_tokens + event.usage.output_tokens
                 return {"max_tokens": used - tokens, "max_cost": (event.cost or 0) - cost}
+            case ev.UsageReported():
+                used = event.usage.input_tokens + event.usage.output_tokens
+                marks: Amounts = {_REPORTS: 1, _UNPRICED: event.cost is None}
+                return {"max_model_calls": event.calls, "max_tokens": used, "max_cost": event.cost or 0} | marks
             case ev.AttemptFailed():
                 tokens, cost = self.reserved.pop(str(event.step), (0, 0))
                 return {"max_tokens": -tokens, "max_cost": -cost}
@@ -51,21 +57,28 @@ class Account:
                 self.spent[name] = self.spent.get(name, 0) + amount
 
     def refusal(self, event: Event, holder: str) -> Denial | None:
-        for name, wanted in _needs(event):
-            limit, spent = self.limits.get(name), self.spent.get(name, 0)
-            if limit is not None and (spent + wanted > limit if wanted else spent >= limit):
-                whose = "the batch's " if holder == BATCH else ""
-                return Denial(reason=name, holder=holder, message=f"Stopped at {whose}{name}={limit:g}.")
+        whose = "the batch's " if holder == BATCH else ""
+        for name, wanted in _needs(event, _REPORTS in self.spent):
+            if (limit := self.limits.get(name)) is None:
+                continue
+            spent, message = self.spent.get(name, 0), f"Stopped at {whose}{name}={limit:g}."
+            if spent + wanted > limit if wanted else spent >= limit:
+                return Denial(reason=name, holder=holder, message=message)
+            if name == "max_cost" and _UNPRICED in self.spent:
+                why = "Usage was reported without a price. Pass cost=, or a listed model=, to report_usage."
+                return Denial(reason=name, holder=holder, message=f"{message} {why}")
         return None
 
 
-def _needs(event: Event) -> list[tuple[StopReason, int]]:
+def _needs(event: Event, has_reports: bool) -> list[tuple[StopReason, int]]:
     """Counts must fit whole. For tokens and cost, which are known only afterwards, some room must be left."""
     if isinstance(event, ev.Granted):
         return [("max_model_calls", 1), ("max_tokens", 0), ("max_cost", 0)]
-    if isinstance(event, ev.Decided):
-        return [("max_steps", counted_steps(event))]
-    return [("max_tool_calls", 1)]
+    # Code that calls models itself asks for no grant, so once some has, every member and tool needs room.
+    room: list[tuple[StopReason, int]] = (
+        [("max_model_calls", 0), ("max_tokens", 0), ("max_cost", 0)] if has_reports else []
+    )
+    return [("max_steps", counted_steps(event)) if isinstance(event, ev.Decided) else ("max_tool_calls", 1), *room]
 
 
 def counted_steps(decided: ev.Decided) -> int:
@@ -85,5 +98,8 @@ def estimate_tokens(messages: Iterable[Message], tools: Iterable[ToolSpec] = ())
     for message in messages:
         size += 16 + sum(len(call.name) + len(call.arguments) for call in message.tool_calls)
         for part in message.parts:
-            size += 4 * _TOKENS_PER_IMAGE if isinstance(part, Image) else len(part.text.encode(errors="replace"))
+            if isinstance(part, Text):
+                size += len(part.text.encode(errors="replace"))
+            else:  # A PDF is mostly fonts and pictures, and few of its bytes become tokens.
+                size += max(4 * _TOKENS_PER_IMAGE, 0 if isinstance(part, Image) else part.size // 10)
     return size // 4

@@ -35,6 +35,8 @@ def apply(run: RunState, event: Event, at: float) -> None:
             run.steps[event.step].attempts += 1
         case ev.Replied():
             _reply(run, run.steps[event.step], event)
+        case ev.UsageReported():
+            (run.steps[event.by[0]].calls[event.by[1]] if event.by else run).reported += (event,)
         case ev.Discarded():
             run.steps[event.step].exchanges[-1].discarded = event
             run.steps[event.step].discards += 1

@@ -1,5 +1,6 @@
 """What a run's own model is sent, and what a member is told, as a `Brief` and as a prompt."""
 
+import json
 from collections.abc import Sequence
 
 from teamtape.core import transcript
@@ -9,8 +10,9 @@ from teamtape.core.structured import OutputSchema
 from teamtape.protocols.delegation import DELEGATE, delegate_tool
 from teamtape.protocols.interface import is_work
 from teamtape.schema.base import Json, as_text
-from teamtape.schema.chat import Image, Message, ModelRequest, Text, ToolSpec
+from teamtape.schema.chat import Message, ModelRequest, Part, Text, ToolSpec
 from teamtape.schema.codec import decode_specs
+from teamtape.schema.files import File
 from teamtape.schema.steps import SELF, SUPERVISOR, Brief, Step
 
 CALLED_IN_SUMMARY = "The model called a tool when it was asked only for the answer."
@@ -46,6 +48,20 @@ def request_for(
     return ModelRequest(messages=tuple(messages), tools=tools, tool_choice=choice, output_schema=schema)  # type: ignore[arg-type]
 
 
+def with_files_read(request: ModelRequest) -> ModelRequest:
+    """Each text file becomes text, which every model takes. The files that are left are PDFs."""
+    if not any(isinstance(part, File) for message in request.messages for part in message.parts):
+        return request
+
+    def read(part: Part) -> Part:
+        if isinstance(part, File) and (text := part.text) is not None:
+            return Text(text=f"\n\n<file name={json.dumps(part.name, ensure_ascii=False)}>\n{text}\n</file>")
+        return part
+
+    messages = tuple(each.model_copy(update={"parts": tuple(map(read, each.parts))}) for each in request.messages)
+    return request.model_copy(update={"messages": messages})
+
+
 def _offered_before(run: RunState) -> tuple[ToolSpec, ...]:
     offers = [step.plan.offers for step in run.steps if step.plan.member == SELF and step.plan.offers]
     specs = decode_specs(offers[-1] if offers else None)
@@ -63,7 +79,9 @@ def _without_calls(messages: Sequence[Message]) -> list[Message]:
         calls |= {call.id: f"{call.name}({call.arguments})" for call in message.tool_calls}
         if message.role == "tool":
             text = Text(text=f"Result of {calls.get(message.tool_call_id or '')}:\n{message.content}")
-            message = Message(role="user", parts=(text, *(part for part in message.parts if isinstance(part, Image))))
+            message = Message(
+                role="user", parts=(text, *(part for part in message.parts if not isinstance(part, Text)))
+            )
         elif message.tool_calls:
             continue
         if plain and plain[-1].role == message.role == "user":
@@ -80,7 +98,7 @@ def brief_for(run: RunState, step: StepState, outer: Brief | None) -> Brief:
     shown = _capped(seen, plan.max_chars, spare=plan.reviews)
     works = [seen for seen in shown if is_work(seen, run.definition.reviewer) and plan.reviews in (None, seen.id)]
     outputs = {seen.member: seen.output for seen in shown if seen.ok and seen.member and seen.member != SUPERVISOR}
-    outer = outer or Brief(input=run.input, images=run.started.images)
+    outer = outer or Brief(input=run.input, images=run.started.images, files=run.started.files)
     # A leader, supervisor or member who wrote the task knew the outer one. A protocol's fixed text does not.
     relayed = plan.task and plan.decided_by != "protocol"
     return Brief(
@@ -95,6 +113,7 @@ def brief_for(run: RunState, step: StepState, outer: Brief | None) -> Brief:
         or None,
         offers=tuple(spec.name for spec in decode_specs(plan.offers)),
         images=outer.images,
+        files=outer.files,
         session_state=run.session_state(step.group),
     )
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from teamtape.schema.base import is_json
-from teamtape.schema.chat import Image, Message, Text
+from teamtape.schema.chat import Message, Text
 
 _OPENING = re.compile(r"\s*<(think|thinking)>")
 _OPENING_OR_FENCE = re.compile(r"^ {0,3}(?:<(think|thinking)>|(```|~~~))", re.MULTILINE)
@@ -20,6 +20,7 @@ _PROSE = re.compile(r" [a-z]|[,:.]")
 _BLANK = re.compile(r"\s*")
 _TAG = "<thinking"
 _MAY_BE_A_TAG = re.compile(r"\n {0,3}(<[a-z]*)?\Z|</?think")
+_MAY_BE_AN_END = re.compile(r"<(/[a-z]{0,8})?\Z")
 _TAIL_CHARS = 16
 
 
@@ -29,7 +30,7 @@ def without_reasoning(message: Message) -> Message:
     answer, thoughts, _ = _split(text, whole=True)
     if not thoughts:
         return message
-    parts = (*([Text(text=answer)] if answer else []), *(part for part in message.parts if isinstance(part, Image)))
+    parts = (*([Text(text=answer)] if answer else []), *(part for part in message.parts if not isinstance(part, Text)))
     reasoning = "\n\n".join(filter(None, [message.reasoning, *map(str.strip, thoughts)]))
     return message.model_copy(update={"parts": parts, "reasoning": reasoning or None})
 
@@ -77,14 +78,23 @@ def _closing_without_opening(text: str) -> re.Match[str] | None:
 
 
 class AnswerStream:
-    """Passes on a reply's text as it is written, and holds back what is, or may yet be, reasoning."""
+    """Passes on a reply's answer and its reasoning as they are written, and holds back what may yet be either."""
 
-    def __init__(self, on_text: Callable[[str], None], on_withdrawn: Callable[[], None]) -> None:
-        self._on_text, self._on_withdrawn = on_text, on_withdrawn
+    def __init__(
+        self, on_text: Callable[[str], None], on_reasoning: Callable[[str], None], on_withdrawn: Callable[[], None]
+    ) -> None:
+        self._on_text, self._on_reasoning, self._on_withdrawn = on_text, on_reasoning, on_withdrawn
         self._written: list[str] = []
         self._sent: list[str] = []
+        self._thoughts: list[str] = []
         self._tail = ""
         self._holding, self._thinking = True, False
+        self._unread = 0
+
+    def think(self, piece: str) -> None:
+        """Reasoning that the server sends apart from the text."""
+        self._thoughts.append(piece)
+        self._on_reasoning(piece)
 
     def write(self, piece: str) -> None:
         self._written.append(piece)
@@ -92,35 +102,40 @@ class AnswerStream:
         self._tail = recent[-_TAIL_CHARS:]
         # Reading the whole text again for each token would take quadratic time.
         if self._thinking:
-            if "</think" in recent:
+            self._unread -= len(piece)
+            if "</think" in recent or self._unread < 0:
                 self._read_again()
         elif self._holding or (("<" in recent or piece.endswith(" ")) and _MAY_BE_A_TAG.search(recent)):
             self._read_again()
         elif piece:
             self._send(piece)
 
-    def close(self, answer: str) -> None:
-        """Make what was passed on equal to the reply's answer."""
-        if self._sent or answer:
-            self._catch_up(answer)
+    def close(self, message: Message) -> None:
+        """Make what was passed on equal to the reply's answer and reasoning."""
+        self._catch_up(message.content or "", message.reasoning or "")
 
     def _read_again(self) -> None:
         self._written = ["".join(self._written)]
-        answer, _, self._thinking = _split(text := self._written[0], whole=False)
+        answer, thoughts, self._thinking = _split(text := self._written[0], whole=False)
+        self._unread = len(text) // 100
+        if self._thinking:
+            thoughts[-1] = _MAY_BE_AN_END.sub("", thoughts[-1])
         shown = answer
         if not self._thinking:
             # What would be hidden if the text went on to open a thought is held back until that is known.
             start = next((size for size in range(len(_TAG), 0, -1) if text.endswith(_TAG[:size])), 0)
             shown = _split(text + _TAG[start:] + ">", whole=False)[0][: len(answer)]
         self._holding = shown != answer or not answer or text.rstrip().endswith(("</think>", "</thinking>"))
-        self._catch_up(shown)
+        self._catch_up(shown, "\n\n".join(filter(None, map(str.strip, thoughts))) or "".join(self._thoughts))
 
-    def _catch_up(self, answer: str) -> None:
-        sent = "".join(self._sent)
-        if not answer.startswith(sent):
+    def _catch_up(self, answer: str, reasoning: str) -> None:
+        sent, thought = "".join(self._sent), "".join(self._thoughts)
+        if not (answer.startswith(sent) and reasoning.startswith(thought)):
             self._on_withdrawn()
-            sent = ""
-        self._sent = [sent] if sent else []
+            sent = thought = ""
+        self._sent, self._thoughts = [sent], [thought]
+        if rest := reasoning[len(thought) :]:
+            self.think(rest)
         if rest := answer[len(sent) :]:
             self._send(rest)
 

@@ -13,9 +13,12 @@ from teamtape.core.state import CallState, Exchange, RunState
 from teamtape.protocols.interface import is_work, verdict_on
 from teamtape.schema import outputs as out
 from teamtape.schema.base import Json
-from teamtape.schema.events import Ended, RunStatus
+from teamtape.schema.chat import Usage
+from teamtape.schema.events import Ended, RunStatus, UsageReported
 from teamtape.schema.steps import SUPERVISOR, Step, Verdict
 
+_Charge = tuple[int, Usage, float | None]
+"""Model calls, their tokens, and their cost."""
 _LEFT_BEHIND = Ended(status=RunStatus.stopped, stop_reason="aborted", error="Its team went on without it.")
 
 
@@ -232,7 +235,9 @@ def metrics_of(replay: ReplayedRuns, run: RunState) -> out.Metrics:
     exchanges: dict[int, Exchange] = {}
     calls: dict[tuple[str, int, int], CallState] = {}
     unanswered, reused_seconds = 0, 0.0
+    reports: dict[int, tuple[str, UsageReported]] = {}
     for each in family(replay, run):
+        reports |= {id(report): (each.run_id, report) for report in each.reported}
         for step in each.steps:
             unanswered += step.attempts if is_own(step.origin.run_id) else 0
             for exchange in step.exchanges:
@@ -240,26 +245,35 @@ def metrics_of(replay: ReplayedRuns, run: RunState) -> out.Metrics:
                 calls |= {(call.run_id, call.step, call.number): call for call in exchange.calls}
         if each.fork and is_own(each.run_id):
             reused_seconds += sum(child.duration for _, child in children(replay, each) if not is_own(child.run_id))
-    paid = [each for each in exchanges.values() if is_own(each.run_id) and not each.replied.reused]
-    taken = [each for each in exchanges.values() if not is_own(each.run_id) or each.replied.reused]
+    reports |= {id(report): (call.run_id, report) for call in calls.values() for report in call.reported}
+    paid: list[_Charge] = []
+    taken: list[_Charge] = []
+    for exchange in exchanges.values():
+        replied = exchange.replied
+        is_paid = is_own(exchange.run_id) and not replied.reused
+        (paid if is_paid else taken).append((max(1, exchange.attempts), replied.usage, replied.cost))
+    for run_id, report in reports.values():
+        (paid if is_own(run_id) else taken).append((report.calls, report.usage, report.cost))
     own_tools = sum(call.attempts for call in calls.values() if is_own(call.run_id))
     all_tools = sum(call.attempts for call in calls.values())
     reused = out.Spend(**_sum(taken, 0), tool_calls=all_tools - own_tools, duration=reused_seconds)
     return out.Metrics(**_sum(paid, unanswered), tool_calls=own_tools, duration=run.duration, reused=reused)
 
 
-def _sum(exchanges: Sequence[Exchange], unanswered: int) -> dict[str, Json]:
-    if not exchanges:
+def _sum(charges: Sequence[_Charge], unanswered: int) -> dict[str, Json]:
+    if not charges:
         return {"model_calls": unanswered}
-    usages = [exchange.replied.usage for exchange in exchanges]
-    costs = [exchange.replied.cost for exchange in exchanges if exchange.replied.cost is not None]
+    usages = [usage for _, usage, _ in charges]
+    costs = [cost for _, _, cost in charges if cost is not None]
     input_tokens = sum(usage.input_tokens for usage in usages)
     output_tokens = sum(usage.output_tokens for usage in usages)
     return {
-        "model_calls": unanswered + sum(max(1, exchange.attempts) for exchange in exchanges),
+        "model_calls": unanswered + sum(calls for calls, _, _ in charges),
         "input_tokens": input_tokens,
         "output_tokens": output_tokens,
         "total_tokens": input_tokens + output_tokens,
+        "cached_tokens": sum(usage.cached_tokens for usage in usages),
+        "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages),
         "cost": sum(costs) if costs else None,
         "estimated": any(usage.estimated for usage in usages),
     }

@@ -3,7 +3,7 @@
 from teamtape.core.state import Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch, OutputSchema
 from teamtape.schema.base import Json, digest
-from teamtape.schema.chat import Image, ModelRequest
+from teamtape.schema.chat import ModelRequest, content_of
 from teamtape.schema.events import NO_CHANGE, Answered, Delta, Fork, Plan, Replied, Reused
 from teamtape.schema.steps import SELF, Verdict
 
@@ -86,7 +86,8 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
         # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
         written = run.changes_by_steps(step.group)[0]
         return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
-    context = ([image.url for image in run.started.images], run.input, run.instructions, run.session_state(step.group))
+    attached = [*map(content_of, run.started.images + run.started.files)]
+    context = (attached, run.input, run.instructions, run.session_state(step.group))
     member = run.definition.outline.members.get(plan.member or "")
     asked += (run.terms.permissions,)
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
@@ -121,7 +122,7 @@ def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
     said = [
         (
             message.role,
-            [part.url if isinstance(part, Image) else part.text for part in message.parts],
+            [*map(content_of, message.parts)],
             [(call.name, call.arguments) for call in message.tool_calls],
         )
         for message in request.messages

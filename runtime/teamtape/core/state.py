@@ -62,6 +62,7 @@ class CallState:
     edited: dict[str, Json] | None = None
     """The arguments that a person put in place of the model's."""
     ended: ev.ToolEnded | None = None
+    reported: tuple[ev.UsageReported, ...] = ()
     inherited_key: str | None = None
     """Set if the fork's source began this call. Completing it is the same call, not a new one."""
 
@@ -180,6 +181,8 @@ class RunState:
     steers_transcript: bool = False
     """The steering is a message of the user's, after what the fork kept."""
     warnings: list[str] = field(default_factory=list)
+    reported: tuple[ev.UsageReported, ...] = ()
+    """By its function or its hooks. A tool's reports are with its call."""
     checks: dict[str, ev.Checked] = field(default_factory=dict)
     finishing: ev.Finishing | None = None
     ended: ev.Ended | None = None

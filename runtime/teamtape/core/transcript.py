@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def question(run: RunState) -> Message:
-    return Message(role="user", parts=(Text(text=as_text(run.input)), *run.started.images))
+    return Message(role="user", parts=(Text(text=as_text(run.input)), *run.started.images, *run.started.files))
 
 
 def system_message(run: RunState) -> Message:
@@ -186,8 +186,8 @@ class _Projection:
             if (text := self._result(step, call)) is not None:
                 if call.edited is not None:
                     text = f"A person changed the arguments of this call to {as_text(call.edited)}.\n{text}"
-                images = call.ended.images if call.ended else ()
-                self._add(Message(role="tool", parts=(Text(text=text), *images), tool_call_id=call.call.id))
+                attached = call.ended.images + call.ended.files if call.ended else ()
+                self._add(Message(role="tool", parts=(Text(text=text), *attached), tool_call_id=call.call.id))
 
     def _result(self, step: StepState, call: CallState) -> str | None:
         if call.ended:

@@ -70,7 +70,7 @@ async def _work(run: Run) -> Ended:
     state, journal, rules = run.state, run.journal, _rules(run)
     if run.brief and (checked := state.checks.get("pre")) and checked.replacement:
         # The hooks saw the whole brief as one text, so what they made of it is all that members may see.
-        run.brief = Brief(input=state.input, images=run.brief.images)
+        run.brief = Brief(input=state.input, images=run.brief.images, files=run.brief.files)
     while True:
         if steps := state.outstanding():
             if halt := await run.together([_perform(run, step) for step in steps]):

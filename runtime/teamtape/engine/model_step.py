@@ -4,31 +4,37 @@ Every attempt at a reply, retries and fallbacks included, is granted beforehand.
 """
 
 import asyncio
-import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from teamtape.core.budget import estimate_tokens
-from teamtape.core.prompts import CALLED_IN_SUMMARY, earlier_turns, request_for
+from teamtape.core.prompts import CALLED_IN_SUMMARY, earlier_turns, request_for, with_files_read
 from teamtape.core.reasoning import AnswerStream, without_reasoning
 from teamtape.core.reuse import recorded_reply, request_digest
 from teamtape.core.state import CallState, Exchange, StepState, unfinished
 from teamtape.core.structured import Mismatch, OutputSchema
+from teamtape.core.written_calls import call_written_in
 from teamtape.engine.member_step import planned_model
 from teamtape.engine.run import Run, TextSender, describe
 from teamtape.engine.spec import with_fallbacks
 from teamtape.engine.tool_step import settle_calls
 from teamtape.mail.sender import Acceptance
-from teamtape.models.base import Model
+from teamtape.models.base import Listener, Model
+from teamtape.models.prices import cost_of
+from teamtape.models.retries import given_up, retry_delay
+from teamtape.protocols.delegation import DELEGATE
 from teamtape.schema.base import MAX_REPLY_CHARS
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
 from teamtape.schema.codec import decode_specs
 from teamtape.schema.errors import ConfigurationError, ModelError
 from teamtape.schema.events import Answered, AttemptFailed, Discarded, Ended, Granted, Replied, ToolEnded
+from teamtape.schema.files import File
+from teamtape.schema.live import ReasoningDelta
 from teamtape.schema.messages import Acquire, RateLimited
 from teamtape.schema.steps import Move
 
 _MAX_DISCARDS = 3
+_WRITTEN_CALL = "The model wrote a call to {} as text. Check that its server parses this model's tool calls."
 _CUT_SHORT = {
     "length": "The model's reply was cut off at its token limit. Raise max_output_tokens, or ask for less.",
     "content_filter": "The provider's content filter stopped the reply.",
@@ -53,11 +59,11 @@ async def model_step(run: Run, step: StepState) -> Ended | None:
                 return unfinished("error", str(error), fatal=True)
             run.journal.record(Answered(step=step.id, error=str(error)))
         else:
-            _judge(run, step, finish, output_schema)
+            _judge(run, step, finish, output_schema, offered)
     return None
 
 
-def _judge(run: Run, step: StepState, finish: str, output_schema: OutputSchema | None) -> None:
+def _judge(run: Run, step: StepState, finish: str, output_schema: OutputSchema | None, offered: set[str]) -> None:
     """Decide what the latest reply is worth. This goes into the same append as the reply."""
     message = step.exchanges[-1].replied.message
     text = message.content or ""
@@ -71,12 +77,22 @@ def _judge(run: Run, step: StepState, finish: str, output_schema: OutputSchema |
             _discard(run, step, CALLED_IN_SUMMARY, final=step.discards > 0)
     elif not text.strip():
         _discard(run, step, "The model's reply was empty.")
+    elif name := call_written_in(text, _tool_names(run, step, offered), output_schema):
+        if step.plan.summary:
+            _discard(run, step, CALLED_IN_SUMMARY, final=step.discards > 0)
+        else:
+            retort = f"You wrote a call to {name} as text, so nothing ran. Make it as a tool call, or give your answer."
+            _discard(run, step, _WRITTEN_CALL.format(name), retort)
     else:
         try:
             run.journal.record(Answered(step=step.id, output=output_schema.read(text) if output_schema else text))
         except Mismatch as mismatch:
             retort = f"That reply cannot be used: {mismatch}. Reply with one JSON value that fits the schema."
             _discard(run, step, f"The reply does not fit the output_schema: {mismatch}.", retort)
+
+
+def _tool_names(run: Run, step: StepState, offered: set[str]) -> set[str]:
+    return {*run.spec.tools, *offered, *([DELEGATE] if step.plan.summary and run.spec.roster.members else [])}
 
 
 def _discard(run: Run, step: StepState, reason: str, retort: str | None = None, final: bool = False) -> None:
@@ -107,7 +123,6 @@ async def _act_on(run: Run, step: StepState, exchange: Exchange, offered: set[st
 
 _MAX_RESERVED_INPUT = 32_000
 _RESERVED_OUTPUT = 256
-_MAX_BACKOFF_SECONDS = 30
 
 
 async def obtain_reply(run: Run, step: StepState, output_schema: OutputSchema | None) -> str:
@@ -130,6 +145,7 @@ async def _with_retries(run: Run, step: StepState, output_schema: OutputSchema |
         if recorded := recorded_reply(run.state, step, fingerprint):
             run.journal.record(recorded.model_copy(update={"message": without_reasoning(recorded.message)}))
             return "stop"
+        request = _readable_by(model, request)
         try:
             reply, usage = await _attempt(run, step, model, request, len(kept))
         except ModelError as error:
@@ -137,12 +153,10 @@ async def _with_retries(run: Run, step: StepState, output_schema: OutputSchema |
             if error.fault == "context" and kept:
                 run.dropped_turns += max(1, len(kept) // 2)
                 continue
-            if error.fault not in ("transient", "rate_limit") or retries >= model.retries:
-                if retries:
-                    raise ModelError(f"{error} (tried {retries + 1} times)", error.fault) from None
-                raise
+            if (delay := retry_delay(model, error, retries)) is None:
+                raise given_up(error, retries) from None
             run.journal.push()
-            await asyncio.sleep(_backoff(model, retries, error.retry_after))
+            await asyncio.sleep(delay)
             retries += 1
             continue
         replied = Replied(
@@ -151,7 +165,7 @@ async def _with_retries(run: Run, step: StepState, output_schema: OutputSchema |
             usage=usage,
             model=model.id,
             request=fingerprint,
-            cost=model.prices.cost(usage) if model.prices else None,
+            cost=cost_of(model, usage),
             history_turns=len(kept),
             dropped_turns=run.dropped_turns,
         )
@@ -159,10 +173,15 @@ async def _with_retries(run: Run, step: StepState, output_schema: OutputSchema |
         return reply.finish
 
 
-def _backoff(model: Model, retries: int, retry_after: float | None) -> float:
-    if retry_after is not None:
-        return retry_after * random.uniform(1, 1.2)
-    return min(model.retry_delay * 2.0 ** min(retries, 30), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+def _readable_by(model: Model, request: ModelRequest) -> ModelRequest:
+    request = with_files_read(request)
+    for part in () if model.reads_pdf else (part for message in request.messages for part in message.parts):
+        if isinstance(part, File):
+            raise ModelError(
+                f"The model {model.id} cannot read the PDF {part.name}. Pass its text, or use a model that can.",
+                "invalid",
+            )
+    return request
 
 
 async def _attempt(
@@ -173,11 +192,13 @@ async def _attempt(
         input_tokens=min(input_tokens, _MAX_RESERVED_INPUT),
         output_tokens=min(model.max_output_tokens or _RESERVED_OUTPUT, _RESERVED_OUTPUT),
     )
-    tokens, cost = reserved.input_tokens + reserved.output_tokens, model.prices.cost(reserved) if model.prices else 0
+    tokens, cost = reserved.input_tokens + reserved.output_tokens, cost_of(model, reserved) or 0
     run.services.model_classes.add(type(model))
     async with _place_at(run, model):
         other = None if model is run.spec.model else model.id
-        granted = Granted(step=step.id, tokens=tokens, cost=cost, model=other, history_turns=history_turns)
+        granted = Granted(
+            step=step.id, tokens=tokens, cost=cost, model=other, history_turns=history_turns, streamed=run.scope.stream
+        )
         await run.journal.request(granted)
         try:
             reply = await _respond(run, model, request)
@@ -192,11 +213,15 @@ async def _attempt(
 
 async def _respond(run: Run, model: Model, request: ModelRequest) -> ModelReply:
     sender = TextSender(run)
-    stream = AnswerStream(sender.send, lambda: sender.withdraw("It was the model's reasoning."))
+    stream = AnswerStream(
+        sender.send,
+        lambda text: sender.send(text, ReasoningDelta),
+        lambda: sender.withdraw("It was the model's reasoning."),
+    )
     try:
-        reply = await model.respond(request, stream.write if run.scope.stream else None)
+        reply = await model.respond(request, Listener(stream.write, stream.think) if run.scope.stream else None)
         if run.scope.stream:
-            stream.close(without_reasoning(reply.message).content or "")
+            stream.close(without_reasoning(reply.message))
         return reply
     except ModelError:
         raise

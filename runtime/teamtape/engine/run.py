@@ -1,12 +1,14 @@
 """A run while it is being driven, and what its actor lends it."""
 
 import asyncio
+import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from teamtape.core.state import RunState, unfinished
+from teamtape.core.state import CallState, RunState, unfinished
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.dispatch import Dispatcher
 from teamtape.engine.journal import Denied, Journal
@@ -14,12 +16,13 @@ from teamtape.engine.platform import Platform
 from teamtape.engine.spec import PayloadCache, Spec
 from teamtape.engine.stopwatch import Stopwatch
 from teamtape.mail.sender import Sender
-from teamtape.models.base import Model
+from teamtape.models.base import Listing, Model
+from teamtape.models.prices import listed_cost
 from teamtape.schema.base import Json
 from teamtape.schema.chat import History, ToolSpec
-from teamtape.schema.errors import ForgottenDependency, StopRun
-from teamtape.schema.events import Ended, RunStatus
-from teamtape.schema.live import TextDelta, TextDiscarded
+from teamtape.schema.errors import ForgottenDependency, StopRun, logger
+from teamtape.schema.events import Ended, RunStatus, UsageReported
+from teamtape.schema.live import ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.masking import secrets_among, split_masked
 from teamtape.schema.messages import Notify, Placement, Scope, Streamed
 from teamtape.schema.steps import Brief
@@ -100,7 +103,9 @@ class Run:
     def state(self) -> RunState:
         return self.journal.state
 
-    async def context(self, key: str, state: dict[str, Json], extra: dict[str, Resource] | None = None) -> RunContext:
+    async def context(
+        self, key: str, state: dict[str, Json], extra: dict[str, Resource] | None = None, call: CallState | None = None
+    ) -> RunContext:
         if self._dependencies is None:
             packed = self.scope.dependencies
             given = (await self.services.cache.unpack(packed)).value if packed else {}
@@ -112,7 +117,7 @@ class Run:
                 if name in self._dependencies
             ]
         resolved = await self.services.resources.resolve(self._dependencies | (extra or {}))
-        return RunContext(
+        context = RunContext(
             run_id=self.state.run_id,
             session_id=self.scope.session_id,
             user_id=self.scope.user_id,
@@ -122,6 +127,8 @@ class Run:
             metadata=self.scope.metadata,
             permissions=frozenset(self.scope.permissions),
         )
+        context.on_usage = _UsageRecorder(self, (call.step, call.number) if call else None)
+        return context
 
     def tracked_state(self, state: dict[str, Json]) -> TrackedState:
         return TrackedState(self.journal.unmasked(state) if state else state)
@@ -161,6 +168,39 @@ class Run:
         return gravest(halts)
 
 
+class _UsageRecorder:
+    """Called by the user's code, on any thread. Each report is sent at once, so that a crash does not hide it."""
+
+    def __init__(self, run: Run, by: tuple[int, int] | None) -> None:
+        self._run, self._by = run, by
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def __call__(self, report: UsageReported) -> None:
+        cost = report.cost
+        if cost is None and report.model:
+            cost = listed_cost(Listing.of(report.model), report.usage)
+        report = report.model_copy(update={"cost": cost, "by": self._by})
+        if threading.get_ident() == self._thread:
+            self._record(report)
+        else:
+            self._loop.call_soon_threadsafe(self._record, report)
+
+    def _record(self, report: UsageReported) -> None:
+        if self._run.state.ended:
+            logger.warning("Run %s had ended when usage was reported, so that is not counted.", self._run.state.run_id)
+        else:
+            self._run.journal.record(report)
+            self._run.journal.push()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A context may be copied, or sent to a Ray task. The copy has no run to report to."""
+        return functools.partial, (_refuse_report,)
+
+
+def _refuse_report(report: UsageReported) -> None:
+    raise RuntimeError("This is a copy of the run_context. Call report_usage on the one that the run gave.")
+
+
 async def halting(part: Awaitable[Ended | None]) -> Ended | None:
     try:
         return await part
@@ -187,10 +227,14 @@ class TextSender:
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._kind: type[TextDelta | ReasoningDelta] = TextDelta
         self._unsent: list[str] = []
         self._held = ""
 
-    def send(self, text: str) -> None:
+    def send(self, text: str, kind: type[TextDelta | ReasoningDelta] = TextDelta) -> None:
+        if kind is not self._kind:
+            self.flush()
+            self._kind = kind
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self.flush, False)
         self._unsent.append(text)
@@ -202,7 +246,7 @@ class TextSender:
             text, self._held = text + self._held, ""
         if text:
             state = self._run.state
-            self._run.notify(Streamed(event=TextDelta(run_id=state.run_id, member=state.name, content=text)))
+            self._run.notify(Streamed(event=self._kind(run_id=state.run_id, member=state.name, content=text)))
 
     def withdraw(self, reason: str) -> None:
         self.flush()

@@ -10,11 +10,13 @@ from teamtape.core.state import CallState, StepState
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_RESULT_CHARS, Json, as_text
 from teamtape.schema.chat import Image
-from teamtape.schema.errors import ForgottenDependency, StopRun
+from teamtape.schema.errors import ConfigurationError, ForgottenDependency, StopRun
 from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
+from teamtape.schema.files import File
 from teamtape.schema.masking import is_masked
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
 from teamtape.tools.context import TrackedState
+from teamtape.tools.downloads import fetched
 from teamtape.tools.references import may_touch_state
 
 _GRACE_SECONDS = 30
@@ -91,7 +93,7 @@ async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, argum
         run.check_dependencies((tool.function, hooks))
         state = run.tracked_state(run.state.session_state(step.group, *step.deltas()))
         try:
-            context = await run.context(call.idempotency_key, state, dict(tool.resources))
+            context = await run.context(call.idempotency_key, state, dict(tool.resources), call)
         except Exception as error:
             return _close(run, call, error=describe(error))
     await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
@@ -104,10 +106,10 @@ async def _call(
 ) -> tuple[ToolEnded, Exception | None]:
     fields: dict[str, Any] = {"step": call.step, "call": call.number, "attempt": call.attempts}
     tracked = context.session_state
-    images: list[Image] = []
+    attached: list[Image | File] = []
     try:
         given = run.journal.unmasked(copy.deepcopy(arguments))
-        output = await tool.call(given, context, run.spec.tool_hooks, images)
+        output = await tool.call(given, context, run.spec.tool_hooks, attached)
     except Exception as error:
         return ToolEnded(**fields, error=describe(error)), error
     if isinstance(tracked, TrackedState):
@@ -120,9 +122,14 @@ async def _call(
             order = 1 + max((other.ended.order for other in step.calls if other.ended), default=0)
             fields |= {"state": change, "order": order}
         fields["warnings"] = tuple(f"{tool.name}: {warning}" for warning in tracked.warnings)
+    images = tuple(each for each in attached if isinstance(each, Image))
     if problem := _too_large(output, images):
         return ToolEnded(**fields, error=f"the tool ran, but {problem}"), None
-    return ToolEnded(**fields, output=output, images=tuple(images)), None
+    try:
+        files = await fetched([each for each in attached if isinstance(each, File)])
+    except ConfigurationError as error:
+        return ToolEnded(**fields, error=f"the tool ran, but its result cannot be used. {error}"), None
+    return ToolEnded(**fields, output=output, images=images, files=files), None
 
 
 def _too_large(output: Json, images: Sequence[Image]) -> str | None:

@@ -78,7 +78,16 @@ class Progress:
         for item, sign in ((before, -1), (after, 1)):
             self.done += sign * (item.cause not in HELD_UP)
             self.failed += sign * (item.cause not in (None, *HELD_UP))
-            for name in ("model_calls", "tool_calls", "input_tokens", "output_tokens", "total_tokens", "cost"):
+            for name in (
+                "model_calls",
+                "tool_calls",
+                "input_tokens",
+                "output_tokens",
+                "total_tokens",
+                "cached_tokens",
+                "reasoning_tokens",
+                "cost",
+            ):
                 if amount := getattr(item.metrics, name):
                     setattr(self.spent, name, (getattr(self.spent, name) or 0) + sign * amount)
 

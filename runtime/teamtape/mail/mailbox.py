@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from teamtape.schema.base import Record
 from teamtape.schema.codec import encode, json_list
 from teamtape.schema.errors import logger
-from teamtape.schema.live import LiveEvent, TextDelta, TextDiscarded
+from teamtape.schema.live import LiveEvent, ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.messages import Failure, Notify, Streamed, envelopes
 
 T = TypeVar("T")
@@ -26,10 +26,10 @@ _LOST = "The listener fell behind, and this text is incomplete. The run's output
 
 @dataclass(slots=True)
 class _Text:
-    first: TextDelta
+    first: TextDelta | ReasoningDelta
     pieces: list[str]
 
-    def joined(self) -> TextDelta:
+    def joined(self) -> TextDelta | ReasoningDelta:
         return self.first.model_copy(update={"content": "".join(self.pieces)}) if self.pieces[1:] else self.first
 
 
@@ -53,7 +53,7 @@ class Backlog(Generic[T]):
 
     def put_event(self, number: int, event: LiveEvent) -> None:
         run = (number, event.run_id)
-        if not isinstance(event, TextDelta):
+        if not isinstance(event, TextDelta | ReasoningDelta):
             self._texts.pop(run, None)
             self._cut.discard(run)
             self._items.append((number, event))
@@ -64,7 +64,7 @@ class Backlog(Generic[T]):
             self._cut.add(run)
         else:
             self._chars += len(event.content)
-            if len(self._items) > _JOINED_PAST and run in self._texts:
+            if len(self._items) > _JOINED_PAST and run in self._texts and type(self._texts[run].first) is type(event):
                 self._texts[run].pieces.append(event.content)
             else:
                 self._texts[run] = _Text(event, [event.content])

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from teamtape.models.base import Listing
 from teamtape.models.credentials import without_secrets
 from teamtape.models.features import Features
 from teamtape.models.http_options import AzureOptions
 from teamtape.models.openai_chat import OpenAIChat
+from teamtape.models.servers import Feature, lacking
 from teamtape.schema.base import Json
 from teamtape.schema.chat import Message, ModelRequest
 from teamtape.schema.errors import ConfigurationError
@@ -40,6 +42,12 @@ class AzureOpenAI(OpenAIChat):
 
     def describe(self) -> dict[str, Json]:
         return super().describe() | ({} if self._deployment == self.id else {"deployment": self._deployment})
+
+    def listing(self) -> Listing:
+        return Listing(self.id, "azure")
+
+    def _lacking(self) -> frozenset[Feature]:
+        return lacking(self._options.server or "azure", "", self.id)
 
     @property
     def _deployment(self) -> str:

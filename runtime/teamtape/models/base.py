@@ -2,14 +2,36 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydantic import ConfigDict, Field
 
-from teamtape.schema.base import Json, Record
+from teamtape.schema.base import Json, Record, as_released
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
 
 OnText = Callable[[str], None]
+
+
+class Listener:
+    """The `on_text` that a run passes to a model. It also takes reasoning, for the adapters that stream that."""
+
+    def __init__(self, on_text: OnText, on_reasoning: OnText) -> None:
+        self._on_text, self.reasoning = on_text, on_reasoning
+
+    def __call__(self, text: str) -> None:
+        self._on_text(text)
+
+
+class Listing(NamedTuple):
+    model: str
+    provider: str | None = None
+    url: str | None = None
+
+    @classmethod
+    def of(cls, name: str) -> "Listing":
+        """From "provider:model", or a model's id alone."""
+        provider, colon, model = name.partition(":")
+        return cls(model, provider) if colon else cls(name)
 
 
 class Prices(Record):
@@ -20,11 +42,17 @@ class Prices(Record):
     input: float = Field(ge=0, allow_inf_nan=False)
     output: float = Field(ge=0, allow_inf_nan=False)
     cached_input: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    cache_write: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """For input that is written to the provider's cache. Like `cached_input`, it defaults to `input`."""
 
     def cost(self, usage: Usage) -> float:
-        cached = self.input if self.cached_input is None else self.cached_input
-        fresh_tokens = usage.input_tokens - usage.cached_tokens
-        return (fresh_tokens * self.input + usage.cached_tokens * cached + usage.output_tokens * self.output) / 1e6
+        fresh_tokens = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
+        cached = usage.cached_tokens * (self.input if self.cached_input is None else self.cached_input)
+        written = usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
+        return (fresh_tokens * self.input + cached + written + usage.output_tokens * self.output) / 1e6
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "cache_write")
 
 
 class Model(ABC):
@@ -44,6 +72,8 @@ class Model(ABC):
     max_concurrency: int | None = None
     """The most requests that all actors together may have open at this model's endpoint."""
     max_output_tokens: int | None = None
+    reads_pdf: bool = False
+    """Whether `respond` takes a `File` among a message's parts. Text files reach every model as `Text`."""
 
     @abstractmethod
     async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
@@ -57,6 +87,10 @@ class Model(ABC):
     def describe(self) -> dict[str, Json]:
         """Everything that shapes a reply, and no secret. It is stored, and tells whether a reply can be reused."""
         return {"type": type(self).__name__, "id": self.id}
+
+    def listing(self) -> Listing | None:
+        """Where the price table has this model, for when it has no `prices`."""
+        return None
 
     def resolved(self) -> Self:
         """This model with what it takes from the environment filled in, since actors do not see the driver's.

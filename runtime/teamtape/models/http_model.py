@@ -1,36 +1,46 @@
-"""What the adapters for OpenAI's two APIs share: settings, secrets, and the single attempt."""
+"""What the adapters share: settings, secrets, and the single attempt."""
 
 import asyncio
 import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from teamtape.models.base import OnText
-from teamtape.models.credentials import secrets_in, without_secrets
+from teamtape.models.credentials import secrets_in
 from teamtape.models.faults import Complaint, quoted
-from teamtape.models.features import Features, native_format, with_instruction
-from teamtape.models.http_options import CAPS, HttpOptions, Route, ca_variable, checked_key, proxy_variable
+from teamtape.models.features import Features
+from teamtape.models.http_options import CAPS, HttpOptions, KeyProvider, Route, ca_variable, checked_key, proxy_variable
 from teamtape.models.options import SettableModel
-from teamtape.models.replies import ReplyReader, without_repeated_ids
+from teamtape.models.prices import cost_of
+from teamtape.models.schemas import with_instruction
+from teamtape.models.servers import Feature
 from teamtape.schema.base import Json, digest
-from teamtape.schema.chat import Message, ModelReply, ModelRequest
+from teamtape.schema.chat import Message, ModelReply, ModelRequest, Usage
 from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
+from teamtape.schema.files import File
 from teamtape.schema.masking import redact
-from teamtape.tools import call_user, fingerprint, name_of
-
-OPENAI_URL = "https://api.openai.com/v1"
+from teamtape.tools import call_user
 
 _urls_that_answered: set[str] = set()
 
 
+@dataclass
+class Attempt:
+    route: Route
+    who: str
+    """The model and its server, as errors name them."""
+    features: Features
+    sent: list[Any] = field(default_factory=list)
+    """The HTTP request, once the server has answered it."""
+    key: str | None = None
+
+
 class HttpModel(SettableModel):
     _options_type: ClassVar[type[HttpOptions]] = HttpOptions
-    _key_variable: ClassVar[str] = "OPENAI_API_KEY"
-    _path: ClassVar[str]
-    _reader: ClassVar[type[ReplyReader]]
+    _key_variable: str
     _options: HttpOptions
     _proxy_is_from_environment = False
 
@@ -39,17 +49,10 @@ class HttpModel(SettableModel):
         if sum(getattr(self._options, name) is not None for name in CAPS) > 1:
             raise ConfigurationError("Give only one of max_output_tokens, max_completion_tokens and max_tokens.")
         self._route: Route | None = None
-        self._name_factory()
-
-    def _name_factory(self) -> None:
-        """Once, so that the driver and the actors agree on it."""
-        if factory := self._options.client_factory:
-            self._factory_name = f"{name_of(factory)}({fingerprint(factory)[:8]})"
 
     def _set_option(self, name: str, value: Any) -> None:
         super()._set_option(name, value)
         self._route = None
-        self._name_factory()
         if self._proxy_is_from_environment and name in ("proxy", "base_url", "azure_endpoint"):
             # The environment chose it for the old address.
             self._proxy_is_from_environment = False
@@ -60,10 +63,8 @@ class HttpModel(SettableModel):
         return f"{type(self).__name__}(id={self.id!r}, endpoint={self.endpoint!r})"
 
     @property
-    def endpoint(self) -> str:
-        if self._options.client_factory:
-            return f"{self._factory_name}#{self.id}"
-        return without_secrets(self._options.base_url or OPENAI_URL)
+    def reads_pdf(self) -> bool:  # type: ignore[override]
+        return Feature.pdf not in self._lacking()
 
     def describe(self) -> dict[str, Json]:
         options = self._options
@@ -89,23 +90,33 @@ class HttpModel(SettableModel):
         vars(model)["fallbacks"] = tuple(fallback.resolved() for fallback in self.fallbacks)
         return model
 
+    @abstractmethod
     def _find_route(self) -> Route:
-        if factory := self._options.client_factory:
-            return Route(self.endpoint, self._path, self._options.headers, client_factory=factory)
-        self._fill_in_server()
-        base_url, proxy = self._options.base_url or OPENAI_URL, self._options.proxy
+        """Fill in from the environment what was not given."""
+
+    @abstractmethod
+    def _lacking(self) -> frozenset[Feature]:
+        """What the server is known to lack."""
+
+    @abstractmethod
+    async def _exchange(self, attempt: Attempt, request: ModelRequest, on_text: OnText | None) -> ModelReply:
+        """One HTTP request. Raises a `Complaint`, or one of `sdk.BREAKDOWNS`."""
+
+    def _route_to(self, base_url: str, path: str) -> Route:
+        proxy = self._options.proxy
         self._fill_in(proxy=proxy_variable(base_url))
         if self._options.proxy != proxy:
             self._proxy_is_from_environment = True
         if base_url.startswith("https:"):
             self._fill_in(ca_bundle=ca_variable())
         options = self._options
-        return Route.to(self._api_root(base_url), self._path, options.headers, options.proxy, options.ca_bundle)
+        return Route.to(base_url, path, options.headers, options.proxy, options.ca_bundle)
 
     def warm_up(self) -> None:
         from teamtape.models import sdk
 
         sdk.warm_up(self._route)
+        cost_of(self, Usage())
 
     @classmethod
     async def close_connections(cls) -> None:
@@ -118,42 +129,36 @@ class HttpModel(SettableModel):
 
         if (route := self._route) is None:
             return await self.resolved().respond(request, on_text)
-        client = await sdk.client_for(route)
-        shown_url = without_secrets(str(client.base_url)) + route.url if route.client_factory else route.shown_url
+        shown_url = await self._shown_url(route)
         who = f"Model {self.id!r} at {shown_url}"
-        features, reader = Features(who), self._reader(request, self._owner, on_text)
-        body = self._full_body(request, features, streamed=on_text is not None)
-        sent: list[Any] = []
+        attempt = Attempt(route, who, Features(who, self._lacking()))
 
         def masked(text: str) -> str:
             # Only the request shows a provider's token, and what a client of the user's has added.
-            found = [secrets_in((), [str(each.url)], each.headers) for each in sent]
-            return redact(text, set(self.secrets()).union(*found))
+            found = [secrets_in((), [str(each.url)], each.headers) for each in attempt.sent]
+            return redact(text, secrets_in([attempt.key], (), {}).union(self.secrets(), *found))
 
         try:
             async with asyncio.timeout(self._options.timeout):
-                reply = await sdk.exchange(client, await self._with_key(route, who), body, reader, sent)
+                reply = await self._exchange(attempt, request, on_text)
         except Complaint as complaint:
-            error = self._explain(complaint, who, features, masked)
+            error = self._explain(complaint, attempt, request, masked)
         except sdk.BREAKDOWNS as breakdown:
             fault, cause = sdk.diagnose(breakdown, shown_url in _urls_that_answered, masked)
             error = ModelError(f"{who} {cause}", fault)
         else:
             _urls_that_answered.add(shown_url)
-            features.learn_from_reply(reply)
+            attempt.features.learn_from_reply(reply)
             return reply
         # Raised out here, the error has no context, in which a traceback would show the request's secrets.
         raise error
 
-    async def _with_key(self, route: Route, who: str) -> Route:
-        header, key = self._options.credential
-        if not key or header in route.headers or route.client_factory:
-            return route
-        if callable(key):
-            key = await self._key_from(key, who)
-        return replace(route, headers=route.headers | {header: f"Bearer {key}" if header == "authorization" else key})
+    async def _shown_url(self, route: Route) -> str:
+        return route.shown_url
 
-    async def _key_from(self, provider: Callable[[], Any], who: str) -> str:
+    async def _key_from(self, provider: str | KeyProvider, who: str) -> str:
+        if not callable(provider):
+            return provider
         fault: ModelFault = "transient"  # The service that issues tokens may be down for a moment.
         try:
             returned = await call_user(provider)
@@ -167,38 +172,34 @@ class HttpModel(SettableModel):
             why = quoted(redact(f"{type(error).__name__}: {error}", self.secrets()))
         raise ModelError(f"{who} got no usable key from its provider: {why}.", fault)
 
-    @abstractmethod
-    def _body(
-        self, request: ModelRequest, messages: Sequence[Message], format: Json, features: Features, streamed: bool
-    ) -> dict[str, Json]:
-        """The fields in which the APIs differ. Those that are None are left out."""
+    def _asking_for_schema(self, request: ModelRequest, features: Features) -> tuple[Sequence[Message], Json]:
+        """The messages, with the schema if the model must be told it, and the schema for the server to enforce."""
+        schema, mode = request.output_schema, self._options.structured_output
+        if schema is None or mode == "native":
+            return request.messages, schema
+        may_call = bool(request.tools) and request.tool_choice != "none"
+        is_native = (
+            mode == "auto"
+            and (not may_call or features.use(Feature.schema_with_tools))
+            and features.use(Feature.native_schema, schema)
+        )
+        if is_native and not features.ignores_schemas:
+            return request.messages, schema
+        return with_instruction(request.messages, schema), schema if is_native else None
 
-    def _full_body(self, request: ModelRequest, features: Features, streamed: bool) -> dict[str, Json]:
-        options, messages, format = self._options, without_repeated_ids(request.messages), None
-        if (schema := request.output_schema) is not None:
-            mode = options.structured_output
-            if mode == "native" or (mode == "auto" and features.use("native output schemas", schema)):
-                format = native_format(schema)
-            if format is None or (mode == "auto" and features.ignores_schemas):
-                messages = with_instruction(messages, schema)
-        shared = {
-            "model": self.id,
-            "stream": streamed or None,
-            "tool_choice": "none" if request.tools and request.tool_choice == "none" else None,
-            "temperature": options.temperature,
-            "top_p": options.top_p,
-        }
-        body = shared | self._body(request, messages, format, features, streamed)
-        for name, value in (options.extra_body or {}).items():
-            ours = body.get(name)
-            body[name] = ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
-        return without_none(body)
-
-    def _explain(self, complaint: Complaint, who: str, features: Features, masked: Callable[[str], str]) -> ModelError:
-        error = complaint.as_error(who, self._key_variable, masked)
-        if error.fault != "context" and (feature := features.learn_from_complaint(complaint)):
+    def _explain(
+        self, complaint: Complaint, attempt: Attempt, request: ModelRequest, masked: Callable[[str], str]
+    ) -> ModelError:
+        texts = [message.content or "" for message in request.messages]
+        texts += [call.arguments for message in request.messages for call in message.tool_calls]
+        complaint.asked = "\n".join([*texts, *(tool.description for tool in request.tools)]).lower()
+        error = complaint.as_error(attempt.who, self._key_variable, masked)
+        if error.fault != "context" and (feature := attempt.features.learn_from_complaint(complaint)):
             quote = quoted(masked(complaint.words))
-            return ModelError(f"{who} refuses {feature}: {quote}. The next attempt goes without.", "transient", 0)
+            message = f"{attempt.who} refuses {feature.label}: {quote}. The next attempt goes without."
+            return ModelError(message, "transient", 0)
+        if error.fault == "invalid" and any(isinstance(part, File) for each in request.messages for part in each.parts):
+            return ModelError(f"{error} The request holds a PDF, which not every server reads.", error.fault)
         return error
 
     @property
@@ -215,20 +216,6 @@ class HttpModel(SettableModel):
                 owner = f"From {variable}, {type(self).__name__}"
                 checked = self._options_type.parse(owner, {"id": self.id, name: value})
                 self._options = self._options.model_copy(update={name: getattr(checked, name)})
-
-    def _fill_in_server(self) -> None:
-        # They belong with the environment's key, and not with another account's.
-        if self._options.api_key is None and "authorization" not in self._options.headers:
-            self._fill_in(organization="OPENAI_ORG_ID", project="OPENAI_PROJECT_ID")
-        self._fill_in(base_url="OPENAI_BASE_URL", api_key=self._key_variable)
-        if self.endpoint == OPENAI_URL and not (self._options.api_key or "authorization" in self._options.headers):
-            raise ConfigurationError(
-                f"Model {self.id!r} has no API key. Set OPENAI_API_KEY or pass api_key=, "
-                "or pass base_url= for a server that needs none."
-            )
-
-    def _api_root(self, base_url: str) -> str:
-        return base_url
 
 
 def without_none(fields: dict[str, Json]) -> dict[str, Json]:

@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from teamtape.models.credentials import basic_login, is_secret, without_secrets
 from teamtape.models.options import Count, ModelOptions
+from teamtape.models.servers import SERVERS
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 
@@ -40,6 +41,12 @@ def _url(value: str) -> str:
     raise ValueError("expected an http:// or https:// URL, such as http://localhost:8080/v1")
 
 
+def _server(name: str) -> str:
+    if name.lower() not in SERVERS:
+        raise ValueError(f"expected one of {', '.join(SERVERS)}")
+    return name.lower()
+
+
 def checked_key(value: object) -> str:
     value = value.get_secret_value() if isinstance(value, SecretStr) else value
     if not isinstance(value := value.decode("latin-1") if isinstance(value, bytes) else value, str):
@@ -60,6 +67,10 @@ def _headers(headers: dict[str, str]) -> dict[str, str]:
 def _body(fields: dict[str, Json]) -> dict[str, Json]:
     if taken := sorted(fields.keys() & _ADAPTERS_FIELDS):
         raise ValueError(f"teamtape sets {taken[0]!r} itself")
+    return _plain_json(fields)
+
+
+def _plain_json(fields: dict[str, Json]) -> dict[str, Json]:
     try:
         return dict(json.loads(json.dumps(fields, allow_nan=False)))
     except (TypeError, ValueError):
@@ -77,9 +88,6 @@ Headers = Annotated[dict[str, str], AfterValidator(_headers)]
 class HttpOptions(ModelOptions):
     base_url: Url | None = Field(default=None, repr=False)
     api_key: KeyOrProvider | None = Field(default=None, repr=False)
-    organization: Key | None = None
-    project: Key | None = None
-    client_factory: Callable[[], Any] | None = Field(default=None, repr=False)
     proxy: Url | None = Field(default=None, repr=False)
     ca_bundle: Path | None = None
     timeout: float = Field(default=600, gt=0, strict=True)
@@ -97,15 +105,8 @@ class HttpOptions(ModelOptions):
 
     @property
     def headers(self) -> dict[str, str]:
-        account = {"openai-organization": self.organization, "openai-project": self.project}
-        given = {name: value for name, value in account.items() if value and not self.client_factory}
-        given |= (self.default_headers or {}) | (self.extra_headers or {})
+        given = (self.default_headers or {}) | (self.extra_headers or {})
         return {name.lower(): value for name, value in given.items()}
-
-    @property
-    def credential(self) -> tuple[str, str | KeyProvider | None]:
-        """The header that carries the key, and the key."""
-        return "authorization", self.api_key
 
     def read(self, name: str) -> Any:
         if name == "max_output_tokens":
@@ -120,16 +121,37 @@ class HttpOptions(ModelOptions):
 
     def without_effect(self) -> list[str]:
         reasons, url = super().without_effect(), self.base_url or ""
-        for name in _SERVER_KEYWORDS if self.client_factory else ():
-            if getattr(self, name, None):
-                reasons.append(f"{name} has no effect, since the client from client_factory has its own settings.")
-        if (callable(self.api_key) or is_secret(self.api_key or "")) and (rival := self._sent_instead_of_key()):
-            reasons.append(f"api_key has no effect, since {rival} is sent in its place.")
         if self.ca_bundle and url.startswith("http:") and not (self.proxy or "").startswith("https:"):
             reasons.append("ca_bundle has no effect on an http:// address.")
         for name in ("temperature", "top_p", "seed", "reasoning_effort", *CAPS):
             if (value := getattr(self, name)) is not None and (self.extra_body or {}).get(name, value) != value:
                 reasons.append(f"{name} has no effect, since extra_body sets it too.")
+        return reasons
+
+
+class OpenAIOptions(HttpOptions):
+    organization: Key | None = None
+    project: Key | None = None
+    client_factory: Callable[[], Any] | None = Field(default=None, repr=False)
+    server: Annotated[str, AfterValidator(_server)] | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        account = {"openai-organization": self.organization, "openai-project": self.project}
+        return {name: value for name, value in account.items() if value and not self.client_factory} | super().headers
+
+    @property
+    def credential(self) -> tuple[str, str | KeyProvider | None]:
+        """The header that carries the key, and the key."""
+        return "authorization", self.api_key
+
+    def without_effect(self) -> list[str]:
+        reasons = super().without_effect()
+        for name in _SERVER_KEYWORDS if self.client_factory else ():
+            if getattr(self, name, None):
+                reasons.append(f"{name} has no effect, since the client from client_factory has its own settings.")
+        if (callable(self.api_key) or is_secret(self.api_key or "")) and (rival := self._sent_instead_of_key()):
+            reasons.append(f"api_key has no effect, since {rival} is sent in its place.")
         return reasons
 
     def _sent_instead_of_key(self) -> str | None:
@@ -138,7 +160,7 @@ class HttpOptions(ModelOptions):
         return "the Authorization header" if "authorization" in self.headers else None
 
 
-class AzureOptions(HttpOptions):
+class AzureOptions(OpenAIOptions):
     azure_endpoint: Url | None = Field(default=None, repr=False)
     azure_deployment: str | None = None
     azure_ad_token: Key | None = Field(default=None, repr=False)
@@ -176,6 +198,20 @@ class AzureOptions(HttpOptions):
         if self.azure_ad_token or self.azure_ad_token_provider:
             return "azure_ad_token_provider's token" if self.azure_ad_token_provider else "azure_ad_token"
         return "the api-key header" if "api-key" in self.headers else None
+
+
+_OUR_SETTINGS = {"max_retries", "tool_choice", "timeout", "extra_headers", "extra_body", "max_tokens"}
+
+
+def _settings(settings: dict[str, Json]) -> dict[str, Json]:
+    if taken := sorted(settings.keys() & _OUR_SETTINGS):
+        raise ValueError(f"teamtape sets {taken[0]!r} itself")
+    return _plain_json(settings)
+
+
+class ProviderOptions(HttpOptions):
+    model_settings: Annotated[dict[str, Json], AfterValidator(_settings)] | None = Field(default=None, repr=False)
+    provider_options: Annotated[dict[str, Json], AfterValidator(_plain_json)] | None = Field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

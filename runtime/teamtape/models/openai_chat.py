@@ -6,13 +6,20 @@ from dataclasses import dataclass, field
 from teamtape.models.base import OnText
 from teamtape.models.faults import Complaint, is_error
 from teamtape.models.features import Features
-from teamtape.models.http_model import HttpModel
-from teamtape.models.replies import CutShort, Finish, ReplyReader, own_data, read_usage, sendable
+from teamtape.models.openai_model import OpenAIModel
+from teamtape.models.replies import CutShort, Finish, ReplyReader, own_data, read_usage, sendable, sendable_file
+from teamtape.models.schemas import sendable_tool
+from teamtape.models.servers import Feature
+from teamtape.models.transcripts import for_server, with_results_shown
 from teamtape.schema.base import Json, as_text, is_json
-from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall, Usage
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, Text, ToolCall, Usage
+from teamtape.schema.files import File
 
 # The names under which servers hand out reasoning, and want it back.
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
+# Google documents this for calls that Gemini did not make.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_TEXT_FIELDS = ("text", "summary", "thinking")
 _FINISHES: dict[str, Finish] = {
     "length": "length",
     "max_tokens": "length",
@@ -93,6 +100,7 @@ class ChatReader(ReplyReader):
 
     def _read_message(self, message: Json) -> None:
         content = message.get("content") or ""
+        self._thought(_thought_in(message))
         if not isinstance(content, str):
             content = "".join(part["text"] for part in content if part.get("type") == "text")
         if refusal := message.get("refusal"):
@@ -100,7 +108,9 @@ class ChatReader(ReplyReader):
         if self._written(content):
             self._text.append(content)
         for name in _REASONING_FIELDS:
-            if piece := message.get(name):
+            if (piece := message.get(name)) or (
+                piece == "" and name == "reasoning_content"
+            ):  # DeepSeek wants even that.
                 self._count(len(as_text(piece)))
                 self._reasoning.setdefault(name, []).append(piece)
 
@@ -130,15 +140,46 @@ class ChatReader(ReplyReader):
         return next((call for call in candidates if id and call.id == id), candidates[0] if candidates else None)
 
 
+def _thought_in(message: Json) -> str:
+    """Gateways send the same words in several of these fields."""
+    for name in ("reasoning_content", "reasoning"):
+        if isinstance(text := message.get(name), str) and text:
+            return text
+    blocks = [*(message.get("reasoning_details") or message.get("thinking_blocks") or ())]
+    for part in message["content"] if isinstance(message.get("content"), list) else ():  # Mistral's.
+        blocks += part["thinking"] if isinstance(part.get("thinking"), list) else ()
+    texts = (block.get(key) for block in blocks if isinstance(block, dict) for key in _TEXT_FIELDS)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+def _whole_blocks(pieces: list[list[Json]]) -> list[Json]:
+    """A stream sends a block's text bit by bit, and then its signature, which holds only for all of that text."""
+    blocks: list[Json] = []
+    for piece in pieces:
+        for position, block in enumerate(piece):
+            if position == 0 and blocks and _continues(blocks[-1], block):
+                last = blocks.pop()
+                texts = {key: (last.get(key) or "") + (block.get(key) or "") for key in _TEXT_FIELDS}
+                block = last | {key: value for key, value in (block | texts).items() if value}
+            blocks.append(block)
+    return blocks
+
+
+def _continues(last: Json, block: Json) -> bool:
+    if not (isinstance(last, dict) and isinstance(block, dict)) or last.get("signature") or "data" in last | block:
+        return False
+    return all(last.get(key) == block.get(key) for key in ("type", "index"))
+
+
 def _joined(pieces: list[Json]) -> Json:
     if isinstance(pieces[0], str):
         return "".join(pieces)
     if isinstance(pieces[0], list):
-        return [item for piece in pieces for item in piece]
+        return _whole_blocks(pieces)
     return {key: value for piece in pieces for key, value in piece.items()}
 
 
-class OpenAIChat(HttpModel):
+class OpenAIChat(OpenAIModel):
     """A model behind Chat Completions, at OpenAI or at any compatible `base_url`.
 
     The keywords are listed in docs/models.md. The usual ones are `base_url`, `api_key`, `temperature`,
@@ -151,48 +192,47 @@ class OpenAIChat(HttpModel):
     def _body(
         self, request: ModelRequest, messages: Sequence[Message], format: Json, features: Features, streamed: bool
     ) -> dict[str, Json]:
-        options = self._options
-        return {
-            "messages": _messages(messages, self._owner),
-            "tools": [{"type": "function", "function": dict(tool)} for tool in request.tools] or None,
+        options, cap = self._options, {}
+        if self.max_output_tokens:
+            named = next((name for name in ("max_tokens", "max_completion_tokens") if getattr(options, name)), None)
+            cap[named or features.either(Feature.max_completion_tokens, Feature.max_tokens).name] = (
+                self.max_output_tokens
+            )
+        tools = request.tools if request.tool_choice != "none" or features.use(Feature.forbidden_tools) else ()
+        return cap | {
+            "messages": [
+                _message(each, self._owner, features) for each in for_server(with_results_shown(messages), features)
+            ],
+            "tools": [{"type": "function", "function": sendable_tool(tool)} for tool in tools] or None,
+            "tool_choice": "none" if tools and request.tool_choice == "none" else None,
             "response_format": format and {"type": "json_schema", "json_schema": format},
-            "stream_options": {"include_usage": True} if streamed and features.use("usage in streams") else None,
+            "stream_options": {"include_usage": True} if streamed and features.use(Feature.stream_usage) else None,
             "seed": options.seed,
             "reasoning_effort": options.reasoning_effort,
-            # Some servers know only the old name, and OpenAI's reasoning models only the new one.
-            "max_tokens" if options.max_tokens else "max_completion_tokens": self.max_output_tokens,
         }
 
 
-def _messages(messages: Sequence[Message], owner: str) -> list[Json]:
-    sent: list[Json] = []
-    # Only a user message can hold an image, and none may come between the results of one batch of calls.
-    held: list[Part] = []
-    for position, message in enumerate(messages):
-        sent.append(_message(message, owner))
-        if message.role == "tool":
-            held += [part for part in message.parts if isinstance(part, Image)]
-            if held and (position + 1 == len(messages) or messages[position + 1].role != "tool"):
-                sent.append({"role": "user", "content": [_part(part) for part in held]})
-                held = []
-    return sent
-
-
-def _message(message: Message, owner: str) -> dict[str, Json]:
+def _message(message: Message, owner: str, features: Features) -> dict[str, Json]:
     sent: dict[str, Json] = {"role": message.role, "content": message.content or ""}
-    if message.role == "user" and any(isinstance(part, Image) for part in message.parts):
+    if message.role == "user" and not all(isinstance(part, Text) for part in message.parts):
         sent["content"] = [_part(part) for part in message.parts]
     elif message.role == "tool":
         sent["tool_call_id"] = message.tool_call_id
     elif message.tool_calls:
         sent["content"] = message.content or None
-        sent["tool_calls"] = [_call(call, owner) for call in message.tool_calls]
+        sent["tool_calls"] = calls = [_call(call, owner) for call in message.tool_calls]
+        if "extra_content" not in calls[0] and not features.use(Feature.unsigned_calls):
+            calls[0]["extra_content"] = _NO_SIGNATURE
+        if not features.use(Feature.calls_without_reasoning):
+            sent["reasoning_content"] = ""
     return sent | own_data(message.provider_data, owner)
 
 
 def _part(part: Part) -> dict[str, Json]:
     if isinstance(part, Image):
         return {"type": "image_url", "image_url": {"url": part.url, "detail": part.detail}}
+    if isinstance(part, File):
+        return {"type": "file", "file": sendable_file(part)}
     return {"type": "text", "text": part.text}
 
 

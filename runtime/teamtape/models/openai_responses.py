@@ -6,11 +6,24 @@ from typing import Any
 from teamtape.models.base import OnText
 from teamtape.models.faults import Complaint, is_error
 from teamtape.models.features import Features
-from teamtape.models.http_model import HttpModel
-from teamtape.models.replies import CutShort, Finish, ReplyReader, TooLarge, own_data, read_usage, sendable
+from teamtape.models.openai_model import OpenAIModel
+from teamtape.models.replies import (
+    CutShort,
+    Finish,
+    ReplyReader,
+    TooLarge,
+    own_data,
+    read_usage,
+    sendable,
+    sendable_file,
+)
+from teamtape.models.schemas import sendable_tool
+from teamtape.models.servers import Feature
+from teamtape.models.transcripts import for_server
 from teamtape.schema.base import MAX_REPLY_CHARS, Json, as_text
-from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, ToolCall
+from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, Text, ToolCall
 from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.files import File
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4")
 
@@ -22,6 +35,7 @@ class ResponsesReader(ReplyReader):
         self._items: list[Json] = []
         self._item_chars = 0
         self._streamed: list[str] = []
+        self._in_commentary = False
 
     def read_whole(self, body: Json) -> None:
         if is_error(body):
@@ -35,13 +49,22 @@ class ResponsesReader(ReplyReader):
             self._items, self._item_chars = [], 0
             for item in body["output"]:
                 self._keep(item)
+        if not self._thoughts:
+            self._thought("\n\n".join(text for item in self._items for text in _thoughts_of(item)))
         if not self._streamed:
-            self._written("".join(map(_text_of, self._items)))
+            self._written(self._answer())
         self._response, self.ended = body, True
 
     def read_event(self, event: Json) -> None:
         match event.get("type") or "":
-            case "response.output_text.delta" | "response.refusal.delta":
+            case "response.output_item.added":
+                self._in_commentary = _is_commentary(event["item"])
+            case "response.reasoning_summary_part.added" if self._thoughts:
+                self._thought("\n\n")
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                self._count(len(event["delta"]))
+                self._thought(event["delta"])
+            case "response.output_text.delta" | "response.refusal.delta" if not self._in_commentary:
                 if piece := self._written(event["delta"]):
                     self._streamed.append(piece)
             case "response.output_item.done":
@@ -63,9 +86,12 @@ class ResponsesReader(ReplyReader):
             for item in self._items
             if item.get("type") == "function_call"
         ]
-        text = "".join(map(_text_of, self._items)) or "".join(self._streamed)
+        text = self._answer() if any(map(_text_of, self._items)) else "".join(self._streamed)
         usage = read_usage(self._response.get("usage"), "input_tokens", "output_tokens")
         return self._reply(text, calls, self._outline(), self._finish(), usage)
+
+    def _answer(self) -> str:
+        return "".join(_text_of(item) for item in self._items if not _is_commentary(item))
 
     def _keep(self, item: Json) -> None:
         whole = item if item.get("type") == "reasoning" else item.get("arguments") or _text_of(item)
@@ -85,7 +111,7 @@ class ResponsesReader(ReplyReader):
     def _outline(self) -> dict[str, Json]:
         """Reasoning has to go back in its place, before the item that followed it and with that item's id.
 
-        Text and calls are in the message already, so only their places are kept.
+        The answer and the calls are in the message already, so only their places are kept. Commentary is only here.
         """
         outline: list[Json] = []
         for item in self._items:
@@ -95,11 +121,22 @@ class ResponsesReader(ReplyReader):
                 outline.append(item)
             elif kind in ("message", "function_call"):
                 place = {key: item[key] for key in ("type", "id", "phase") if item.get(key)}
-                outline.append(place | {"chars": len(_text_of(item))} if kind == "message" else place)
-        if any(item["type"] == "reasoning" for item in outline):
+                if kind == "message":
+                    place |= {"text": _text_of(item)} if _is_commentary(item) else {"chars": len(_text_of(item))}
+                outline.append(place)
+        if any(item["type"] == "reasoning" or "text" in item for item in outline):
             return {"output": outline}
         phases = [item["phase"] for item in outline if "phase" in item]
         return {"phase": phases[-1]} if phases else {}
+
+
+def _is_commentary(item: Json) -> bool:
+    return bool(item.get("phase") == "commentary")
+
+
+def _thoughts_of(item: Json) -> list[str]:
+    parts = (item.get("summary") or item.get("content") or ()) if item.get("type") == "reasoning" else ()
+    return [part["text"] for part in parts if part.get("text")]
 
 
 def _parts_of(item: Json) -> list[Json]:
@@ -111,7 +148,7 @@ def _text_of(item: Json) -> str:
     return "".join(part.get("text") or part.get("refusal") or "" for part in _parts_of(item))
 
 
-class OpenAIResponses(HttpModel):
+class OpenAIResponses(OpenAIModel):
     """A model behind the Responses API. It takes the keywords of `OpenAIChat`, except `seed`."""
 
     _path = "/responses"
@@ -140,16 +177,18 @@ class OpenAIResponses(HttpModel):
         self, request: ModelRequest, messages: Sequence[Message], format: Json, features: Features, streamed: bool
     ) -> dict[str, Json]:
         effort = self._options.reasoning_effort
-        may_reason = not self.id.startswith(_WITHOUT_REASONING) and features.use("encrypted reasoning")
+        may_reason = not self.id.startswith(_WITHOUT_REASONING) and features.use(Feature.encrypted_reasoning)
+        messages = for_server(messages, features)
         items = [item for message in messages for item in _items(message, self._owner)]
         # Encrypted reasoning is bound to an account, so a stored session can outlive it.
         oldest = next((item for item in items if item["type"] == "reasoning"), None)
-        if oldest and not features.use("stored reasoning", oldest):
+        if oldest and not features.use(Feature.stored_reasoning, oldest):
             items = [item for message in messages for item in _items(message, owner="")]
         return {
             "input": items,
             # Tools are strict by default here, which would make every optional parameter required.
-            "tools": [{"type": "function", "strict": False, **dict(tool)} for tool in request.tools] or None,
+            "tools": [{"type": "function", "strict": False, **sendable_tool(tool)} for tool in request.tools] or None,
+            "tool_choice": "none" if request.tools and request.tool_choice == "none" else None,
             "text": format and {"format": {"type": "json_schema"} | format},
             "reasoning": effort and {"effort": effort},
             "max_output_tokens": self.max_output_tokens,
@@ -174,14 +213,14 @@ def _outlined_items(message: Message, outline: list[Json]) -> list[Json]:
     """The reply's items as the server sent them: its outline, filled from the message."""
     items: list[Json] = []
     text, calls = message.content or "", iter(message.tool_calls)
-    last_text = next((place for place in reversed(outline) if place["type"] == "message"), None)
+    last_text = next((place for place in reversed(outline) if "chars" in place), None)
     for place in outline:
         if place["type"] == "reasoning":
             items.append(place)
         elif place["type"] == "message":
-            end = len(text) if place is last_text else place["chars"]
-            part, text = {"type": "output_text", "text": text[:end], "annotations": []}, text[end:]
-            labels = {key: value for key, value in place.items() if key != "chars"}
+            end = len(text) if place is last_text else place.get("chars", 0)
+            part, text = {"type": "output_text", "text": place.get("text", text[:end]), "annotations": []}, text[end:]
+            labels = {key: value for key, value in place.items() if key not in ("chars", "text")}
             items.append(labels | {"role": "assistant", "status": "completed", "content": [part]})
         elif call := next(calls, None):
             items.append(place | _call(call))
@@ -194,7 +233,7 @@ def _outlined_items(message: Message, outline: list[Json]) -> list[Json]:
 
 
 def _content(message: Message) -> Json:
-    if any(isinstance(part, Image) for part in message.parts):
+    if not all(isinstance(part, Text) for part in message.parts):
         return [_part(part) for part in message.parts]
     return message.content or ""
 
@@ -202,6 +241,8 @@ def _content(message: Message) -> Json:
 def _part(part: Part) -> dict[str, Json]:
     if isinstance(part, Image):
         return {"type": "input_image", "image_url": part.url, "detail": part.detail}
+    if isinstance(part, File):
+        return {"type": "input_file"} | sendable_file(part)
     return {"type": "input_text", "text": part.text}
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 from teamtape.models.base import OnText
 from teamtape.schema.base import MAX_ID_CHARS, MAX_REPLY_CHARS, Json, digest, json_or, valid_json, valid_text
 from teamtape.schema.chat import Message, ModelReply, ModelRequest, Text, ToolCall, Usage
+from teamtape.schema.files import File
 
 Finish = Literal["stop", "length", "content_filter", "refusal"]
 
@@ -32,7 +33,8 @@ class ReplyReader(ABC):
     def __init__(self, request: ModelRequest, owner: str, on_text: OnText | None) -> None:
         self._request, self._owner, self._on_text = request, owner, on_text
         self._chars = 0
-        self._unsent: list[str] = []
+        self._unsent: list[tuple[bool, str]] = []
+        self._thoughts: list[str] = []
         self.ended = False
         """The stream has said that nothing follows."""
 
@@ -48,9 +50,8 @@ class ReplyReader(ABC):
     def flush_text(self) -> None:
         """Kept apart from reading, so that a listener's exception is not taken for the server's fault."""
         pieces, self._unsent = self._unsent, []
-        if self._on_text is not None:
-            for piece in pieces:
-                self._on_text(valid_text(piece))
+        for is_thought, piece in pieces if self._on_text else ():
+            tell(self._on_text, piece, is_thought)
 
     def _count(self, chars: int) -> None:
         self._chars += chars
@@ -60,8 +61,13 @@ class ReplyReader(ABC):
     def _written(self, text: str) -> str:
         if text:
             self._count(len(text))
-            self._unsent.append(text)
+            self._unsent.append((False, text))
         return text
+
+    def _thought(self, text: str) -> None:
+        if text:
+            self._thoughts.append(text)
+            self._unsent.append((True, text))
 
     def _tagged(self, data: dict[str, Json]) -> dict[str, Json] | None:
         return {"model": self._owner, **valid_json(data)} if data else None
@@ -83,11 +89,17 @@ class ReplyReader(ABC):
             # In a reply that was cut short, even a call that parses may be half of what was meant.
             tool_calls=with_unique_ids(calls, self._request.messages) if finish == "stop" else (),
             provider_data=self._tagged(data),
+            reasoning=valid_text("".join(self._thoughts)) or None,
         )
         return ModelReply(message=message, finish=finish, usage=usage)
 
 
 SHAPE_ERRORS = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+def tell(on_text: OnText | None, piece: str, is_thought: bool) -> None:
+    if listener := getattr(on_text, "reasoning", None) if is_thought else on_text:
+        listener(valid_text(piece))
 
 
 def own_data(data: dict[str, Json] | None, owner: str) -> dict[str, Json]:
@@ -104,8 +116,18 @@ def read_usage(usage: Json, input_key: str, output_key: str) -> Usage | None:
     input_tokens, output_tokens = _tokens(usage, input_key), _tokens(usage, output_key)
     if not input_tokens and not output_tokens:
         return None
-    cached = _tokens(usage.get(f"{input_key}_details"), "cached_tokens") or _tokens(usage, "prompt_cache_hit_tokens")
-    return Usage(input_tokens=input_tokens, output_tokens=output_tokens, cached_tokens=min(cached, input_tokens))
+    read, written = usage.get(f"{input_key}_details"), usage.get(f"{output_key}_details")
+    cached = min(_tokens(read, "cached_tokens") or _tokens(usage, "prompt_cache_hit_tokens"), input_tokens)
+    stored = _tokens(read, "cache_write_tokens") or _tokens(usage, "cache_creation_input_tokens")
+    # Gemini and xAI bill thinking as output, and count it only in the total.
+    hidden = max(0, _tokens(usage, "total_tokens") - input_tokens - output_tokens)
+    return Usage(
+        input_tokens=input_tokens,
+        output_tokens=output_tokens + hidden,
+        cached_tokens=cached,
+        cache_write_tokens=min(stored, input_tokens - cached),
+        reasoning_tokens=min(_tokens(written, "reasoning_tokens") or hidden, output_tokens + hidden),
+    )
 
 
 def _tokens(counts: Json, key: str) -> int:
@@ -128,6 +150,10 @@ def sendable(call: ToolCall) -> dict[str, Json]:
     return {"name": re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed", "arguments": arguments}
 
 
+def sendable_file(file: File) -> dict[str, Json]:
+    return {"filename": file.name, "file_data": f"data:{file.media_type};base64,{file.data}"}
+
+
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
@@ -148,24 +174,6 @@ def with_unique_ids(calls: Sequence[ToolCall], transcript: Sequence[Message]) ->
         taken.add(call.id)
         unique.append(call)
     return tuple(unique)
-
-
-def without_repeated_ids(transcript: Sequence[Message]) -> Sequence[Message]:
-    """The transcript with repeated call ids renamed. Turns that never saw each other can meet in history."""
-    ids = [call.id for message in transcript for call in message.tool_calls]
-    if len(ids) == len(set(ids)):
-        return transcript
-    repaired: list[Message] = []
-    renamed: dict[str | None, str] = {}
-    for message in transcript:
-        if message.tool_calls:
-            calls = with_unique_ids(message.tool_calls, repaired)
-            renamed = {old.id: new.id for old, new in zip(message.tool_calls, calls, strict=True)}
-            message = message.model_copy(update={"tool_calls": calls})
-        elif message.tool_call_id in renamed:
-            message = message.model_copy(update={"tool_call_id": renamed[message.tool_call_id]})
-        repaired.append(message)
-    return repaired
 
 
 def _fresh_ids(transcript: Sequence[Message], taken: set[str]) -> Iterator[str]:

@@ -108,11 +108,14 @@ def _hide_query(record: logging.LogRecord) -> bool:
 logging.getLogger("httpx2").addFilter(_hide_query)
 
 
-class _SharedClient(openai.AsyncOpenAI):
+class SharedClient(openai.AsyncOpenAI):
     """Serves many models, so each request brings its own address and credentials."""
 
     def __init__(self, http: httpx2.AsyncClient) -> None:
         super().__init__(api_key="unused", base_url="http://127.0.0.1", http_client=http)
+        self.http = http
+        self.library_models: dict[str, object] = {}
+        """Those of Pydantic AI that use these connections."""
 
     @property
     def default_headers(self) -> dict[str, str | openai.Omit]:
@@ -122,7 +125,7 @@ class _SharedClient(openai.AsyncOpenAI):
 
 def warm_up(route: Route | None) -> None:
     # Making a client imports the rest of the SDK. It opens nothing until it is used.
-    _SharedClient(openai.DefaultAioHttpClient(verify=False, trust_env=False))
+    SharedClient(openai.DefaultAioHttpClient(verify=False, trust_env=False))
     if route and route.uses_tls:
         _tls_context(route.authority)
 
@@ -180,7 +183,7 @@ def _new_client(route: Route) -> openai.AsyncOpenAI:
         middlewares=[_adapt],
     )
     http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
-    return _SharedClient(http)
+    return SharedClient(http)
 
 
 @functools.lru_cache(maxsize=32)
@@ -204,6 +207,10 @@ async def _adapt(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     return response
 
 
+class Refused(openai.APIStatusError):
+    """Its body is the start of the server's, as text."""
+
+
 async def _check_response(response: httpx2.Response) -> None:
     """The SDK would read an error to its end, however long."""
     try:
@@ -211,7 +218,7 @@ async def _check_response(response: httpx2.Response) -> None:
     except httpx2.HTTPStatusError:
         async with aclosing(response.aiter_bytes()) as pieces:
             text = (await _read_up_to(_MAX_ERROR_BYTES, pieces)).decode(errors="replace")
-        raise openai.APIStatusError("", response=response, body=text) from None
+        raise Refused("", response=response, body=text) from None
 
 
 async def _read_up_to(limit: int, pieces: AsyncIterator[bytes]) -> bytes:

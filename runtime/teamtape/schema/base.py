@@ -12,6 +12,8 @@ from pydantic_core import from_json, to_json
 # Far above real use. Past one, the refusal is quick and names it.
 MAX_INPUT_CHARS = 4_000_000
 MAX_IMAGE_BYTES = 20_000_000
+MAX_FILE_BYTES = 20_000_000
+"""Of the files of one call, or of one tool's result, together."""
 MAX_RESULT_CHARS = 4_000_000
 MAX_REPLY_CHARS = 4_000_000
 MAX_ID_CHARS = 256
@@ -30,6 +32,11 @@ _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 class Record(BaseModel):
     # Validators are built on first use, so that commands which only read start quickly.
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+def as_released(record: BaseModel, *added: str) -> dict[str, Any]:
+    """For `__fingerprint_state__`: a field that is newer than a stored fingerprint counts only once it is set."""
+    return {name: value for name, value in record if name not in added or value not in (None, 0, ())}
 
 
 def decoded(content: Any, encoding: str | None = None, errors: str = "strict", newline: str | None = None) -> TextIO:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from teamtape.schema.base import Json, Record
+from teamtape.schema.base import Json, Record, as_released
+from teamtape.schema.files import File
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -20,7 +21,12 @@ class Image(Record):
     detail: Literal["auto", "low", "high"] = "auto"
 
 
-Part = Annotated[Text | Image, Field(union_mode="left_to_right")]
+Part = Annotated[Text | Image | File, Field(union_mode="left_to_right")]
+
+
+def content_of(part: Part) -> Json:
+    """What tells one part from another, for digests."""
+    return part.text if isinstance(part, Text) else part.url if isinstance(part, Image) else (part.name, part.data)
 
 
 class ToolCall(Record):
@@ -39,7 +45,7 @@ class Message(Record):
     provider_data: dict[str, Json] | None = None
     """Whatever the server wants back with this turn, such as reasoning. Only its model's adapter reads it."""
     reasoning: str | None = None
-    """What the model wrote between think tags. It is no part of `content`, and is not sent back."""
+    """What the model showed of its thinking, in a field or between think tags. It is no part of `content`."""
 
     @classmethod
     def of(cls, role: Role, text: str, tool_call_id: str | None = None) -> "Message":
@@ -51,7 +57,7 @@ class Message(Record):
         return "".join(texts) if texts else None
 
     def __fingerprint_state__(self) -> dict[str, Json]:
-        return {name: value for name, value in self if name != "reasoning" or value is not None}
+        return as_released(self, "reasoning")
 
 
 class ToolSpec(Record):
@@ -67,7 +73,14 @@ class Usage(Record):
     output_tokens: int = 0
     cached_tokens: int = 0
     """How many of the input tokens came from the provider's cache."""
+    cache_write_tokens: int = 0
+    """How many of the input tokens were written to that cache."""
+    reasoning_tokens: int = 0
+    """How many of the output tokens were thinking."""
     estimated: bool = False
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "cache_write_tokens", "reasoning_tokens")
 
 
 class ModelRequest(Record):

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import Image, Message, ToolSpec, Usage
+from teamtape.schema.files import File
 from teamtape.schema.limits import Caps
 from teamtape.schema.steps import Move, StopReason
 
@@ -144,6 +145,7 @@ class Started(Record):
     """JSON text of a `Definition`."""
     input: Json = ""
     images: tuple[Image, ...] = ()
+    files: tuple[File, ...] = ()
     state: str = "{}"
     """JSON text."""
     terms: Terms = Field(default_factory=Terms)
@@ -203,6 +205,7 @@ class Granted(Record):
     model: str | None = None
     """Left out if it is the definition's."""
     history_turns: int = 0
+    streamed: bool = False
 
 
 class AttemptFailed(Record):
@@ -225,6 +228,18 @@ class Replied(Record):
     dropped_turns: int = 0
     """How many more were left out because the model found the request too long."""
     reused: bool = False
+
+
+class UsageReported(Record):
+    """The user's code called a model itself, and says what that spent."""
+
+    t: Literal["usage_reported"] = "usage_reported"
+    usage: Usage
+    calls: int = 1
+    model: str | None = None
+    cost: float | None = None
+    by: tuple[int, int] | None = None
+    """The step and the call, if it was a tool."""
 
 
 class Discarded(Record):
@@ -253,6 +268,7 @@ class ToolEnded(Record):
     """Which intent this settles; 0 if the tool did not run."""
     output: Json = None
     images: tuple[Image, ...] = ()
+    files: tuple[File, ...] = ()
     error: str | None = None
     state: Delta = Field(default_factory=_no_change)
     order: int = 0
@@ -389,6 +405,7 @@ Event = Annotated[
     | Granted
     | AttemptFailed
     | Replied
+    | UsageReported
     | Discarded
     | ToolStarted
     | ToolEnded

@@ -24,8 +24,15 @@ class TextDelta(RunEvent):
     content: str
 
 
+class ReasoningDelta(RunEvent):
+    """A piece of what the model shows of its thinking. It is no part of the answer."""
+
+    event: Literal["reasoning_delta"] = "reasoning_delta"
+    content: str
+
+
 class TextDiscarded(RunEvent):
-    """Forget the text of this run's latest model call."""
+    """Forget the text and the reasoning of this run's latest model call."""
 
     event: Literal["text_discarded"] = "text_discarded"
     reason: str
@@ -85,6 +92,7 @@ class RunEnded(RunEvent):
 LiveEvent = Annotated[
     RunStarted
     | TextDelta
+    | ReasoningDelta
     | TextDiscarded
     | ToolCallStarted
     | ToolCallCompleted

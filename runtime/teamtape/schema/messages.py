@@ -19,6 +19,7 @@ from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import History, Image, Window
 from teamtape.schema.codec import Location, Snapshot
 from teamtape.schema.events import Ended, Resolution
+from teamtape.schema.files import File
 from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.live import LiveEvent
 from teamtape.schema.steps import Brief
@@ -210,6 +211,7 @@ class Command(RunRequest[Done]):
 class Start(Command):
     input: Json
     images: tuple[Image, ...] = ()
+    files: tuple[File, ...] = ()
     state: dict[str, Json] = Field(default_factory=dict)
     metadata: dict[str, Json] = Field(default_factory=dict)
     protocol: str | None = None

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny
 
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, as_released
 from teamtape.schema.chat import Message
 from teamtape.schema.errors import RunFailedError
 from teamtape.schema.events import Edit, RequirementKind, Resolution, RunKind, RunStatus
@@ -28,6 +28,13 @@ class Spend(Output):
     duration: float = 0
     estimated: bool = False
     """Whether some tokens were estimated, because the server reported none."""
+    cached_tokens: int = 0
+    """How many of the input tokens came from a provider's cache."""
+    reasoning_tokens: int = 0
+    """How many of the output tokens were thinking."""
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "cached_tokens", "reasoning_tokens")
 
 
 class Metrics(Spend):

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
-from teamtape.schema.base import Json, Record
+from teamtape.schema.base import Json, Record, as_released
 from teamtape.schema.chat import Image
+from teamtape.schema.files import File
 
 SELF = "self"
 """Whom to ask for the run's own model, on the run's own transcript."""
@@ -109,5 +110,9 @@ class Brief(Record):
     offers: tuple[str, ...] = ()
     """The names of the moves that the member may make."""
     images: tuple[Image, ...] = ()
+    files: tuple[File, ...] = ()
     session_state: dict[str, Json] = Field(default_factory=dict)
     """A function member may change it. The changes are kept if it returns."""
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "files")

@@ -10,6 +10,7 @@ from teamtape.core.replay import ReplayedRuns, family, requirements_of
 from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
 from teamtape.schema.base import digest
+from teamtape.schema.chat import content_of
 from teamtape.schema.codec import json_text
 from teamtape.schema.errors import Advice, RunNotContinuableError
 from teamtape.schema.events import RunStatus, read_definition
@@ -72,7 +73,7 @@ class _Opening:
         if isinstance(command, Regenerate | Branch):
             return digest(name, forks.request_of(command))
         assert isinstance(command, Start)
-        return digest(name, command.input, [image.url for image in command.images], command.protocol)
+        return digest(name, command.input, [*map(content_of, command.images + command.files)], command.protocol)
 
     def _terms(self, limits: Caps, before: ev.Terms | None = None) -> ev.Terms:
         """A command can only narrow the permissions that the run had `before`."""
@@ -116,6 +117,7 @@ class _Opening:
             definition=self.request.definition,
             input=command.input,
             images=command.images,
+            files=command.files,
             state=json_text(self.request.defaults | session.current_state() | command.state),
             terms=self._terms(self.request.limits),
             turn=turn,
@@ -158,7 +160,12 @@ class _Opening:
         changes["terms"] = self._terms(self.request.limits, source.terms)
         if isinstance(command, Branch) and command.follow_up:
             turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
-            changes |= {"input": command.follow_up[0], "images": (), "state": json_text(source.session_state())}
+            changes |= {
+                "input": command.follow_up[0],
+                "images": (),
+                "files": (),
+                "state": json_text(source.session_state()),
+            }
         else:
             turn["slot"] = slot
         return source.started.model_copy(update=changes | {"turn": source.started.turn.model_copy(update=turn)})

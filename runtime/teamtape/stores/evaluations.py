@@ -15,6 +15,7 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, RunOutput, Spend
 from teamtape.stores.db import Db, transact
 from teamtape.stores.evaluation_records import UNFINISHED, Case, EvaluationInfo, Heading, Item, Score
+from teamtape.stores.formats import ITEM_COLUMNS_OF_FORMAT_2
 from teamtape.stores.reading import read_evaluated_run
 from teamtape.stores.sql import Connection, fetch_in
 from teamtape.stores.tapes import Tapes
@@ -24,36 +25,21 @@ Which = Literal["all", "answered", "failed", "wrong"]
 
 PAGE = 500
 """How many rows or items are read or stored at a time."""
-_COUNTS = ("model_calls", "tool_calls", "input_tokens", "output_tokens", "estimated")
+_COUNTS = (
+    "model_calls",
+    "tool_calls",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "reasoning_tokens",
+    "estimated",
+)
 _SPEND = (*_COUNTS, "cost", "duration")
 _METRICS = (*_SPEND, *(f"reused_{name}" for name in _SPEND))
 _PLAIN = ("run_id", "session_id", "status", "cause", "error")
 _AS_JSON = ("content", "reused_members", "failed_members")
 _OUTCOME = (*_PLAIN, *_AS_JSON, *_METRICS)
 
-# `evaluation` is an evaluation's key, and `position` a row's place in it. `cause` is NULL for an answered item.
-# `setup`, `scorers`, `input`, `target`, `state`, `data`, `content` and the lists of members hold JSON.
-_TABLES = (
-    """CREATE TABLE IF NOT EXISTS {t}_evaluations (
-        name TEXT PRIMARY KEY, key TEXT NOT NULL, team TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
-        updated_at DOUBLE PRECISION NOT NULL, repeats BIGINT NOT NULL, regenerated_from TEXT, reused_from TEXT,
-        halted TEXT, setup TEXT NOT NULL, scorers TEXT NOT NULL)""",
-    """CREATE TABLE IF NOT EXISTS {t}_eval_rows (
-        evaluation TEXT NOT NULL, position BIGINT NOT NULL, id TEXT NOT NULL, input TEXT NOT NULL,
-        target TEXT NOT NULL, state TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (evaluation, position))""",
-    "CREATE UNIQUE INDEX IF NOT EXISTS {t}_eval_rows_by_id ON {t}_eval_rows (evaluation, id)",
-    """CREATE TABLE IF NOT EXISTS {t}_eval_items (
-        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, run_id TEXT, session_id TEXT,
-        status TEXT NOT NULL, cause TEXT, error TEXT, content TEXT, reused_members TEXT, failed_members TEXT,
-        model_calls BIGINT, tool_calls BIGINT, input_tokens BIGINT, output_tokens BIGINT, estimated BIGINT,
-        cost DOUBLE PRECISION, duration DOUBLE PRECISION,
-        reused_model_calls BIGINT, reused_tool_calls BIGINT, reused_input_tokens BIGINT, reused_output_tokens BIGINT,
-        reused_estimated BIGINT, reused_cost DOUBLE PRECISION, reused_duration DOUBLE PRECISION,
-        PRIMARY KEY (evaluation, position, repeat))""",
-    """CREATE TABLE IF NOT EXISTS {t}_eval_scores (
-        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, scorer TEXT NOT NULL,
-        value DOUBLE PRECISION, error TEXT, PRIMARY KEY (evaluation, position, repeat, scorer))""",
-)
 _HEADING = tuple(Heading.model_fields)
 _CASE = "r.id, r.input, r.target, r.state, r.data"
 _ITEMS = "{t}_eval_items i JOIN {t}_eval_rows r ON r.evaluation = i.evaluation AND r.position = i.position"
@@ -213,9 +199,17 @@ async def _headings(connection: Connection, test: str, values: Sequence[object])
     return [Heading(**each | {name: json.loads(each[name]) for name in ("setup", "scorers")}) for each in fields]
 
 
+async def _columns(connection: Connection, names: Sequence[str]) -> Sequence[str]:
+    """With 0 for those that format 1 lacks. Another process may have upgraded it since we connected."""
+    if connection.format > 1 or await connection.read_format() > 1:
+        return names
+    return ["0" if name in ITEM_COLUMNS_OF_FORMAT_2 else name for name in names]
+
+
 async def _info(connection: Connection, heading: Heading) -> EvaluationInfo:
     its = "FROM {t}_eval_items WHERE evaluation = ?"
-    [sums] = await connection.fetch(f"SELECT {', '.join(f'sum({name})' for name in _METRICS)} {its}", [heading.key])
+    summed = ", ".join(f"sum({name})" for name in await _columns(connection, _METRICS))
+    [sums] = await connection.fetch(f"SELECT {summed} {its}", [heading.key])
     causes: Counter[str | None] = Counter()
     reused: Counter[str] = Counter()
     failed: Counter[str] = Counter()
@@ -267,7 +261,8 @@ def _metrics(values: Sequence[Any]) -> Metrics:
 
 
 async def _items(connection: Connection, key: str, test: str, values: Sequence[object]) -> list[Item]:
-    statement = f"SELECT i.position, i.repeat, {_CASE}, {', '.join(_OUTCOME)} FROM {_ITEMS} WHERE i.evaluation = ?"
+    outcome = ", ".join(await _columns(connection, _OUTCOME))
+    statement = f"SELECT i.position, i.repeat, {_CASE}, {outcome} FROM {_ITEMS} WHERE i.evaluation = ?"
     items = {(row[0], row[1]): _item(*row) for row in await connection.fetch(f"{statement} {test}", [key, *values])}
     statement = """SELECT position, repeat, scorer, value, error FROM {t}_eval_scores
         WHERE evaluation = ? AND position IN (...)"""
@@ -298,8 +293,6 @@ async def create(db: Db, heading: Heading) -> Heading:
     insert = f"INSERT INTO {{t}}_evaluations ({', '.join(fields)}) VALUES ({','.join('?' * len(fields))})"
 
     async def work(tapes: Tapes) -> Heading | None:
-        for statement in () if await tapes.connection.has_table("evaluations") else _TABLES:
-            await tapes.connection.fetch(statement)
         await tapes.connection.fetch(f"{insert} ON CONFLICT (name) DO NOTHING", list(fields.values()))
         return (await _headings(tapes.connection, "WHERE name = ?", [heading.name]))[0]
 

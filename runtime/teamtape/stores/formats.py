@@ -38,9 +38,40 @@ _FORMAT_1 = (
     "CREATE TABLE IF NOT EXISTS {t}_batches (name TEXT PRIMARY KEY, spent TEXT NOT NULL)",
 )
 
+# `evaluation` is an evaluation's key, and `position` a row's place in it. `cause` is NULL for an answered item.
+# `setup`, `scorers`, `input`, `target`, `state`, `data`, `content` and the lists of members hold JSON.
+# Format 1 made these only for its first evaluation.
+_EVALUATIONS = (
+    """CREATE TABLE IF NOT EXISTS {t}_evaluations (
+        name TEXT PRIMARY KEY, key TEXT NOT NULL, team TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL,
+        updated_at DOUBLE PRECISION NOT NULL, repeats BIGINT NOT NULL, regenerated_from TEXT, reused_from TEXT,
+        halted TEXT, setup TEXT NOT NULL, scorers TEXT NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS {t}_eval_rows (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, id TEXT NOT NULL, input TEXT NOT NULL,
+        target TEXT NOT NULL, state TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (evaluation, position))""",
+    "CREATE UNIQUE INDEX IF NOT EXISTS {t}_eval_rows_by_id ON {t}_eval_rows (evaluation, id)",
+    """CREATE TABLE IF NOT EXISTS {t}_eval_items (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, run_id TEXT, session_id TEXT,
+        status TEXT NOT NULL, cause TEXT, error TEXT, content TEXT, reused_members TEXT, failed_members TEXT,
+        model_calls BIGINT, tool_calls BIGINT, input_tokens BIGINT, output_tokens BIGINT, estimated BIGINT,
+        cost DOUBLE PRECISION, duration DOUBLE PRECISION,
+        reused_model_calls BIGINT, reused_tool_calls BIGINT, reused_input_tokens BIGINT, reused_output_tokens BIGINT,
+        reused_estimated BIGINT, reused_cost DOUBLE PRECISION, reused_duration DOUBLE PRECISION,
+        PRIMARY KEY (evaluation, position, repeat))""",
+    """CREATE TABLE IF NOT EXISTS {t}_eval_scores (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, scorer TEXT NOT NULL,
+        value DOUBLE PRECISION, error TEXT, PRIMARY KEY (evaluation, position, repeat, scorer))""",
+)
+ITEM_COLUMNS_OF_FORMAT_2 = ("cached_tokens", "reasoning_tokens", "reused_cached_tokens", "reused_reasoning_tokens")
+
 # Format 1 looks at the format only when it connects, and folds wrongly what has fields that it does not know. So each
 # row now says which format wrote it, and the database refuses rows from a process that was connected all along.
-_FORMAT_2 = ("ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT 1", "{refuse_format_1}")
+_FORMAT_2 = (
+    "ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT 1",
+    "{refuse_format_1}",
+    *_EVALUATIONS,
+    *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
+)
 
 _MIGRATIONS = (_FORMAT_1, _FORMAT_2)
 """Each leads to its format from the one before. Format 0 is a database without the tape."""

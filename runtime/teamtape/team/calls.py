@@ -28,6 +28,7 @@ from teamtape.team.listening import detach
 from teamtape.team.options import Configured, Member, is_team, member_name
 from teamtape.team.specs import check_prices, current_spec_tree
 from teamtape.terminal import safe
+from teamtape.tools.downloads import fetched
 from teamtape_actors.client import Call
 
 OBSERVERS: list[Callable[[ReplayedRuns, str], None]] = []
@@ -85,6 +86,8 @@ def prepare(top: Configured, command: Command, tree: SpecTree, dependencies: Any
 
 
 async def starting(top: Configured, command: Start, options: commands.RunOptions) -> Call:
+    if command.files:
+        command = command.model_copy(update={"files": await fetched(command.files)})
     return prepare(top, command, spec_tree(top, command.protocol), options.get("dependencies"))
 
 

@@ -19,6 +19,7 @@ from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_INPUT_CHARS, Json, as_text
 from teamtape.schema.chat import Image
 from teamtape.schema.errors import Advice, ConfigurationError, check_id, check_type, logger, nearest, refuse_unknown
 from teamtape.schema.events import Resolution
+from teamtape.schema.files import File
 from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.messages import Branch, Regenerate, Resume, Start
 from teamtape.schema.outputs import Requirement, RunOutput
@@ -42,6 +43,7 @@ class RunOptions(CallOptions, total=False):
     metadata: Mapping[str, Any] | None
     session_state: Mapping[str, Any] | None
     images: Sequence[Image | str | os.PathLike[str]] | None
+    files: Sequence[File | str | os.PathLike[str]] | None
     protocol: str | None
 
 
@@ -72,6 +74,7 @@ def start_command(input: object, options: RunOptions) -> Start:
         session_id=str(uuid.UUID(digest(run_id) + digest(run_id, 1)[:12])) if session_id is None else session_id,
         input=_input(input),
         images=tuple(map(_image, _listed("images", options.get("images")))),
+        files=tuple(map(_file, _listed("files", options.get("files")))),
         state=_state(options.get("session_state")),
         metadata=_mapping("metadata", options.get("metadata"), lenient=True),
         protocol=options.get("protocol"),
@@ -212,7 +215,7 @@ def _new_id(name: str, given: str | None) -> str:
 
 
 def _listed(name: str, items: Any) -> list[Any]:
-    if isinstance(items, str | Mapping) or not isinstance(items or (), Iterable):
+    if isinstance(items, str | Mapping | File | Image) or not isinstance(items or (), Iterable):
         raise ValueError(f"{name} must be a list or a set, and is a {type(items).__name__}.")
     return list(items or ())
 
@@ -256,6 +259,12 @@ def _image(given: object) -> Image:
     if not kind.startswith("image/"):
         raise ValueError(f"{path} is not named like an image. Use a .png, .jpg, .gif or .webp file.")
     return Image(url=f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}")
+
+
+def _file(given: object) -> File:
+    if isinstance(given, File):
+        return given
+    return File(url=given) if isinstance(given, str) and given.startswith(("http://", "https://")) else File(given)
 
 
 def with_checked_edits(

@@ -11,7 +11,7 @@ from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import RunState
 from teamtape.mail.mailbox import Backlog
 from teamtape.schema import events as ev
-from teamtape.schema.live import LiveEvent, RunEnded, RunStarted, TextDelta, TextDiscarded
+from teamtape.schema.live import LiveEvent, ReasoningDelta, RunEnded, RunStarted, TextDelta, TextDiscarded
 from teamtape.schema.messages import Notification, Notify, Streamed
 from teamtape.schema.outputs import RunOutput
 
@@ -47,7 +47,7 @@ class _Listener:
             return
         event = notification.event
         latest = self._latest.pop(event.run_id, None)
-        if isinstance(event, RunStarted) and isinstance(latest, TextDelta):
+        if isinstance(event, RunStarted) and isinstance(latest, TextDelta | ReasoningDelta):
             self._withdraw(latest, "The run was interrupted, and goes on.")
         if not isinstance(event, RunEnded):
             self._latest[event.run_id] = event
@@ -60,7 +60,7 @@ class _Listener:
     async def _listen(self) -> RunOutput:
         output = await self._run(self._hear)
         for latest in self._latest.values():
-            if isinstance(latest, TextDelta) or output.status is ev.RunStatus.completed:
+            if isinstance(latest, TextDelta | ReasoningDelta) or output.status is ev.RunStatus.completed:
                 self._withdraw(latest, "The stream did not hear the end of this run. The run's output has it.")
         return output
 
@@ -109,6 +109,8 @@ async def follow(read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGenerator[
                 if isinstance(event, ev.Started):
                     states[run_id] = replay.begin(run_id, event, row.at)
                 apply(state := states[run_id], event, row.at)
+                if isinstance(event, ev.Replied) and (thought := event.message.reasoning):
+                    yield ReasoningDelta(run_id=run_id, member=state.name, content=thought)
                 if isinstance(event, ev.Replied) and (text := event.message.content):
                     yield TextDelta(run_id=run_id, member=state.name, content=text)
                 for streamed in narrate(state, event):

@@ -63,7 +63,7 @@ class Progress:
             return
         if (lane := self._lanes.get(event.run_id)) is None:
             lane = self._lanes[event.run_id] = _Lane(self._name(event.member), event.run_id.count(SEPARATOR))
-        if isinstance(event, live.TextDelta):
+        if isinstance(event, live.TextDelta | live.ReasoningDelta):
             lane.writing = (lane.writing + event.content)[-_TAIL_CHARS:]
             return
         lane.writing = ""

@@ -10,12 +10,13 @@ from teamtape.engine.platform import PlacementRequest
 from teamtape.engine.spec import Spec, SpecTree, model_label, with_fallbacks
 from teamtape.models.base import Model
 from teamtape.models.http_model import HttpModel
+from teamtape.models.prices import cost_of
 from teamtape.protocols.coordinate import Coordinate
 from teamtape.protocols.delegation import DELEGATE
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.schema.base import MAX_NESTING, digest, valid_text
-from teamtape.schema.chat import Window
+from teamtape.schema.chat import Usage, Window
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
 from teamtape.schema.limits import as_limits
@@ -212,7 +213,9 @@ def check_prices(tree: SpecTree, *extra: Model | None) -> None:
     specs = [each.spec for each in tree.walk()]
     models = [*extra, *(model for each in specs for model in (each.model, *each.spare_models.values()))]
     for model in (each for first in models if first for each in with_fallbacks(first)):
-        if model.prices is None:
+        if cost_of(model, Usage()) is None:
             forms = ("prices=Prices(input=..., output=...)", "prices: {input: ..., output: ...}")
             advice = Advice(*(f"Give it {form}, per million tokens." for form in forms))
-            raise ConfigurationError(f"max_cost needs prices, and the model {model.id} has none.", advice=advice)
+            raise ConfigurationError(
+                f"max_cost needs prices, and the model {model.id} has none, given or listed.", advice=advice
+            )

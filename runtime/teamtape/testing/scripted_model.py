@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from teamtape.models.base import OnText
 from teamtape.models.options import SettableModel
-from teamtape.models.replies import with_unique_ids
+from teamtape.models.replies import tell, with_unique_ids
 from teamtape.schema.base import MAX_NESTING, Json, is_json
 from teamtape.schema.chat import Message, ModelReply, ModelRequest, Text, ToolCall, ToolSpec, Usage
 from teamtape.schema.errors import ConfigurationError, ModelError
@@ -218,6 +218,8 @@ class ScriptedModel(SettableModel):
     The keywords are `prices`, `retries`, `retry_delay`, `fallbacks`, `max_concurrency` and `max_output_tokens`.
     """
 
+    reads_pdf = True
+
     def __init__(self, script: Script = None, id: str = "scripted", **options: Any) -> None:
         self.script = script
         super().__init__(id, **options)
@@ -231,6 +233,8 @@ class ScriptedModel(SettableModel):
     async def respond(self, request: ModelRequest, on_text: OnText | None = None) -> ModelReply:
         reply = await play(self.script, request)
         if on_text is not None:
+            for word in words(reply.message.reasoning):
+                tell(on_text, word, is_thought=True)
             for word in words(reply.message.content):
                 on_text(word)
                 await asyncio.sleep(0)  # lets the listener have each word before the next

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Self
 
 from aiohttp import web
@@ -12,6 +12,7 @@ from aiohttp import web
 from teamtape.schema.base import Json, is_json
 from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, Text, ToolCall, ToolSpec, Usage
 from teamtape.schema.errors import ModelError
+from teamtape.schema.files import PDF, File
 from teamtape.testing.scripted_model import Script, checked, play, words
 
 _MAX_BODY_BYTES = 256 * 2**20
@@ -43,6 +44,8 @@ class ModelServer:
 
     url: str
     """The base URL, once the block is entered."""
+    # Any prefix will do, so that Azure's paths are served too.
+    _route = "/{prefix:.*}/{api:chat/completions|responses}"
 
     def __init__(self, script: Script = None, *, api_key: str | None = None) -> None:
         self.script = checked(script)
@@ -74,8 +77,7 @@ class ModelServer:
 
     async def _start(self) -> None:
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
-        # Any prefix will do, so that Azure's paths are served too.
-        app.router.add_post("/{prefix:.*}/{api:chat/completions|responses}", self._handle)
+        app.router.add_post(self._route, self._handle)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
@@ -211,6 +213,8 @@ def _read_chat(body: dict[str, Json]) -> ModelRequest:
 
 def _chat_reply(reply: ModelReply, body: dict[str, Json]) -> dict[str, Json]:
     message: dict[str, Json] = {"role": "assistant", "content": None, _text_field(reply): reply.message.content}
+    if reply.message.reasoning:
+        message["reasoning_content"] = reply.message.reasoning
     if reply.message.tool_calls:
         message["tool_calls"] = [_call(call) for call in reply.message.tool_calls]
     choice = {"index": 0, "message": message, "finish_reason": _finish_reason(reply)}
@@ -222,6 +226,8 @@ def _chat_events(reply: ModelReply, body: dict[str, Json]) -> Iterator[Json]:
         return _envelope(body, "chat.completion.chunk", [{"index": 0, "delta": delta, "finish_reason": finish_reason}])
 
     yield chunk({"role": "assistant"})
+    for word in words(reply.message.reasoning):
+        yield chunk({"reasoning_content": word})
     for word in words(reply.message.content):
         yield chunk({_text_field(reply): word})
     for index, call in enumerate(reply.message.tool_calls):
@@ -240,9 +246,9 @@ def _message(message: dict[str, Json]) -> Message:
         raise _BadRequest("'tool_calls' may not be empty")
     if content is None and not calls:
         raise _BadRequest("a message without tool calls needs 'content'")
-    parts = _parts([] if content is None else content, _chat_image)
-    if message["role"] != "user" and any(isinstance(part, Image) for part in parts):
-        raise _BadRequest("only a user message may hold an image")
+    parts = _parts([] if content is None else content)
+    if message["role"] != "user" and not all(isinstance(part, Text) for part in parts):
+        raise _BadRequest("only a user message may hold an image or a file")
     return Message(
         role="system" if message["role"] == "developer" else message["role"],
         parts=parts,
@@ -251,17 +257,22 @@ def _message(message: dict[str, Json]) -> Message:
     )
 
 
-def _parts(content: Json, image: Callable[[Json], Image | None]) -> tuple[Part, ...]:
-    listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return tuple(image(part) or Text(text=part["text"]) for part in listed)
+def _parts(content: Json) -> tuple[Part, ...]:
+    return (Text(text=content),) if isinstance(content, str) else tuple(map(_part, content))
 
 
-def _responses_image(part: Json) -> Image | None:
-    return Image(url=part["image_url"], detail=part["detail"]) if part["type"] == "input_image" else None
-
-
-def _chat_image(part: Json) -> Image | None:
-    return Image(**part["image_url"]) if part["type"] == "image_url" else None
+def _part(part: Json) -> Part:
+    match part["type"]:
+        case "image_url":
+            return Image(**part["image_url"])
+        case "input_image":
+            return Image(url=part["image_url"], detail=part["detail"])
+        case "file" | "input_file":
+            file = part.get("file", part)
+            if not file["file_data"].startswith(start := f"data:{PDF};base64,"):
+                raise _BadRequest("a file must be a PDF, as a data URL")
+            return File(name=file["filename"], media_type=PDF, data=file["file_data"].removeprefix(start))
+    return Text(text=part["text"])
 
 
 def _call(call: ToolCall) -> dict[str, Json]:
@@ -284,7 +295,11 @@ def _envelope(body: dict[str, Json], kind: str, choices: list[Json]) -> dict[str
 
 def _usage(usage: Usage, read: str, written: str) -> dict[str, Json]:
     counts = {read: usage.input_tokens, written: usage.output_tokens}
-    return counts | {"total_tokens": sum(counts.values()), f"{read}_details": {"cached_tokens": usage.cached_tokens}}
+    return counts | {
+        "total_tokens": sum(counts.values()),
+        f"{read}_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens},
+        f"{written}_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
 
 
 def _chat_usage(usage: Usage | None) -> dict[str, Json]:
@@ -321,7 +336,7 @@ def _responses_reply(reply: ModelReply, body: dict[str, Json]) -> dict[str, Json
         "parallel_tool_calls": True,
         "tool_choice": body.get("tool_choice", "auto"),
         "tools": body.get("tools", []),
-        "usage": _responses_usage(reply.usage) if reply.usage else None,
+        "usage": _usage(reply.usage, "input_tokens", "output_tokens") if reply.usage else None,
     }
 
 
@@ -339,13 +354,13 @@ def _add_item(messages: list[Message], item: dict[str, Json]) -> None:
     match item.get("type", "message"):
         case "message":
             role: Json = "system" if item["role"] == "developer" else item["role"]
-            messages.append(Message(role=role, parts=_parts(item["content"], _responses_image)))
+            messages.append(Message(role=role, parts=_parts(item["content"])))
         case "function_call":
             call = ToolCall(id=item["call_id"], name=item["name"], arguments=item["arguments"])
             turn = messages.pop() if messages and messages[-1].role == "assistant" else Message(role="assistant")
             messages.append(turn.model_copy(update={"tool_calls": (*turn.tool_calls, call)}))
         case "function_call_output":
-            parts = _parts(item["output"], _responses_image)
+            parts = _parts(item["output"])
             messages.append(Message(role="tool", parts=parts, tool_call_id=item["call_id"]))
         case "reasoning":
             pass
@@ -354,6 +369,8 @@ def _add_item(messages: list[Message], item: dict[str, Json]) -> None:
 
 
 def _output(reply: ModelReply) -> Iterator[dict[str, Json]]:
+    if thought := reply.message.reasoning:
+        yield {"type": "reasoning", "id": "rs_0", "summary": [{"type": "summary_text", "text": thought}]}
     if text := reply.message.content:
         part: dict[str, Json] = {"type": "output_text", "text": text, "annotations": []}
         if reply.finish == "refusal":
@@ -365,8 +382,15 @@ def _output(reply: ModelReply) -> Iterator[dict[str, Json]]:
 
 
 def _item_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
-    empty: dict[str, Json] = {"content": []} if item["type"] == "message" else {"arguments": ""}
+    empty: Json = {"message": {"content": []}, "reasoning": {"summary": []}}.get(item["type"], {"arguments": ""})
     yield {"type": "response.output_item.added", "item": item | empty | {"status": "in_progress"}}
+    for piece in (piece for part in item.get("summary", []) for piece in words(part["text"])):
+        yield {
+            "type": "response.reasoning_summary_text.delta",
+            "item_id": item["id"],
+            "summary_index": 0,
+            "delta": piece,
+        }
     for piece in words(item.get("arguments")):
         yield {"type": "response.function_call_arguments.delta", "item_id": item["id"], "delta": piece}
     for part in item.get("content", []):
@@ -377,12 +401,6 @@ def _item_events(item: dict[str, Json]) -> Iterator[dict[str, Json]]:
             yield {"type": f"response.{part['type']}.delta", "delta": word, "logprobs": []} | place
         yield {"type": "response.content_part.done", "part": part} | place
     yield {"type": "response.output_item.done", "item": item}
-
-
-def _responses_usage(usage: Usage) -> dict[str, Json]:
-    counts = _usage(usage, "input_tokens", "output_tokens")
-    counts["input_tokens_details"]["cache_write_tokens"] = 0
-    return counts | {"output_tokens_details": {"reasoning_tokens": 0}}
 
 
 _APIS = {

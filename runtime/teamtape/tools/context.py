@@ -2,15 +2,17 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 from teamtape.core.merge import same
 from teamtape.schema.base import MAX_RESULT_CHARS, Json, as_text
-from teamtape.schema.errors import ForgottenDependency, logger
-from teamtape.schema.events import NO_CHANGE, Delta
+from teamtape.schema.chat import Usage
+from teamtape.schema.errors import ForgottenDependency, check_type, logger
+from teamtape.schema.events import NO_CHANGE, Delta, UsageReported
 from teamtape.tools.conversion import to_json
 
 
@@ -62,6 +64,39 @@ class RunContext:
     dependencies: Mapping[str, Any] = field(default_factory=dict, repr=False)  # They may hold secrets.
     metadata: Mapping[str, Any] = field(default_factory=dict)
     permissions: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        self.on_usage: Callable[[UsageReported], None] | None = None
+
+    def report_usage(
+        self,
+        *,
+        input_tokens: int,
+        output_tokens: int,
+        cached_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        reasoning_tokens: int = 0,
+        calls: int = 1,
+        model: str | None = None,
+        cost: float | None = None,
+    ) -> None:
+        """Count model calls that this code made itself, such as through another framework, in metrics and budgets.
+
+        Without `cost`, a `model` such as "anthropic:claude-sonnet-4-5" is looked up in the price table.
+        """
+        counts = {"input_tokens": input_tokens, "output_tokens": output_tokens, "cached_tokens": cached_tokens}
+        counts |= {"cache_write_tokens": cache_write_tokens, "reasoning_tokens": reasoning_tokens}
+        for name, count in (counts | {"calls": calls}).items():
+            if not isinstance(count, Integral) or count < 0:
+                raise ValueError(f"report_usage: {name} must be a whole number, 0 or more, and is {count!r}.")
+        if cached_tokens + cache_write_tokens > input_tokens or reasoning_tokens > output_tokens:
+            raise ValueError("report_usage: input_tokens includes the cache's tokens, and output_tokens the reasoning.")
+        if cost is not None and not 0 <= float(cost) < math.inf:
+            raise ValueError(f"report_usage: cost must be a number, 0 or more, and is {cost!r}.")
+        check_type("model", model, str, "a model's id")
+        usage = Usage.model_validate({name: int(count) for name, count in counts.items()})
+        if self.on_usage:
+            self.on_usage(UsageReported(usage=usage, calls=int(calls), model=model, cost=cost))
 
 
 _MAX_WARNINGS = 5

@@ -20,6 +20,7 @@ from pydantic import BaseModel, RootModel
 
 from teamtape.schema.base import MAX_DEPTH, MAX_RESULT_CHARS, Json, as_text, valid_json
 from teamtape.schema.chat import Image
+from teamtape.schema.files import File
 from teamtape.tools import tables
 from teamtape.tools.tables import has, is_instance
 
@@ -31,16 +32,16 @@ MAX_ITEMS = MAX_RESULT_CHARS // 2
 _MAX_OBJECTS = 100_000
 
 
-def to_json(value: Any, *, lenient: bool = False, images: list[Image] | None = None) -> Json:
+def to_json(value: Any, *, lenient: bool = False, attached: list[Image | File] | None = None) -> Json:
     """Valid JSON data. NaN and the infinities become their names.
 
     Raises `ValueError` for a generator that does not end, a value that is nested too deep, keys that collide, and
-    an object that has no data to show. Given `images`, each image moves there and leaves a mark.
+    an object that has no data to show. Given `attached`, each image or file moves there and leaves a mark.
 
     `lenient` is for what is stored and compared by digest. An odd object becomes its text, and rows and arrays are
     lists without their labels, as in tapes that exist already.
     """
-    return valid_json(_Conversion(lenient, images).convert(value, ()))
+    return valid_json(_Conversion(lenient, attached).convert(value, ()))
 
 
 VALIDATED_TWICE = (
@@ -78,7 +79,7 @@ class _NoData(ValueError):
 @dataclasses.dataclass
 class _Conversion:
     lenient: bool
-    images: list[Image] | None
+    attached: list[Image | File] | None
     objects_read: int = 0
 
     def convert(self, value: Any, parents: tuple[int, ...]) -> Json:
@@ -103,9 +104,14 @@ class _Conversion:
             return [self.convert(item, parents) for item in value]  # type: ignore[union-attr]
         if isinstance(value, Set):
             return _in_order([self.convert(item, parents) for item in value])
-        if self.images is not None and (image := as_image(value)):
-            self.images.append(image)
-            return f"[image {len(self.images)}]"
+        if self.attached is not None and (image := as_image(value)):
+            self.attached.append(image)
+            return f"[image {sum(isinstance(each, Image) for each in self.attached)}]"
+        if isinstance(value, File) and not self.lenient:
+            if self.attached is None:
+                raise _NoData(value, "Only a tool can return a File. A run takes its files in files=.")
+            self.attached.append(value)
+            return f"[file {value.name}]"
         if isinstance(value, BaseModel):
             return self._model(value, parents)
         if (simpler := self._simpler(value)) is not NotImplemented:
@@ -121,18 +127,18 @@ class _Conversion:
         return converted
 
     def _model(self, model: BaseModel, parents: tuple[int, ...]) -> Json:
-        images_before = len(self.images or ())
+        before = len(self.attached or ())
         try:
             dumped = model.model_dump(mode="json", by_alias=True, fallback=lambda item: self.convert(item, parents))
         except (TypeError, ValueError):  # It holds a cycle, bytes that are not text, or an object without data.
-            del (self.images or [])[images_before:]
+            del (self.attached or [])[before:]
             return self.convert({name: item for name, item in model if not _is_excluded(model, name)}, parents)
         return self.convert(dumped if self.lenient else self._restored(model, dumped), parents)
 
     def _restored(self, value: Any, dumped: Json) -> Any:
         """pydantic's dump, which obeys a model's serializers, with its images and the names in its rows put back."""
-        if isinstance(value, Image):
-            return value if self.images is not None and isinstance(dumped, dict) and "url" in dumped else dumped
+        if isinstance(value, Image | File):
+            return value if self.attached is not None and isinstance(dumped, dict) and "url" in dumped else dumped
         if isinstance(value, RootModel):
             return self._restored(value.root, dumped)
         if isinstance(dumped, dict) and (fields := _fields_by_key(value)):
@@ -188,7 +194,7 @@ class _Conversion:
             raise _NoData(value, "It is a query that has not run: return what its collect() or compute() gives.")
         if has(value, "__iter__", "filter"):  # An ORM's query, or a data frame's groups.
             raise _NoData(value, "It has not been evaluated: return its rows, such as list(query), or an aggregate.")
-        if self.images is None and as_image(value):
+        if self.attached is None and as_image(value):
             raise _NoData(value, "Only a tool can return an image.")
         if has(value, "__array__"):
             return self.convert(value.__array__(), parents)

@@ -15,6 +15,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 from teamtape.schema.base import Json, digest, valid_text
 from teamtape.schema.chat import Image, ToolSpec
 from teamtape.schema.errors import ConfigurationError, logger, nearest
+from teamtape.schema.files import File
 from teamtape.tools.arguments import parse_arguments
 from teamtape.tools.calling import UserFunction, Wrapper, call_by_name, call_user, is_async, name_of
 from teamtape.tools.context import RunContext
@@ -136,11 +137,11 @@ class Tool(Wrapper):
         arguments: dict[str, Json],
         context: RunContext,
         hooks: Sequence[UserFunction] = (),
-        images: list[Image] | None = None,
+        attached: list[Image | File] | None = None,
     ) -> Json:
         """Run the tool inside the hooks, of which the first is outermost. Its rules are for the caller to apply.
 
-        The images in its result move to `images`.
+        The images and files in its result move to `attached`.
         """
         confirmed = copy.deepcopy(arguments) if self.requires_confirmation else None
         passed = [each._gate() for each in layers(self) if isinstance(each, Tool)]
@@ -163,7 +164,7 @@ class Tool(Wrapper):
         else:
             result = await run(arguments)
         try:
-            return to_json(result, images=images)
+            return to_json(result, attached=attached)
         except ValueError as error:
             raise ValueError(f"The tool ran, but its result cannot be used. {error}") from None
 

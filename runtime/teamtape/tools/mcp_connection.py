@@ -17,6 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from teamtape.schema.base import MAX_IMAGE_BYTES, Json, as_text, json_or, valid_text
 from teamtape.schema.chat import Image, ToolSpec
 from teamtape.schema.errors import MCPToolError, OutcomeUnknown
+from teamtape.schema.files import PDF, File
 from teamtape.tools.arguments import as_parameters
 from teamtape.tools.mcp_server import MCPServer, revealed
 from teamtape.tools.resources import Holder
@@ -260,10 +261,10 @@ _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def value_of(result: types.CallToolResult) -> Any:
-    """Its text, or its structured content if it has no other. With images, a list of the texts and the images."""
+    """Its text, or its structured content if it has no other. With images or PDFs, a list of those and the texts."""
     if not result.content and result.structured_content is not None:
         return result.structured_content
-    parts = _parts(result, [_image(block) or _text(block) for block in result.content])
+    parts = _parts(result, [_attachment(block) or _text(block) for block in result.content])
     if all(isinstance(part, str) for part in parts):
         return "\n".join(parts)
     return parts if len(parts) > 1 else parts[0]
@@ -293,11 +294,13 @@ def _spells(text: str, value: Json) -> bool:
     return value in (text, json_or(text, text))
 
 
-def _image(block: types.ContentBlock) -> Image | None:
+def _attachment(block: types.ContentBlock) -> Image | File | None:
     content = block.resource if isinstance(block, types.EmbeddedResource) else block
     if isinstance(content, types.ImageContent | types.BlobResourceContents) and content.mime_type in _IMAGE_TYPES:
         data = content.data if isinstance(content, types.ImageContent) else content.blob
         return Image(url=f"data:{content.mime_type};base64,{data}")
+    if isinstance(content, types.BlobResourceContents) and content.mime_type == PDF:
+        return File(content=base64.b64decode(content.blob), name=str(content.uri).rpartition("/")[2])
     return None
 
 

@@ -19,7 +19,7 @@ from teamtape.schema.codec import Row, decode_specs
 from teamtape.schema.events import Event
 from teamtape.schema.steps import Verdict
 
-Kind = Literal["run", "model", "tool", "wait"]
+Kind = Literal["run", "model", "tool", "wait", "usage"]
 
 
 @dataclass(slots=True, eq=False)
@@ -115,6 +115,9 @@ class _Reader:
                     begin("model", event.step)
                 if activity := close("model", event.step):
                     self.replies[row.path, event.step] = activity
+            case ev.UsageReported():
+                begin("usage")
+                close("usage")
             case ev.Discarded() if activity := self.replies.get((row.path, event.step)):
                 activity.discarded = event
             case ev.ToolStarted():
@@ -170,6 +173,10 @@ def asked_by(replay: ReplayedRuns, run: RunState) -> ev.Plan | None:
     """The ask that started a member's run."""
     parent = parent_id(run.run_id)
     return replay.run(parent).steps[int(run.run_id.rpartition(SEPARATOR)[2])].plan if parent else None
+
+
+def output_schema_of(replay: ReplayedRuns, run: RunState, call: Activity) -> OutputSchema | None:
+    return _output_schema(run, run.steps[call.step].plan, asked_by(replay, run))
 
 
 def _output_schema(run: RunState, own: ev.Plan, asked: ev.Plan | None) -> OutputSchema | None:

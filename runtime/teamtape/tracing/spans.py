@@ -14,13 +14,18 @@ from teamtape.core.report import output_of
 from teamtape.core.state import CallState, RunState
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json, as_text, json_or
-from teamtape.schema.chat import Image, Message, Text, ToolCall
+from teamtape.schema.chat import Message, Part, Text, ToolCall, Usage
 from teamtape.schema.codec import json_text
-from teamtape.tracing.activity import Activity, activities, model_of, request_of, turns_sent
+from teamtape.schema.files import File
+from teamtape.tracing.activity import Activity, activities, model_of, output_schema_of, request_of, turns_sent
 
 Attributes = dict[str, Json]
 
 _PROVIDERS = {"OpenAIChat": "openai", "OpenAIResponses": "openai", "AzureOpenAI": "azure.ai.openai"}
+_PROVIDERS |= {"Claude": "anthropic", "Gemini": "gcp.gemini"}
+# Where the conventions' name for a provider is not Pydantic AI's.
+_RENAMED = {"google": "gcp.gemini", "google-cloud": "gcp.vertex_ai", "bedrock": "aws.bedrock", "mistral": "mistral_ai"}
+_RENAMED |= {"xai": "x_ai", "azure": "azure.ai.openai", "openai-chat": "openai", "openai-responses": "openai"}
 _SETTINGS = {"temperature": "temperature", "top_p": "top_p", "seed": "seed", "max_output_tokens": "max_tokens"}
 _EXCEPTION_NAME = re.compile(r"[A-Za-z_]\w*(?=: |$)")
 
@@ -69,6 +74,11 @@ class _Trace:
             for activity in self._done[run_id]:
                 if activity.kind == "model" and activity.made:
                     self._model_call(activity, span)
+                elif isinstance(report := activity.opening, ev.UsageReported):
+                    # An event, since the other framework's own instrumentation may have a span for each call.
+                    about = {"gen_ai.request.model": report.model, "teamtape.model_calls": report.calls}
+                    about |= _usage_attributes(report.usage, report.cost)
+                    span.add_event("teamtape.usage.reported", _present(about), _nanoseconds(activity.start))
                 elif activity.kind in ("tool", "wait"):
                     self._tool_call(activity, span)
             for member in self._members[run_id]:
@@ -98,8 +108,7 @@ class _Trace:
 
     def _start(self, name: str, kind: SpanKind, about: Attributes, activity: Activity, parent: Span | None) -> Span:
         context = set_span_in_context(parent) if parent else None  # None is the caller's current span.
-        present = {key: value for key, value in about.items() if isinstance(value, str | bool | int | float)}
-        return self._tracer.start_span(name, context, kind, present, start_time=_nanoseconds(activity.start))
+        return self._tracer.start_span(name, context, kind, _present(about), start_time=_nanoseconds(activity.start))
 
     def _end(self, span: Span, activity: Activity) -> None:
         if kind := _error_type(activity):
@@ -107,6 +116,10 @@ class _Trace:
             # An error's text may quote a prompt, a reply or a tool's arguments.
             span.set_status(StatusCode.ERROR, activity.error if self._capture else None)
         span.end(_nanoseconds(activity.end or self._tape_ends))
+
+
+def _present(about: Attributes) -> Attributes:
+    return {key: value for key, value in about.items() if isinstance(value, str | bool | int | float)}
 
 
 def _error_type(activity: Activity) -> str | None:
@@ -166,17 +179,30 @@ def _model_call_attributes(replay: ReplayedRuns, run: RunState, call: Activity) 
         "gen_ai.provider.name": _provider(run) or "unknown",
         "gen_ai.request.model": model,
         **{f"gen_ai.request.{theirs}": settings.get(ours) for ours, theirs in _SETTINGS.items()},
-        "gen_ai.usage.input_tokens": replied and replied.usage.input_tokens,
-        "gen_ai.usage.output_tokens": replied and replied.usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": replied and (replied.usage.cached_tokens or None),
-        "teamtape.usage.estimated": replied and (replied.usage.estimated or None),
-        "teamtape.usage.cost": replied and replied.cost,
+        "gen_ai.request.stream": getattr(call.opening, "streamed", False) or None,
+        "gen_ai.output.type": "json" if output_schema_of(replay, run, call) else "text",
+        **(_usage_attributes(replied.usage, replied.cost) if replied else {}),
         "teamtape.history_turns": turns_sent(call) or None,
+    }
+
+
+def _usage_attributes(usage: Usage, cost: float | None) -> Attributes:
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens or None,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens or None,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
+        "teamtape.usage.estimated": usage.estimated or None,
+        "teamtape.usage.cost": cost,
     }
 
 
 def _provider(run: RunState) -> str | None:
     kind: str = (run.definition.model or {}).get("type", "")
+    if kind == "ProviderModel":
+        name: str = (run.definition.model or {})["id"].partition(":")[0]
+        return _RENAMED.get(name, name)
     return _PROVIDERS.get(kind, kind) or None
 
 
@@ -220,13 +246,16 @@ def _message(message: Message) -> dict[str, Json]:
     if message.role == "tool":
         parts = [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.content}]
     else:
-        parts = [*map(_part, message.parts), *map(_call, message.tool_calls)]
+        thought: list[Json] = [{"type": "reasoning", "content": message.reasoning}] if message.reasoning else []
+        parts = [*thought, *map(_part, message.parts), *map(_call, message.tool_calls)]
     return {"role": message.role, "parts": parts}
 
 
-def _part(part: Text | Image) -> Json:
+def _part(part: Part) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "content": part.text}
+    if isinstance(part, File):
+        return {"type": "file", "modality": "document", "mime_type": part.media_type, "file_id": part.name}
     # An inline image would outgrow most exporters' limits, so only its type is given.
     url = part.url.partition(",")[0] if part.url.startswith("data:") else part.url
     return {"type": "uri", "modality": "image", "uri": url}

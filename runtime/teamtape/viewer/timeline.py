@@ -15,6 +15,7 @@ from teamtape.schema import events as ev
 from teamtape.schema.base import Json
 from teamtape.schema.chat import History, Image, Message, Window
 from teamtape.schema.events import Ended, RunStatus
+from teamtape.schema.files import File
 from teamtape.stores.reading import Found, history
 from teamtape.stores.tapes import Tapes, sessions_where
 from teamtape.tracing.activity import Activity, activities, asked_by, model_of, request_of, turns_sent
@@ -45,7 +46,8 @@ def placed_activities(replay: ReplayedRuns) -> list[Placed]:
     done_by: defaultdict[str, list[Activity]] = defaultdict(list)
     for top, rows in replay.rows.items():
         for activity in activities(top, rows):
-            done_by[activity.run_id].append(activity)
+            if activity.kind != "usage":  # A report has no extent. It shows in the metrics.
+                done_by[activity.run_id].append(activity)
     placed: dict[Activity, Placed] = {}
     for lane, run in lanes_of(replay, replay.top):
         for activity in _behind(replay, run, done_by):
@@ -165,6 +167,8 @@ def _message(message: Message) -> Json:
         "role": message.role,
         "text": message.content,
         "images": [part.url for part in message.parts if isinstance(part, Image)],
+        "files": [{"name": part.name, "size": part.size} for part in message.parts if isinstance(part, File)],
+        "reasoning": message.reasoning,
         "calls": [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in message.tool_calls],
         "answers": message.tool_call_id,
     }

@@ -75,6 +75,7 @@ def call_function(member: Function, brief: Brief, state: State, shared: Shared) 
     told = (brief.question, brief.task, brief.outputs, brief.feedback, brief.instructions)
     shown = (line("brief", *told), f"state: {behaviour.short_hash(state)}")
     shared.outcome.requests.append((member.name, shown))
+    shared.spent["functions"] += 1
     if member.fails:
         return Step(member.name, error=[f"#fail.{member.name}"])
     step = Step(member.name)

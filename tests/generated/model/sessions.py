@@ -131,7 +131,8 @@ class World:
             session.write(key, value, session.turns)
         past = [each for place in sorted(session.answers) for each in session.answers[place].run.transcripts]
         previous = session.authors[max(session.authors)] if session.authors else None
-        question, shared = f"#{action.run}", Shared(action.permitted, f"#tenant.{action.session}", past)
+        question = f"#{action.run}" + f" #file.{action.run}" * bool(self.program.attaches)
+        shared = Shared(action.permitted, f"#tenant.{action.session}", past)
         run = Run((self.program.top,), shared, Brief(question), question, session.state, previous)
         return TopRun(action.run, action.session, question, session.turns, 0, run, action.limit)
 
@@ -179,6 +180,7 @@ class World:
         outcome.status = top.status
         outcome.waiting = sorted((held.member, held.call.tool.name, held.call.amount) for held in shared.held)
         outcome.model_calls, outcome.tool_calls = shared.spent["max_model_calls"], shared.spent["max_tool_calls"]
+        outcome.reported = shared.spent["functions"] * self.program.functions_report
         outcome.requests.sort()
         outcome.tools_run.sort()
         outcome.streamed = sorted(outcome.streamed) if action.stream else []

@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import functools
 import json
-import random
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,6 +13,7 @@ from teamtape.core.reasoning import without_reasoning
 from teamtape.engine.spec import with_fallbacks
 from teamtape.evaluation.scorers import Answered, targets_of, text_of
 from teamtape.models.base import Model
+from teamtape.models.retries import retry_delay
 from teamtape.schema.chat import Message, ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError, ModelError
 
@@ -26,7 +26,6 @@ To pass: {criteria}
 Reason briefly, then end with a line that reads either "GRADE: PASS" or "GRADE: FAIL"."""
 # Only at the very end, since the reasoning may quote a grade that the answer awarded itself.
 _GRADE = re.compile(r"GRADE[\s:*_]+(PASS|FAIL)\W*\Z", re.IGNORECASE)
-_MAX_DELAY_SECONDS = 60
 
 
 def judge(model: Model, *, criteria: str | None = None) -> Callable[[Answered, Any], Awaitable[bool]]:
@@ -70,8 +69,7 @@ async def _ask_in_turn(models: list[Model], request: ModelRequest) -> ModelReply
                 return reply.model_copy(update={"message": without_reasoning(reply.message)})
             except ModelError as error:
                 failure = error
-            if attempt == model.retries or failure.fault not in ("transient", "rate_limit"):
+            if (delay := retry_delay(model, failure, attempt)) is None:
                 break
-            backoff = model.retry_delay * 2**attempt * random.uniform(0.5, 1.5)
-            await asyncio.sleep(min(failure.retry_after or backoff, _MAX_DELAY_SECONDS))
+            await asyncio.sleep(delay)
     raise failure

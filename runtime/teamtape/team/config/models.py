@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from teamtape.models import AzureOpenAI, Model, OpenAIChat, OpenAIResponses
-from teamtape.models.base import OnText
-from teamtape.models.http_options import AzureOptions, HttpOptions
+from teamtape.models.base import Listing, OnText
+from teamtape.models.http_options import AzureOptions, OpenAIOptions, ProviderOptions
 from teamtape.models.options import ModelOptions
+from teamtape.models.providers import Claude, Gemini, ProviderModel
 from teamtape.schema.base import Json
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError
@@ -18,9 +19,12 @@ from teamtape.team.config.values import Reader, parameters
 from teamtape.testing import ScriptedModel, call
 
 _TYPES: dict[str, tuple[type[Model], type[ModelOptions]]] = {
-    "openai_chat": (OpenAIChat, HttpOptions),
-    "openai_responses": (OpenAIResponses, HttpOptions),
+    "openai_chat": (OpenAIChat, OpenAIOptions),
+    "openai_responses": (OpenAIResponses, OpenAIOptions),
     "azure_openai": (AzureOpenAI, AzureOptions),
+    "claude": (Claude, ProviderOptions),
+    "gemini": (Gemini, ProviderOptions),
+    "provider": (ProviderModel, ProviderOptions),
     "scripted": (ScriptedModel, ModelOptions),
 }
 _KEYS = ("api_key", "azure_ad_token")
@@ -118,6 +122,8 @@ def _variables(fields: Mapping[str, Node]) -> Variables:
     for name, node in fields.items():
         if name in _ADDRESSES:
             node.refuse_secret_url(f"{name}_env")
+        elif name == "provider_options":
+            node.refuse_secret_entries("api_key_env")
         elif name in _HEADERS:
             node.refuse_secret_entries("extra_headers_env")
         elif name == "extra_headers_env":
@@ -183,3 +189,6 @@ class _WaitingForVariables(Model):
 
     def describe(self) -> dict[str, Json]:
         return self._keyless.describe()
+
+    def listing(self) -> Listing | None:
+        return self._keyless.listing()

@@ -41,6 +41,7 @@ function facts({ usage, ...step }) {
     usage &&
       `${usage.estimated ? "≈ " : ""}${number(usage.input_tokens)} tokens in, ${number(usage.output_tokens)} out`,
     usage?.cached_tokens && `${number(usage.cached_tokens)} cached`,
+    usage?.reasoning_tokens && `${number(usage.reasoning_tokens)} of reasoning`,
     step.cost && `cost ${cost(step.cost)}`,
     step.kind === "tool" && !step.ran && "the tool did not run",
     step.source && ["from ", h("a", { href: runHref({ id: step.source }) }, id(step.source))],
@@ -95,13 +96,15 @@ function modelCall({ request, reply, ...step }) {
   ];
 }
 
-function message({ role, answers, images, calls, text: said }, names) {
+function message({ role, answers, images, files, reasoning, calls, text: said }, names) {
   return h(
     "div.message",
     { class: role },
     h("div.role", role, answers && h("code", names.get(answers) ?? answers)),
+    reasoning && h("details", h("summary", "Reasoning"), text(reasoning)),
     said !== null && text(said),
     images.map(image),
+    files.map(({ name, size }) => text(`File: ${name}, ${number(size)} bytes`, "code")),
     calls.map(call),
   );
 }

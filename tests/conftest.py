@@ -53,7 +53,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment():
     """No test reaches a real provider or a running cluster, whatever the shell has set."""
-    providers = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "GROQ_", "OPENROUTER_")
+    providers = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "GROQ_", "DEEPSEEK_")
     for name in [name for name in os.environ if name.startswith(providers) or name == "RAY_ADDRESS"]:
         del os.environ[name]
     yield

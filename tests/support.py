@@ -143,3 +143,15 @@ def finish_script(process):
 
 def run_script(folder, source, *arguments, **environment):
     return finish_script(start_script(folder, source, *arguments, **environment))
+
+
+def list_price(model, provider, fresh=0, cached=0, written=0, output=0):
+    """From the table's rates, which change with its releases and with the date."""
+    import genai_prices
+
+    rates = genai_prices.calc_price(genai_prices.Usage(input_tokens=1), model, provider_id=provider).model_price
+    counts = {"input": fresh, "cache_read": cached, "cache_write": written, "output": output}
+    return (
+        sum(count * float(getattr(rates, f"{kind}_mtok", None) or rates.input_mtok) for kind, count in counts.items())
+        / 1e6
+    )

@@ -56,8 +56,8 @@ class Imitation(ModelServer):
 
     async def _handle(self, http):
         body = await http.json()
-        if http.headers.get(self.key_header) != KEY:
-            return self.error(401, f"invalid key {http.headers.get(self.key_header)}")
+        if (key := http.headers.get(self.key_header, "").removeprefix("Bearer ")) != KEY:
+            return self.error(401, f"invalid key {key}")
         try:
             request = self.read(http, body)
         except Refusal as refusal:
@@ -72,7 +72,7 @@ class Imitation(ModelServer):
             return self.error(_STATUS[error.fault], str(error))
         if body.get("stream") or "stream" in http.path:
             lines = [
-                f"event: {each['type']}\n" * ("type" in each) + f"data: {json.dumps(each)}\n\n"
+                f"event: {each.get('type')}\n" * ("type" in each) + f"data: {json.dumps(each)}\n\n"
                 for each in self.events(reply, body)
             ]
             return web.Response(text="".join(lines), content_type="text/event-stream")
@@ -80,7 +80,7 @@ class Imitation(ModelServer):
 
 
 class Anthropic(Imitation):
-    kind, id, key_header = Claude, "claude-sonnet-4-5", "x-api-key"
+    kind, id, key_header = Claude, "claude-sonnet-5-5", "authorization"
 
     def __init__(self, script=None):
         super().__init__(script)
@@ -291,7 +291,7 @@ class Google(Imitation):
                     "thoughtSignature" in made[0], "Function call is missing a thought_signature in functionCall parts."
                 )
             if signature := made and made[0].get("thoughtSignature"):
-                own = _decoded(self.sign(without("id", made[0]["functionCall"])))
+                own = _decoded(self.sign({name: made[0]["functionCall"][name] for name in ("name", "args")}))
                 require(_decoded(signature) in (own, *self._UNSIGNED), "Corrupted thought signature.")
             waiting = [
                 ToolCall(
@@ -327,7 +327,7 @@ class Google(Imitation):
     def _parts(self, parts):
         found = []
         for part in parts:
-            if blob := part.get("inlineData"):
+            if blob := part.get("inlineData") or part.get("inline_data"):
                 found.append(
                     _attachment(
                         blob.get("mimeType") or blob["mime_type"], base64.b64encode(_decoded(blob["data"])).decode()

@@ -32,6 +32,7 @@ VALUES = {
     "temperature": 0.25,
     "top_p": 0.5,
     "seed": 6,
+    "server": "ollama",
     "reasoning_effort": "low",
     "structured_output": "instruction",
     "azure_endpoint": "https://127.0.0.1:4",

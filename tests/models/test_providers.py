@@ -9,8 +9,20 @@ import pytest
 from pydantic import BaseModel
 
 from models.imitations import KEY, THOUGHT, Anthropic, Google, without
-from models.wire import QUESTION as ASKED, Caller
-from support import PDF, POPULATION, QUESTION, WEATHER, get_weather, http_model, run_script, said, travel_team
+from models.wire import QUESTION as ASKED
+from support import (
+    PDF,
+    POPULATION,
+    QUESTION,
+    WEATHER,
+    get_weather,
+    http_model,
+    list_price,
+    run_script,
+    said,
+    speaker,
+    travel_team,
+)
 from teamtape import (
     Agent,
     Claude,
@@ -23,13 +35,14 @@ from teamtape import (
     ModelError,
     ProviderModel,
     RunStatus,
-    load_team,
+    Team,
     protocols,
     tool,
 )
 from teamtape.events import ReasoningDelta, TextDelta
 from teamtape.models import ModelReply
 from teamtape.testing import call
+from teamtape.testing.scripted_model import checked, play
 
 STEER = "This time, only mention weather."
 PIXEL = Image(url="data:image/png;base64,iVBORw0KGgo=")
@@ -74,6 +87,12 @@ def _supervise(brief):
     return Decision(action="delegate", reason="First.", assignee="weather-agent", task="Weather in Paris?")
 
 
+async def _one_handoff(request):
+    """The usual script, in which members would otherwise pass the question back and forth."""
+    kept = [tool for tool in request.tools if tool.name != "transfer_to_member" or speaker(request) == "weather-agent"]
+    return await play(checked(None), request.model_copy(update={"tools": tuple(kept)}))
+
+
 PROTOCOLS = {
     **{name: name for name in ("coordinate", "sequential", "route", "broadcast", "tasks", "handoff", "debate")},
     "hierarchical": protocols.Hierarchical(supervisor=_supervise),
@@ -86,13 +105,14 @@ PROTOCOLS = {
 @pytest.mark.parametrize("effort", [None, "low"])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_steered_regeneration_under_every_protocol(inline, provider, protocol, effort):
+    provider.script = _one_handoff
     team = travel_team(
         provider.model(reasoning_effort=effort), protocol=PROTOCOLS[protocol], add_history_to_context=True
     )
     first = team.run(QUESTION, session_id="s")
     again = team.continue_run(first, regenerate=True, additional_instructions=STEER)
     assert (first.error, again.error, again.metrics.model_calls) == (None, None, 1)
-    assert STEER in again.content and WEATHER in said(provider.requests[-1])
+    assert STEER in again.content and first.member_responses[-1].content in said(provider.requests[-1])
     plain = team.continue_run(again, regenerate=True)
     later = team.run("And in Rome?", session_id="s")
     assert (plain.error, plain.metrics.model_calls, later.error, provider.rejected) == (None, 1, None, [])
@@ -158,15 +178,15 @@ def test_a_regeneration_reads_the_prefix_that_its_source_cached(inline, anthropi
     assert again.metrics.cached_tokens == usage["cache_read_input_tokens"] > 0.9 * again.metrics.input_tokens
     written = again.metrics.input_tokens - again.metrics.cached_tokens - 3
     assert again.metrics.cost == pytest.approx(
-        (3 * 3 + written * 3.75 + again.metrics.cached_tokens * 0.3 + 20 * 15) / 1e6
+        list_price(anthropic.id, "anthropic", 3, again.metrics.cached_tokens, written, 20)
     )
 
 
 def test_geminis_thinking_is_counted_and_priced(inline):
     with Google(["Hello."]) as google:
-        metrics = Agent(model=google.model("gemini-2.5-pro")).run("Hi", limits={"max_cost": 1}).metrics
+        metrics = Agent(model=google.model()).run("Hi", limits={"max_cost": 1}).metrics
     assert (metrics.total_tokens, metrics.cached_tokens, metrics.reasoning_tokens) == (150, 40, 30)
-    assert metrics.cost == pytest.approx((60 * 1.25 + 40 * 0.125 + 50 * 10) / 1e6)
+    assert metrics.cost == pytest.approx(list_price(google.id, "google", fresh=60, cached=40, output=50))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -220,10 +240,11 @@ async def test_a_reply_that_was_stopped_says_so_and_holds_no_call(provider, ask,
     assert (reply.finish, reply.message.tool_calls) == ("length" if finish == "length" else "content_filter", ())
 
 
-async def test_a_stream_that_ends_early_is_no_answer(provider):
+async def test_a_stream_that_ends_early_is_no_answer(provider, ask):
     provider.script, events = ["One two three."], provider.events
     provider.events = lambda *arguments: list(events(*arguments))[: -3 if isinstance(provider, Anthropic) else -1]
-    assert (await Caller(streamed=True).error(provider.model())).fault == "transient"
+    ask.streamed |= isinstance(provider, Google)  # Claude's replies are always streamed.
+    assert (await ask.error(provider.model())).fault == "transient"
 
 
 async def test_a_wrong_key_or_address_is_fatal_and_the_key_is_not_shown(provider, ask):
@@ -234,6 +255,7 @@ async def test_a_wrong_key_or_address_is_fatal_and_the_key_is_not_shown(provider
 
 
 async def test_settings_and_headers_are_sent(provider):
+    provider.id = provider.id.replace("sonnet-5-5", "haiku-4-5")  # The newest take no temperature.
     model = provider.model(
         temperature=0.5, max_output_tokens=77, extra_headers={"X-Team": "a"}, model_settings={"stop_sequences": ["END"]}
     )
@@ -258,7 +280,7 @@ def test_variables_are_read_in_the_driver(runtime, provider, server, monkeypatch
     assert Agent(model=provider.kind(provider.id)).run("Hi").content == "Hello."
 
 
-@pytest.mark.parametrize("name", ["groq:llama-3.3-70b-versatile", "openrouter:openai/gpt-4o"])
+@pytest.mark.parametrize("name", ["groq:llama-3.3-70b-versatile", "deepseek:deepseek-chat"])
 def test_any_other_provider(runtime, server, monkeypatch, name):
     monkeypatch.setenv(f"{name.partition(':')[0].upper()}_API_KEY", KEY)
     server.api_key = KEY
@@ -279,12 +301,12 @@ def test_a_bad_provider_is_refused_before_anything_runs(inline, monkeypatch):
             Agent(model=ProviderModel(name)).run("Hi")
     monkeypatch.setitem(sys.modules, "pydantic_ai", None)
     with pytest.raises(ConfigurationError, match=r"teamtape\[providers\]"):
-        Claude("claude-sonnet-4-5", api_key=KEY).resolved()
+        Claude("claude-sonnet-5-5", api_key=KEY).resolved()
 
 
 def test_an_option_that_the_api_lacks_gets_a_warning(caplog):
-    Claude("claude-sonnet-4-5", seed=1)
-    Gemini("gemini-2.5-pro").extra_body = {"a": 1}
+    Claude("claude-sonnet-5-5", seed=1)
+    Gemini("gemini-3-flash-preview").extra_body = {"a": 1}
     assert "seed has no effect" in caplog.text and "extra_body has no effect" in caplog.text
 
 
@@ -297,7 +319,7 @@ def test_team_files_declare_them(inline, provider, tmp_path, monkeypatch):
         "api_key_env": "OUR_KEY",
     }
     (tmp_path / "team.json").write_text(
-        json.dumps({"name": "t", "model": model, "members": [{"name": "a"}], "limits": {"max_cost": 1}})
+        json.dumps({"team": {"model": model, "members": [{"name": "a"}], "limits": {"max_cost": 1}}})
     )
-    run = load_team(tmp_path / "team.json").run("Hi")
+    run = Team.from_config(tmp_path / "team.json").run("Hi")
     assert run.error is None and run.metrics.cost > 0

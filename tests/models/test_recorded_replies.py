@@ -83,12 +83,18 @@ APIS = {
 }
 
 
-def fault_of(row):
-    return (
-        "transient"
-        if "tool_use_failed" in row["body"]
-        else {400: "invalid", 404: "fatal", 429: "rate_limit"}[row["status"]]
-    )
+def fault_of(row, bodies):
+    """With the words that say so. Some come with status 200."""
+    if error := next((body["error"] for body in bodies if body.get("error")), None):
+        status = error.get("status_code", error["code"]) if row["status"] == 200 else row["status"]
+        fault = (
+            "transient"
+            if error["code"] == "tool_use_failed"
+            else {400: "invalid", 404: "fatal", 429: "rate_limit"}[status]
+        )
+        return fault, error["message"][:60]
+    status = bodies[-1].get("response", bodies[-1]).get("status")
+    return ("transient", status) if status in ("queued", "in_progress", "cancelled") else None
 
 
 @pytest.mark.parametrize("name", APIS)
@@ -102,19 +108,15 @@ async def test_every_recorded_reply(raw, name):
     for number, row in enumerate(rows):
         ask = Caller(row["streamed"])
         raw.handler = fixed(row["body"], row["status"], "text/event-stream" if row["streamed"] else "application/json")
-        if row["status"] != 200:
-            error = await ask.error(model)
-            assert (error.fault, json.loads(row["body"])["error"]["message"][:60] in str(error)) == (
-                fault_of(row),
-                True,
-            ), number
-            continue
         data = [line[5:].strip() for line in row["body"].splitlines() if line.startswith("data:")] or [row["body"]]
+        bodies = [json.loads(each) for each in data if each != "[DONE]"]
+        if fault := fault_of(row, bodies):
+            error = await ask.error(model)
+            assert error.fault == fault[0] and fault[1] in str(error), number
+            continue
         reply = await ask(model)
         calls = [(call.name, json.loads(call.arguments)) for call in reply.message.tool_calls]
         total = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else 0
-        assert (reply.message.content or "", calls, total) == stated(
-            [json.loads(each) for each in data if each != "[DONE]"]
-        ), number
+        assert (reply.message.content or "", calls, total) == stated(bodies), number
         assert not ask.streamed or "".join(ask.heard) == (reply.message.content or ""), number
     assert len(raw.bodies) == len(rows)

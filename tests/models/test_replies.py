@@ -145,7 +145,8 @@ async def test_reasoning_items_go_back_in_place_and_only_to_their_model(raw, api
     ]
     raw.handler = response(*items)
     reply = await ask(OpenAIResponses("m", base_url=raw.url))
-    assert not any(text in json.dumps(reply.message.provider_data) for text in ("Looking", "Paris"))
+    assert reply.message.content == "Once more."
+    assert not any(text in json.dumps(reply.message.provider_data) for text in ("Once more", "Paris"))
     raw.handler = wire.says("Sunny.")
     await ask(OpenAIResponses("m", base_url=raw.url), after(reply))
     assert raw.bodies[-1]["input"][1:-2] == items

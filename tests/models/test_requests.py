@@ -9,12 +9,12 @@ from models import wire
 from models.sdk_types import is_valid_request
 from models.wire import CITY, QUESTION, fixed
 from teamtape.models import OpenAIChat, OpenAIResponses
-from teamtape.models.features import native_format
+from teamtape.models.schemas import native_format
 from teamtape.schema.chat import Image, Message, ModelRequest, Text, ToolCall
 from teamtape.testing import ModelServer
 
 PICTURE = Image(url="data:image/png;base64,AAAA", detail="low")
-STRUCTURED = QUESTION.model_copy(update={"output_schema": CITY})
+STRUCTURED = ModelRequest(messages=QUESTION.messages, output_schema=CITY)
 
 
 def calling(*ids):
@@ -66,7 +66,7 @@ async def test_unset_fields_are_left_out(raw, api, model):
 @pytest.mark.parametrize(
     ("kind", "options", "fields"),
     [
-        (OpenAIChat, {"max_output_tokens": 9, "seed": 0}, {"max_completion_tokens": 9, "seed": 0}),
+        (OpenAIChat, {"max_output_tokens": 9, "seed": 0}, {"max_tokens": 9, "seed": 0}),
         (OpenAIChat, {"max_tokens": 9, "reasoning_effort": "low"}, {"max_tokens": 9, "reasoning_effort": "low"}),
         (OpenAIResponses, {"max_tokens": 9, "top_p": 0.5}, {"max_output_tokens": 9, "top_p": 0.5}),
         (
@@ -116,11 +116,10 @@ def test_strict_mode_closes_every_object():
         format["schema"]["additionalProperties"] is format["schema"]["$defs"]["Place"]["additionalProperties"] is False
     )
     assert schema == Trip.model_json_schema()
+    assert native_format(WithDefault.model_json_schema())["schema"]["required"] == ["days"]
 
 
-@pytest.mark.parametrize(
-    "schema", [WithDefault.model_json_schema(), WithMapping.model_json_schema(), {"type": "array", "items": CITY}]
-)
+@pytest.mark.parametrize("schema", [WithMapping.model_json_schema(), {"type": "array", "items": CITY}])
 def test_a_schema_that_does_not_qualify_goes_unchanged(schema):
     assert native_format(schema).items() >= {"strict": False, "schema": schema}.items()
 
@@ -158,7 +157,7 @@ async def test_after_a_refused_schema_the_next_attempt_uses_words(raw, api, mode
 
 async def test_one_refused_schema_leaves_others_native(raw, model, ask):
     raw.handler = refusing('"Trip"', "Invalid schema for response_format 'Trip'")
-    await ask.error(model, QUESTION.model_copy(update={"output_schema": Trip.model_json_schema()}))
+    await ask.error(model, STRUCTURED.model_copy(update={"output_schema": Trip.model_json_schema()}))
     await ask(model, STRUCTURED)
     assert "json_schema" in json.dumps(raw.bodies[-1])
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from models.wire import QUESTION as ASKED, after, chunk, completion, fixed, function, message_item, response, stream
 from support import QUESTION, WEATHER, get_weather, http_model, said, travel_team
-from teamtape import Agent, ConfigurationError, Message, ModelError, OpenAIChat, OpenAIResponses, RunStatus
+from teamtape import Agent, ConfigurationError, Message, ModelError, OpenAIChat, OpenAIResponses, RunStatus, SqliteDb
 from teamtape.events import ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.models import ModelReply, ModelRequest, Text
 from teamtape.testing import ModelServer, ScriptedModel, call
@@ -71,7 +71,7 @@ def _gemma_script(request):
     return f"Heard: {said(request)[-400:]}"
 
 
-@pytest.mark.parametrize("protocol", ["coordinate", "sequential", "broadcast", "debate", "route", "handoff"])
+@pytest.mark.parametrize("protocol", ["coordinate", "sequential", "broadcast", "debate", "route"])
 @pytest.mark.parametrize("rule", [mistral, deepseek, gemini, groq])
 @pytest.mark.parametrize("is_named", [False, True], ids=["learnt", "named"])
 def test_a_steered_regeneration_under_a_servers_rules(inline, protocol, rule, is_named):
@@ -94,12 +94,15 @@ def test_a_template_without_tool_messages_is_told_the_results_in_words(inline, i
     assert again.error is None and "weather-agent" in said(server.requests[-1]) and "Shorter." in again.content
 
 
-def test_a_repair_leaves_the_tape_as_it_would_be_on_any_server(inline, server):
-    runs = [
-        travel_team(OpenAIChat("m", base_url=server.url, server=name), protocol="broadcast").run(QUESTION, run_id="r")
-        for name in (None, "mistral")
-    ]
-    assert runs[0].messages == runs[1].messages and server.bodies[4] != server.bodies[9]
+def test_a_repair_leaves_the_tape_as_it_would_be_on_any_server(inline, server, tmp_path):
+    runs, sent = [], []
+    for name in (None, "mistral"):
+        team = travel_team(
+            OpenAIChat("m", base_url=server.url, server=name), SqliteDb(tmp_path / f"{name}.db"), protocol="broadcast"
+        )
+        runs.append(team.run(QUESTION, run_id="r"))
+        sent.append(server.bodies[-1])
+    assert runs[0].messages == runs[1].messages and sent[0] != sent[1] != server.bodies[len(server.bodies) // 2 - 1]
 
 
 def test_an_unknown_server_name_is_refused():

@@ -55,8 +55,10 @@ def test_a_file_is_stored_once(inline, db):
         team.continue_run(run, rerun="weather-agent")
     team.fork_session("s")
     with closing(sqlite3.connect(db.db_file)) as connection:
-        [(pages,)], [(size,)] = connection.execute("PRAGMA page_count"), connection.execute("PRAGMA page_size")
-    assert len(content) < pages * size < 1.8 * len(content)
+        pages, free, size = (
+            connection.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+        )
+    assert len(content) < (pages - free) * size < 1.8 * len(content)
 
 
 def test_a_function_member_gets_them_in_its_brief(runtime):

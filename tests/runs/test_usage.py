@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import get_weather, http_model
+from support import get_weather, http_model, list_price
 from teamtape import (
     Agent,
     ConfigurationError,
@@ -18,24 +18,25 @@ from teamtape.models import Model, ModelReply, ModelRequest, Usage
 from teamtape.testing import ScriptedModel, call
 
 USAGE = Usage(input_tokens=1000, output_tokens=100, cached_tokens=400, cache_write_tokens=200, reasoning_tokens=60)
+EACH = list_price("gpt-4o", "openai", fresh=600, cached=400, output=100)
 REPLY = ModelReply(message=Message.of("assistant", "Done."), usage=USAGE)
 
 
 @pytest.mark.parametrize("api", [OpenAIChat, OpenAIResponses])
 @pytest.mark.parametrize(
-    ("id", "prices", "per_million"),
+    ("id", "prices", "cost"),
     [
-        ("claude-sonnet-4-5", None, 400 * 3 + 400 * 0.3 + 200 * 3.75 + 100 * 15),
-        ("openai/gpt-4o", None, 600 * 2.5 + 400 * 1.25 + 100 * 10),
-        ("gpt-4o", {"input": 1, "output": 2}, 1000 + 100 * 2),
-        ("m", {"input": 1, "output": 2, "cached_input": 0.1, "cache_write": 5}, 400 + 40 + 200 * 5 + 100 * 2),
+        ("claude-sonnet-5-5", None, list_price("claude-sonnet-5-5", "anthropic", 400, 400, 200, 100)),
+        ("openai/gpt-4o", None, EACH),
+        ("gpt-4o", {"input": 1, "output": 2}, (1000 + 100 * 2) / 1e6),
+        ("m", {"input": 1, "output": 2, "cached_input": 0.1, "cache_write": 5}, (400 + 40 + 200 * 5 + 100 * 2) / 1e6),
     ],
 )
-def test_each_kind_of_token_is_counted_and_priced(inline, server, api, id, prices, per_million):
+def test_each_kind_of_token_is_counted_and_priced(inline, server, api, id, prices, cost):
     server.script = [REPLY]
     metrics = Agent(model=http_model(server, api, id, prices=prices), limits={"max_cost": 1}).run("Hi").metrics
     assert (metrics.total_tokens, metrics.cached_tokens, metrics.reasoning_tokens) == (1100, 400, 60)
-    assert metrics.cost == pytest.approx(per_million / 1e6)
+    assert metrics.cost == pytest.approx(cost)
 
 
 def test_max_cost_holds_by_listed_prices(runtime, server):
@@ -47,8 +48,8 @@ def test_max_cost_holds_by_listed_prices(runtime, server):
             usage=USAGE,
         )
     ]
-    run = Agent(model=http_model(server, id="gpt-4o"), tools=[get_weather]).run("Hi", limits={"max_cost": 0.005})
-    assert (run.stop_reason, len(server.requests), run.metrics.cost) == ("max_cost", 2, pytest.approx(0.006))
+    run = Agent(model=http_model(server, id="gpt-4o"), tools=[get_weather]).run("Hi", limits={"max_cost": 1.5 * EACH})
+    assert (run.stop_reason, len(server.requests), run.metrics.cost) == ("max_cost", 2, pytest.approx(2 * EACH))
 
 
 @pytest.mark.parametrize("id", ["our-own", "llama-3.3-70b-versatile", "gpt-oss-120b"])
@@ -116,7 +117,10 @@ def test_another_frameworks_agent_counts_against_the_budget(runtime, server, db)
     team = Team([wrapped_agent(server.url, name) for name in "abc"], protocol="sequential", db=db)
     stopped = team.run("When is high tide?", limits={"max_tokens": 3000})
     assert (stopped.stop_reason, len(server.requests), stopped.metrics.model_calls) == ("max_tokens", 4, 4)
-    assert (stopped.metrics.total_tokens, stopped.metrics.cost) == (4400, pytest.approx(4 * 0.0035))
+    assert (stopped.metrics.total_tokens, stopped.metrics.cost) == (
+        4400,
+        pytest.approx(list_price("gpt-4o", "openai", fresh=4000, output=400)),
+    )
     done = team.continue_run(stopped, extend_limits={"max_tokens": 5000})
     assert (done.content, done.metrics.model_calls, done.member_responses[0].metrics.total_tokens) == ("Done.", 6, 2200)
     rerun = team.continue_run(done, rerun="c")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
+import aiohttp
 import httpx2
 from pydantic_ai import direct, exceptions
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
@@ -157,9 +158,10 @@ def _translated(error: Exception, attempt: Attempt) -> BaseException:
         if isinstance(each, sdk.Refused):
             attempt.sent.append(each.response.request)
             return Complaint.from_response(each.status_code, each.response.headers, as_text(each.body))
-    for each in chain:
-        if isinstance(each, sdk.BREAKDOWNS):
-            return each
+    for kinds in (aiohttp.ClientError, sdk.BREAKDOWNS):  # The transport's own error says the most.
+        for each in chain:
+            if isinstance(each, kinds):
+                return each
     match error:
         case exceptions.UserError():
             return ModelError(f"{attempt.who} cannot take this request: {error}", "invalid")

@@ -32,7 +32,8 @@ class LibraryReader(ReplyReader):
 
     def reply(self) -> ModelReply:
         response = self._response
-        if self._on_text and not (response.finish_reason or (response.provider_details or {}).get("finish_reason")):
+        # The library may stream even when nobody listens.
+        if not (response.finish_reason or (response.provider_details or {}).get("finish_reason")):
             raise CutShort
         usage = _usage(response.usage)
         if response.finish_reason == "error":  # Such as Gemini's malformed call. It is paid for, and asked again.

@@ -82,7 +82,7 @@ class RunContext:
     ) -> None:
         """Count model calls that this code made itself, such as through another framework, in metrics and budgets.
 
-        Without `cost`, a `model` such as "anthropic:claude-sonnet-4-5" is looked up in the price table.
+        Without `cost`, a `model` such as "anthropic:claude-sonnet-5-5" is looked up in the price table.
         """
         counts = {"input_tokens": input_tokens, "output_tokens": output_tokens, "cached_tokens": cached_tokens}
         counts |= {"cache_write_tokens": cache_write_tokens, "reasoning_tokens": reasoning_tokens}

@@ -12,9 +12,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
+from pydantic import BaseModel
 
 from support import QUESTION, WEATHER, await_until, http_model, run_script, travel_team
-from teamtape import Agent, ConfigurationError, Limits, ModelError, Prices, evaluate, tool
+from teamtape import Agent, ConfigurationError, Limits, Message, ModelError, Prices, evaluate, tool
+from teamtape.models import ModelReply, Usage
 from teamtape.testing import ScriptedModel, call
 from teamtape.tracing import instrument, uninstrument
 
@@ -251,3 +253,30 @@ def test_without_opentelemetry_the_error_names_the_extra(tmp_path):
             print(error)
     """
     assert "teamtape[otel]" in run_script(tmp_path, source)[0]
+
+
+def test_a_call_says_how_it_asked_and_what_kinds_of_token_it_used(inline, traces):
+    class Forecast(BaseModel):
+        sky: str
+
+    def moderate(run_context):
+        run_context.report_usage(input_tokens=7, output_tokens=1, model="guard", cost=0.5)
+
+    usage = Usage(input_tokens=9, output_tokens=5, cached_tokens=4, cache_write_tokens=3, reasoning_tokens=2)
+    model = ScriptedModel([ModelReply(message=Message.of("assistant", '{"sky": "grey"}'), usage=usage)])
+    list(Agent(model=model, output_schema=Forecast, post_hooks=[moderate]).run("Hi", stream=True))
+    Agent(model=model).run("Hi")
+    spans = traces.take()
+    streamed, plain = (span.attributes for span in named(spans, "chat"))
+    assert [(each["gen_ai.output.type"], each.get("gen_ai.request.stream")) for each in (streamed, plain)] == [
+        ("json", True),
+        ("text", None),
+    ]
+    kinds = ("cache_read.input_tokens", "cache_write.input_tokens", "reasoning.output_tokens")
+    assert [plain[f"gen_ai.usage.{kind}"] for kind in kinds] == [4, 3, 2]
+    [event] = named(spans, "invoke_agent")[0].events
+    assert (event.name, event.attributes["gen_ai.usage.input_tokens"], event.attributes["teamtape.usage.cost"]) == (
+        "teamtape.usage.reported",
+        7,
+        0.5,
+    )

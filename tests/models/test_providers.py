@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import re
 import sys
 
 import pytest
@@ -257,7 +258,10 @@ async def test_a_wrong_key_or_address_is_fatal_and_the_key_is_not_shown(provider
 async def test_settings_and_headers_are_sent(provider):
     provider.id = provider.id.replace("sonnet-5-5", "haiku-4-5")  # The newest take no temperature.
     model = provider.model(
-        temperature=0.5, max_output_tokens=77, extra_headers={"X-Team": "a"}, model_settings={"stop_sequences": ["END"]}
+        temperature=0.5,
+        max_output_tokens=77,
+        extra_headers={"X-Team": "a", "anthropic-version": "2023-06-01"},
+        model_settings={"stop_sequences": ["END"]},
     )
     await pickle.loads(pickle.dumps(model)).respond(ASKED)
     sent = provider.bodies[0].get("generationConfig", provider.bodies[0])
@@ -305,9 +309,9 @@ def test_a_bad_provider_is_refused_before_anything_runs(inline, monkeypatch):
 
 
 def test_an_option_that_the_api_lacks_gets_a_warning(caplog):
-    Claude("claude-sonnet-5-5", seed=1)
+    Claude("claude-sonnet-5-5", seed=1, temperature=0)
     Gemini("gemini-3-flash-preview").extra_body = {"a": 1}
-    assert "seed has no effect" in caplog.text and "extra_body has no effect" in caplog.text
+    assert re.findall(r"(\w+) has no effect", caplog.text) == ["seed", "temperature", "extra_body"]
 
 
 def test_team_files_declare_them(inline, provider, tmp_path, monkeypatch):

@@ -205,7 +205,7 @@ def test_objects_that_all_refer_to_each_other_end(monkeypatch):
 def test_images_are_collected_from_any_depth():
     images, cover = [], Image(url="https://example.com/cover.png")
 
-    result = to_json(Report(body=Box({"scan": PIL.Image.new("CMYK", (3, 2))}), cover=cover), images=images)
+    result = to_json(Report(body=Box({"scan": PIL.Image.new("CMYK", (3, 2))}), cover=cover), attached=images)
 
     assert result == {"Body": {"item": {"scan": "[image 1]"}}, "cover": "[image 2]", "pages": "1 page"}
     assert PIL.Image.open(io.BytesIO(base64.b64decode(images[0].url.partition(",")[2]))).size == (3, 2)

@@ -119,7 +119,9 @@ class AnswerStream:
         answer, thoughts, self._thinking = _split(text := self._written[0], whole=False)
         self._unread = len(text) // 100
         if self._thinking:
-            thoughts[-1] = _MAY_BE_AN_END.sub("", thoughts[-1])
+            last = _MAY_BE_AN_END.sub("", thoughts[-1])
+            may_be_prose = answer.strip() or len(last) <= len(" and ") or _PROSE.match(last)
+            thoughts[-1] = "" if may_be_prose else last
         shown = answer
         if not self._thinking:
             # What would be hidden if the text went on to open a thought is held back until that is known.

@@ -25,7 +25,6 @@ class ProviderModel(HttpModel):
     _options_type = ProviderOptions
     _options: ProviderOptions
     _key_variable = "the provider's key variable"
-    _ignored: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, id: str, **options: Any) -> None:
         super().__init__(id, **options)
@@ -38,8 +37,18 @@ class ProviderModel(HttpModel):
         self._warn_of_ignored(name)
 
     def _warn_of_ignored(self, *names: str) -> None:
-        ignored = [name for name in names if name in self._ignored and getattr(self._options, name) is not None]
-        self._warn([f"{name} has no effect on {type(self).__name__}." for name in ignored])
+        reasons = {name: why for name, why in self._ignored().items() if getattr(self._options, name) is not None}
+        self._warn([f"{name} has no effect, since {reasons[name]}." for name in names if name in reasons])
+
+    def _ignored(self) -> dict[str, str]:
+        """The keywords that the library would leave out, and why."""
+        if self._names[0] == "google":
+            return {"extra_body": "Google's SDK is not given it. Use model_settings"}
+        if self._names[0] != "anthropic":
+            return {}
+        older = 'extra_headers={"anthropic-version": "2023-06-01"}'
+        sampling = () if "anthropic-version" in self._options.headers else ("temperature", "top_p")
+        return {"seed": "Anthropic has none"} | dict.fromkeys(sampling, f"Anthropic takes it only with {older}")
 
     @property
     def _names(self) -> tuple[str, str]:
@@ -140,7 +149,6 @@ class Claude(_KnownProvider):
 
     _provider, _url = "anthropic", "https://api.anthropic.com"
     _key_variable, _url_variable = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"
-    _ignored = ("seed",)
 
 
 class Gemini(_KnownProvider):
@@ -148,4 +156,3 @@ class Gemini(_KnownProvider):
 
     _provider, _url = "google", "https://generativelanguage.googleapis.com"
     _key_variable, _other_key_variable, _url_variable = "GOOGLE_API_KEY", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"
-    _ignored = ("extra_body",)

@@ -24,6 +24,7 @@ _NESTED = (
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
 )
 _MOST_INLINED = 2000
+SCHEMA_INSTRUCTION = "Give your final answer as one JSON value, and nothing else, that follows this JSON Schema:\n"
 
 
 class _Unfit(Exception):
@@ -126,8 +127,7 @@ def _closed(schema: Json, root: Schema) -> Json:
 
 def with_instruction(messages: Sequence[Message], schema: Schema) -> Sequence[Message]:
     """Adds to the first system message, since many chat templates allow no second one."""
-    text = "Give your final answer as one JSON value, and nothing else, that follows this JSON Schema:\n"
-    text += json.dumps(schema, ensure_ascii=False)
+    text = SCHEMA_INSTRUCTION + json.dumps(schema, ensure_ascii=False)
     if not messages or messages[0].role != "system":
         return [Message.of("system", text), *messages]
     return [messages[0].model_copy(update={"parts": (*messages[0].parts, Text(text=f"\n\n{text}"))}), *messages[1:]]

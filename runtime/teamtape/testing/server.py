@@ -9,7 +9,8 @@ from typing import Self
 
 from aiohttp import web
 
-from teamtape.schema.base import Json, is_json
+from teamtape.models.schemas import SCHEMA_INSTRUCTION
+from teamtape.schema.base import Json, is_json, json_or
 from teamtape.schema.chat import Image, Message, ModelReply, ModelRequest, Part, Text, ToolCall, ToolSpec, Usage
 from teamtape.schema.errors import ModelError
 from teamtape.schema.files import PDF, File
@@ -99,6 +100,7 @@ class ModelServer:
             body = json.loads(await http.read())
             request = read(body)
             _check_request(request)
+            request = _with_instructed_schema(request)
         except _BadRequest as error:
             return self._reject(400, "invalid_request_error", str(error))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -170,6 +172,12 @@ def _check_request(request: ModelRequest) -> None:
         if not is_json(call.arguments):
             raise _BadRequest(f"the arguments of call {call.id!r} are not valid JSON")
     _check_pairing(request.messages)
+
+
+def _with_instructed_schema(request: ModelRequest) -> ModelRequest:
+    """Beside tools, a schema comes in words. A model would follow those, so a script is given it."""
+    _, found, schema = (request.messages[0].content or "").rpartition(SCHEMA_INSTRUCTION)
+    return request.model_copy(update={"output_schema": json_or(schema)}) if found and request.tools else request
 
 
 def _check_pairing(messages: tuple[Message, ...]) -> None:

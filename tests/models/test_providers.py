@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 from models.imitations import KEY, THOUGHT, Anthropic, Google, without
-from models.wire import QUESTION as ASKED
+from models.wire import QUESTION as ASKED, Caller, chunk, stream
 from support import (
     PDF,
     POPULATION,
@@ -327,3 +327,28 @@ def test_team_files_declare_them(inline, provider, tmp_path, monkeypatch):
     )
     run = Team.from_config(tmp_path / "team.json").run("Hi")
     assert run.error is None and run.metrics.cost > 0
+
+
+@pytest.mark.parametrize("finish", [None, "error", "insufficient_system_resource"])
+async def test_half_an_answer_is_a_fault_on_an_openai_style_provider_too(raw, finish):
+    chunks = [
+        {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", **each}
+        for each in (chunk(content="Half of"), chunk(finish))
+    ]
+    raw.handler, raw.expects_vendor_fields = stream(*chunks), True
+    model = ProviderModel("deepseek:deepseek-chat", base_url=raw.url, api_key=KEY)
+    assert (await Caller(streamed=True).error(model)).fault == "transient"
+
+
+@pytest.mark.parametrize("name", ["groq:llama-3.3-70b-versatile", "deepseek:deepseek-chat"])
+def test_think_tags_count_only_where_they_do_on_any_model(inline, server, name):
+    server.script = ["<think>Hm.</think>Wrap it in <think>this</think>."]
+    run = Agent(model=ProviderModel(name, base_url=server.url, api_key=KEY)).run("Hi")
+    assert (run.content, run.messages[-1].reasoning) == ("Wrap it in <think>this</think>.", "Hm.")
+
+
+async def test_what_the_library_would_drop_or_garble_is_refused(provider, ask):
+    for url in ("http://127.0.0.1:1/?token=abc", "http://u:pw@127.0.0.1:1"):
+        with pytest.raises(ConfigurationError, match="no query string or login"):
+            provider.model(base_url=url)
+    assert "no setting 'stop_sequence'" in str(await ask.error(provider.model(model_settings={"stop_sequence": ["x"]})))

@@ -306,3 +306,16 @@ def test_reasoning_is_its_own_part_and_its_own_event(runtime, server, api, db, m
             for kind in (ReasoningDelta, TextDelta, TextDiscarded)
         }
         assert list(texts.values()) == ["Clouds < sun, so", "It is grey.", ""]
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_model_that_will_not_follow_the_instruction_is_held_to_the_schema(inline, server, calls):
+    def script(request):
+        if "response_format" in server.bodies[-1]:
+            return {"sky": "grey"}
+        return call("get_weather", city="Paris") if len(server.bodies) <= calls else "It is grey."
+
+    server.script = script
+    run = Agent(model=http_model(server), tools=[get_weather], output_schema=Forecast).run("Hi")
+    assert (run.content, run.metrics.tool_calls) == (Forecast(sky="grey"), calls)
+    assert ["response_format" in body for body in server.bodies] == [False, False, True]

@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from support import PDF, QUESTION, http_model, said, travel_team
-from teamtape import Agent, ConfigurationError, File, OpenAIChat, OpenAIResponses, RunStatus, Team
+from teamtape import Agent, ConfigurationError, File, InputCheckError, OpenAIChat, OpenAIResponses, RunStatus, Team
 from teamtape.schema.base import MAX_FILE_BYTES
 from teamtape.testing import ScriptedModel, call
 
@@ -111,6 +111,7 @@ def test_a_run_id_is_not_taken_for_a_request_with_other_files(inline):
         ("a.png", b"\x89PNG\0", "images="),
         ("a.docx", b"PK\3\4\0\0\0\0\xff", "neither a PDF nor text"),
         ("a.txt", "Größe".encode("cp1252"), "UTF-8"),
+        ("a.txt", b"a\0b text", "neither a PDF nor text"),
         ("a.txt", None, "Cannot read the file"),
     ],
 )
@@ -127,3 +128,23 @@ def test_the_limit_holds_for_one_file_for_all_together_and_for_a_download(inline
     for files in ([tmp_path / "large.pdf"], [f"{site}/large.pdf"], [half, half]):
         with pytest.raises(ConfigurationError, match="20,000,000"):
             Agent(model=ScriptedModel()).run("Read.", files=files)
+
+
+def test_a_models_key_is_masked_in_a_tools_file(inline, server):
+    key = "sk-secret-0123456789"
+    server.script = [call("read"), "Done."]
+
+    def read() -> File:
+        return File(content=f"KEY={key}", name=".env")
+
+    run = Agent(model=http_model(server, api_key=key), tools=[read]).run("Read.")
+    assert key not in run.messages[-2].parts[1].text + said(server.requests[-1]) and "KEY=" in said(server.requests[-1])
+
+
+def test_a_pre_hook_can_refuse_a_file(runtime):
+    def guard(run_input):
+        if any("secret" in file.text for file in run_input.files):
+            raise InputCheckError("It holds a secret.")
+
+    agent = Agent(model=ScriptedModel(["Read."]), pre_hooks=[guard])
+    assert [agent.run("Read.", files=[File(content=text)]).content for text in ("plain", "secret")] == ["Read.", None]

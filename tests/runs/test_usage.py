@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import get_weather, http_model, list_price
+from support import get_weather, http_model, list_price, wait_until
 from teamtape import (
     Agent,
     ConfigurationError,
@@ -13,6 +13,7 @@ from teamtape import (
     RunStatus,
     Team,
     evaluate,
+    tool,
 )
 from teamtape.models import Model, ModelReply, ModelRequest, Usage
 from teamtape.testing import ScriptedModel, call
@@ -164,3 +165,42 @@ def test_usage_without_a_price_stops_a_run_that_has_max_cost(inline):
 def test_a_report_that_cannot_be_true_is_refused(wrong):
     with pytest.raises(ValueError, match="report_usage"):
         RunContext().report_usage(**{"input_tokens": 5, "output_tokens": 5} | wrong)
+
+
+@pytest.mark.parametrize(("cost", "answered"), [(0.01, 3), (None, 0)])
+def test_reports_count_against_an_evaluations_budget(inline, db, cost, answered):
+    def search(run_context: RunContext) -> str:
+        run_context.report_usage(input_tokens=1, output_tokens=1, cost=cost)
+        return "Found."
+
+    agent = Agent(
+        model=ScriptedModel([call("search"), "Done."], prices={"input": 0, "output": 0}), tools=[search], db=db
+    )
+    done = evaluate(
+        agent, [{"input": each} for each in "abc"], name="e", scorers=[], budget={"max_cost": 9}, concurrency=1
+    )
+    assert done.total - sum(done.failures.values()) == answered
+
+
+def test_many_short_calls_are_not_priced_as_one_long_one(inline):
+    def member(brief, run_context):
+        run_context.report_usage(
+            calls=brief.input, input_tokens=10_000 * brief.input, output_tokens=0, model="anthropic:claude-sonnet-4-5"
+        )
+
+    one, many = (Team([member], protocol="sequential").run(calls).metrics.cost for calls in (1, 30))
+    assert many == pytest.approx(30 * one)
+
+
+def test_a_tool_that_reports_after_its_timeout_is_counted(runtime, db, ledger):
+    @tool(timeout=0.01)
+    def search(run_context: RunContext) -> str:
+        ledger.wait_at()
+        run_context.report_usage(input_tokens=1, output_tokens=1, cost=1.0)
+        return "Found."
+
+    agent = Agent(model=ScriptedModel([call("search"), "Done."]), tools=[search], db=db)
+    assert agent.run("Hi", run_id="r").is_paused
+    ledger.open()
+    wait_until(lambda: (run := db.get_run("r")).tools[0].done and run.metrics.cost)
+    assert agent.continue_run(run_id="r").metrics.cost == 1.0

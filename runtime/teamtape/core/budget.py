@@ -40,7 +40,7 @@ class Account:
                 return {"max_tokens": used - tokens, "max_cost": (event.cost or 0) - cost}
             case ev.UsageReported():
                 used = event.usage.input_tokens + event.usage.output_tokens
-                marks: Amounts = {_REPORTS: 1, _UNPRICED: event.cost is None}
+                marks: Amounts = {_REPORTS: 1, _UNPRICED: int(event.cost is None)}
                 return {"max_model_calls": event.calls, "max_tokens": used, "max_cost": event.cost or 0} | marks
             case ev.AttemptFailed():
                 tokens, cost = self.reserved.pop(str(event.step), (0, 0))
@@ -58,13 +58,13 @@ class Account:
 
     def refusal(self, event: Event, holder: str) -> Denial | None:
         whose = "the batch's " if holder == BATCH else ""
-        for name, wanted in _needs(event, _REPORTS in self.spent):
+        for name, wanted in _needs(event, bool(self.spent.get(_REPORTS))):
             if (limit := self.limits.get(name)) is None:
                 continue
             spent, message = self.spent.get(name, 0), f"Stopped at {whose}{name}={limit:g}."
             if spent + wanted > limit if wanted else spent >= limit:
                 return Denial(reason=name, holder=holder, message=message)
-            if name == "max_cost" and _UNPRICED in self.spent:
+            if name == "max_cost" and self.spent.get(_UNPRICED):
                 why = "Usage was reported without a price. Pass cost=, or a listed model=, to report_usage."
                 return Denial(reason=name, holder=holder, message=f"{message} {why}")
         return None

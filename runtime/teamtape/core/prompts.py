@@ -39,7 +39,10 @@ def request_for(
     schema = output_schema.schema if output_schema else None
     if not step.plan.summary:
         tools = (*run.definition.tools, *decode_specs(step.plan.offers), *outer_offers)
-        return ModelRequest(messages=tuple(messages), tools=tools, output_schema=schema)
+        # A first miss before any call may be "Let me look that up", and enforcing the schema then invents an answer.
+        misses = sum(bool(each.discarded and each.discarded.retort) for each in step.exchanges) if schema else 0
+        needs_schema = misses > 1 or (misses > 0 and any(each.calls for each in run.steps))
+        return ModelRequest(messages=tuple(messages), tools=tools, output_schema=schema, needs_schema=needs_schema)
     if any(exchange.discarded and exchange.discarded.reason == CALLED_IN_SUMMARY for exchange in step.exchanges):
         return ModelRequest(messages=tuple(_without_calls(messages)), output_schema=schema)
     # The same tools as before, so that the provider's cache still knows the prompt's prefix.

@@ -34,7 +34,12 @@ async def check_input(run: Run) -> Ended | None:
     if not run.spec.pre_hooks or "pre" in state.checks:
         return None
     await run.journal.commit()
-    run_input = RunInput(input_content=copy.deepcopy(state.input), additional_instructions=state.steering)
+    run_input = RunInput(
+        input_content=copy.deepcopy(state.input),
+        additional_instructions=state.steering,
+        images=state.started.images,
+        files=state.started.files,
+    )
     try:
         fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
         question, wanted = to_json(run_input.input_content), to_json(run_input.additional_instructions)

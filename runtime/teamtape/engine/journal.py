@@ -16,7 +16,7 @@ from teamtape.engine.stopwatch import Stopwatch
 from teamtape.mail.sender import Sender
 from teamtape.schema.base import Json
 from teamtape.schema.codec import Snapshot, encode, json_list
-from teamtape.schema.events import Event, Started, ToolEnded
+from teamtape.schema.events import Event, Started, ToolEnded, UsageReported
 from teamtape.schema.limits import Denial
 from teamtape.schema.masking import unmasked, with_masked_error
 from teamtape.schema.messages import Append, Appended, Notification, Notify, R, Scope, SessionRequest, Stalled, Streamed
@@ -93,8 +93,8 @@ class Journal:
         if denial := reply.denials.get(index):
             raise Denied(denial)
 
-    async def record_late(self, event: ToolEnded) -> None:
-        """The outcome of a call that nobody waits for any more."""
+    async def record_late(self, event: ToolEnded | UsageReported) -> None:
+        """The outcome or the spend of a call that nobody waits for any more."""
         await self._send(json_list([self._encode(event)[1]]), writer="")
 
     async def ask(self, kind: type[SessionRequest[R]], **fields: Any) -> R:

@@ -178,7 +178,7 @@ class _UsageRecorder:
     def __call__(self, report: UsageReported) -> None:
         cost = report.cost
         if cost is None and report.model:
-            cost = listed_cost(Listing.of(report.model), report.usage)
+            cost = listed_cost(Listing.of(report.model), report.usage, report.calls)
         report = report.model_copy(update={"cost": cost, "by": self._by})
         if threading.get_ident() == self._thread:
             self._record(report)
@@ -186,7 +186,9 @@ class _UsageRecorder:
             self._loop.call_soon_threadsafe(self._record, report)
 
     def _record(self, report: UsageReported) -> None:
-        if self._run.state.ended:
+        if self._run.state.ended and self._by:
+            self._run.services.keep(asyncio.create_task(self._run.journal.record_late(report)))
+        elif self._run.state.ended:
             logger.warning("Run %s had ended when usage was reported, so that is not counted.", self._run.state.run_id)
         else:
             self._run.journal.record(report)

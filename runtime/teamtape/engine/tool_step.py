@@ -13,7 +13,7 @@ from teamtape.schema.chat import Image
 from teamtape.schema.errors import ConfigurationError, ForgottenDependency, StopRun
 from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
 from teamtape.schema.files import File
-from teamtape.schema.masking import is_masked
+from teamtape.schema.masking import is_masked, masked
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
 from teamtape.tools.context import TrackedState
 from teamtape.tools.downloads import fetched
@@ -129,7 +129,16 @@ async def _call(
         files = await fetched([each for each in attached if isinstance(each, File)])
     except ConfigurationError as error:
         return ToolEnded(**fields, error=f"the tool ran, but its result cannot be used. {error}"), None
-    return ToolEnded(**fields, output=output, images=images, files=files), None
+    return ToolEnded(
+        **fields, output=output, images=images, files=tuple(_masked(each, run.journal.secrets) for each in files)
+    ), None
+
+
+def _masked(file: File, secrets: Sequence[str]) -> File:
+    """The tape's masking cannot see through base64."""
+    if secrets and (text := file.text) is not None and (hidden := masked(text, secrets)) != text:
+        return File(content=hidden, name=file.name)
+    return file
 
 
 def _too_large(output: Json, images: Sequence[Image]) -> str | None:

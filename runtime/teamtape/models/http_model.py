@@ -132,6 +132,8 @@ class HttpModel(SettableModel):
         shown_url = await self._shown_url(route)
         who = f"Model {self.id!r} at {shown_url}"
         attempt = Attempt(route, who, Features(who, self._lacking()))
+        if request.needs_schema and Feature.schema_with_tools in self._lacking():
+            request = request.model_copy(update={"tool_choice": "none"})
 
         def masked(text: str) -> str:
             # Only the request shows a provider's token, and what a client of the user's has added.

@@ -209,7 +209,14 @@ def _settings(settings: dict[str, Json]) -> dict[str, Json]:
     return _plain_json(settings)
 
 
+def _plain_url(url: str) -> str:
+    if (parts := urlsplit(url)).query or "@" in parts.netloc:
+        raise ValueError("the providers' SDKs take no query string or login there. Use extra_headers")
+    return url
+
+
 class ProviderOptions(HttpOptions):
+    base_url: Annotated[Url, AfterValidator(_plain_url)] | None = Field(default=None, repr=False)
     model_settings: Annotated[dict[str, Json], AfterValidator(_settings)] | None = Field(default=None, repr=False)
     provider_options: Annotated[dict[str, Json], AfterValidator(_plain_json)] | None = Field(default=None, repr=False)
 

@@ -7,7 +7,16 @@ from teamtape.models.base import OnText
 from teamtape.models.faults import Complaint, is_error
 from teamtape.models.features import Features
 from teamtape.models.openai_model import OpenAIModel
-from teamtape.models.replies import CutShort, Finish, ReplyReader, own_data, read_usage, sendable, sendable_file
+from teamtape.models.replies import (
+    GAVE_UP,
+    CutShort,
+    Finish,
+    ReplyReader,
+    own_data,
+    read_usage,
+    sendable,
+    sendable_file,
+)
 from teamtape.models.schemas import sendable_tool
 from teamtape.models.servers import Feature
 from teamtape.models.transcripts import for_server, with_results_shown
@@ -27,7 +36,6 @@ _FINISHES: dict[str, Finish] = {
     "content_filter": "content_filter",
     "refusal": "refusal",
 }
-_GAVE_UP = ("abort", "error", "insufficient_system_resource")
 
 
 @dataclass
@@ -79,7 +87,7 @@ class ChatReader(ReplyReader):
     def reply(self) -> ModelReply:
         if not (self.ended or self._finish_reason):
             raise CutShort
-        if self._finish_reason in _GAVE_UP:
+        if self._finish_reason in GAVE_UP:
             raise Complaint(200, f"finish_reason is {self._finish_reason}")
         finish = "refusal" if self._refused else _FINISHES.get(self._finish_reason, "stop")
         calls = [self._call(call.id, call.name, "".join(call.pieces), call.data) for call in self._calls]

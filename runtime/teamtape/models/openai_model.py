@@ -48,6 +48,9 @@ class OpenAIModel(HttpModel):
             return f"{self._factory_name}#{self.id}"
         return without_secrets(self._options.base_url or OPENAI_URL)
 
+    def describe(self) -> dict[str, Json]:
+        return super().describe() | without_none({"server": self._options.server})
+
     def listing(self) -> Listing:
         return Listing(self.id, url=self.endpoint)
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,18 +23,25 @@ def cost_of(model: Model, usage: Usage) -> float | None:
     return model.prices.cost(usage) if model.prices else listed_cost(model.listing(), usage)
 
 
-def listed_cost(listing: Listing | None, usage: Usage) -> float | None:
+def listed_cost(listing: Listing | None, usage: Usage, calls: int = 1) -> float | None:
+    """Several calls are priced as so many equal ones, since a long prompt may have a dearer rate."""
     if listing is None or (found := _find(listing)) is None:
         return None
     import genai_prices
 
-    counts = genai_prices.Usage(
-        input_tokens=usage.input_tokens,
-        cache_read_tokens=usage.cached_tokens,
-        cache_write_tokens=usage.cache_write_tokens,
-        output_tokens=usage.output_tokens,
-    )
-    return float(genai_prices.calc_price(counts, found[0], provider_id=found[1]).total_price)
+    calls = max(1, calls)
+    counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+    counts |= {"cache_read_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens}
+
+    def cost(share: Callable[[int], int]) -> float:
+        each = genai_prices.Usage(**{name: share(count) for name, count in counts.items()})
+        return float(genai_prices.calc_price(each, found[0], provider_id=found[1]).total_price)
+
+    if calls == 1:
+        return cost(int)
+    # What does not divide is priced as one more, small call. Its parts need not add up, so it is all fresh input.
+    rest = Usage(input_tokens=usage.input_tokens % calls, output_tokens=usage.output_tokens % calls)
+    return calls * cost(lambda count: count // calls) + (listed_cost(listing, rest) or 0)
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,7 +20,7 @@ from teamtape.models.faults import Complaint
 from teamtape.models.http_model import Attempt, without_none
 from teamtape.models.http_options import ProviderOptions, Route
 from teamtape.models.pydantic_ai_messages import LibraryReader, has_plain_calls, library_messages, oldest_signature
-from teamtape.models.replies import Unreadable
+from teamtape.models.replies import CutShort, Unreadable
 from teamtape.models.schemas import native_format, sendable_tool
 from teamtape.models.servers import Feature
 from teamtape.schema.base import Json, as_text, digest
@@ -28,6 +28,12 @@ from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError, ModelError
 
 _MAX_MODELS = 64
+_PROFILE = {
+    # The library would take a stream that just stops for a whole reply.
+    "openai_chat_streaming_requires_finish_reason": True,
+    # And it would cut think tags out of any place in an answer. The engine knows where they count.
+    "thinking_tags": ("<earlier_model_reasoning>", "</earlier_model_reasoning>"),
+}
 
 
 @contextmanager
@@ -80,9 +86,9 @@ async def library_model(provider: str, model: str, key: str | None, options: Pro
         if len(client.library_models) >= _MAX_MODELS:
             del client.library_models[next(iter(client.library_models))]
         with _setting_up(provider):
-            client.library_models[identity] = infer_model(
-                f"{provider}:{model}", lambda name: _new_provider(name, key, options, client.http)
-            )
+            made = infer_model(f"{provider}:{model}", lambda name: _new_provider(name, key, options, client.http))
+        vars(made)["profile"] = {**made.profile, **_PROFILE}
+        client.library_models[identity] = made
     return cast(Model, client.library_models[identity])
 
 
@@ -95,12 +101,17 @@ async def exchange(
     sent_as = owner if not oldest or features.use(Feature.stored_reasoning, oldest) else ""
     settings = _settings(options, request, attempt.route) | ({"cache": True} if model.system == "anthropic" else {})
     settings |= options.model_settings or {}
+    for name in options.model_settings or ():
+        # The library drops a name that it does not know.
+        if name not in ModelSettings.__annotations__ and not name.startswith((model.system.split("-")[0], "openai_")):
+            raise ModelError(f"{attempt.who} has no setting {name!r}. Check model_settings.", "fatal")
     if has_plain_calls(request.messages, sent_as) and not features.use(Feature.thinking_after_plain_calls):
         settings = {name: value for name, value in settings.items() if name != "anthropic_thinking"} | {
             "thinking": False
         }
     arguments: dict[str, Any] = {"model_settings": cast(ModelSettings, settings), "instrument": False}
     arguments["model_request_parameters"] = _parameters(request)
+    has_begun = False
     try:
         messages = library_messages(request.messages, sent_as)
         async with model:
@@ -108,12 +119,13 @@ async def exchange(
                 reader.read_whole(await direct.model_request(model, messages, **arguments))
             else:
                 async with direct.model_request_stream(model, messages, **arguments) as stream:
+                    has_begun = True
                     async for event in stream:
                         reader.read_event(event)
                         reader.flush_text()
                     reader.read_whole(stream.get())
     except Exception as error:
-        raise _translated(error, attempt) from None
+        raise _translated(error, attempt, has_begun) from None
     return reader.reply()
 
 
@@ -148,7 +160,7 @@ def _parameters(request: ModelRequest) -> ModelRequestParameters:
     return ModelRequestParameters(function_tools=tools, output_mode="native", output_object=output)
 
 
-def _translated(error: Exception, attempt: Attempt) -> BaseException:
+def _translated(error: Exception, attempt: Attempt, has_begun: bool) -> BaseException:
     """The fault as our own requests would have raised it, so that one reading serves every provider."""
     chain: list[BaseException] = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
@@ -170,7 +182,7 @@ def _translated(error: Exception, attempt: Attempt) -> BaseException:
         case exceptions.ModelConnectionError():
             return httpx2.ConnectError(str(error))
         case exceptions.ModelInvalidResponseError():
-            return Unreadable(str(error))
+            return CutShort() if has_begun else Unreadable(str(error))
         case exceptions.ModelAPIError():
             return Complaint.from_body(error.body or str(error))
         case exceptions.UnexpectedModelBehavior():

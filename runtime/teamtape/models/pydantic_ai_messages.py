@@ -7,7 +7,8 @@ from typing import Any
 from pydantic_ai import messages as ai
 from pydantic_core import to_jsonable_python
 
-from teamtape.models.replies import CutShort, Finish, ReplyReader, own_data, sendable
+from teamtape.models.faults import Complaint
+from teamtape.models.replies import GAVE_UP, CutShort, Finish, ReplyReader, own_data, sendable
 from teamtape.schema.base import Json
 from teamtape.schema.chat import Image, Message, ModelReply, Part, Text, ToolCall, Usage
 
@@ -33,8 +34,12 @@ class LibraryReader(ReplyReader):
     def reply(self) -> ModelReply:
         response = self._response
         # The library may stream even when nobody listens.
-        if not (response.finish_reason or (response.provider_details or {}).get("finish_reason")):
+        said = (response.provider_details or {}).get("finish_reason")
+        if response.finish_reason is None and not said:
             raise CutShort
+        has_failed = str(said).lower() in (*GAVE_UP, "other", "pause_turn")
+        if has_failed or response.state != "complete":
+            raise Complaint(200, f"the reply ended with {said or response.state}")
         usage = _usage(response.usage)
         if response.finish_reason == "error":  # Such as Gemini's malformed call. It is paid for, and asked again.
             return self._reply("", [], {}, "stop", usage)

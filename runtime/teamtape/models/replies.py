@@ -94,6 +94,8 @@ class ReplyReader(ABC):
         return ModelReply(message=message, finish=finish, usage=usage)
 
 
+GAVE_UP = ("abort", "error", "insufficient_system_resource")
+"""Reasons for finishing that mean a fault."""
 SHAPE_ERRORS = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 

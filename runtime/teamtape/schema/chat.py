@@ -88,6 +88,8 @@ class ModelRequest(Record):
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: Literal["auto", "none"] = "auto"
     output_schema: dict[str, Json] | None = None
+    needs_schema: bool = False
+    """The model is done with tools, and has missed the output schema. Enforcing that now matters more than they do."""
     """The JSON Schema that a reply without tool calls should follow."""
 
 

@@ -1,6 +1,7 @@
 """A document for a model to read: a PDF, or text."""
 
 import base64
+import codecs
 import io
 import mimetypes
 import re
@@ -14,6 +15,9 @@ from teamtape.schema.errors import ConfigurationError
 PDF = "application/pdf"
 # Readers allow anything in the first kilobyte of a PDF, and mail programs leave a few bytes there.
 _PDF_START = re.compile(rb"[\s\0-\x1f\x80-\xff]{0,1024}%PDF-")
+
+
+_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 class File(Record):
@@ -77,7 +81,8 @@ def _media_type(name: str, data: bytes) -> str:
         return PDF
     named = mimetypes.guess_type(name)[0] or ""
     try:
-        text = _text(data)
+        # Without its mark, a NUL would be taken for half of a character of UTF-16.
+        text = _text(data) if b"\0" not in data[:4] or data.startswith(_MARKS) else "\0"
     except UnicodeDecodeError:
         text = "\0"
     if not text.strip():

@@ -7,9 +7,10 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny
 
 from teamtape.schema.base import Json, as_released
-from teamtape.schema.chat import Message
+from teamtape.schema.chat import Image, Message
 from teamtape.schema.errors import RunFailedError
 from teamtape.schema.events import Edit, RequirementKind, Resolution, RunKind, RunStatus
+from teamtape.schema.files import File
 from teamtape.schema.steps import Step, StopReason, Verdict
 
 
@@ -96,10 +97,15 @@ class Requirement(Output):
 
 
 class RunInput(Output):
-    """What a pre-hook is shown. It may change either field."""
+    """What a pre-hook is shown. It may change the first two fields."""
 
     input_content: Json
     additional_instructions: str | None = None
+    images: tuple[Image, ...] = Field(default=(), frozen=True)
+    files: tuple[File, ...] = Field(default=(), frozen=True)
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "images", "files")
 
 
 class RunOutput(Output):

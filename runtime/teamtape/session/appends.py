@@ -39,8 +39,8 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
     record = run.writer_records.get(path)
     stale_owner = not path and run.epoch != request.epoch
     if record is None or not request.writer or record.writer != request.writer or stale_owner:
-        # Whoever called a tool may always say what came of it.
-        if outcomes := [event for event in events if isinstance(event, ev.ToolEnded) and event.attempt]:
+        # Whoever called a tool may always say what came of it, and what it spent.
+        if outcomes := [event for event in events if _is_from_a_tool(event)]:
             await tapes.append(session, run, path, outcomes, now)
         return Appended(superseded=True, fenced=fenced)
     if request.number == record.appends:
@@ -50,6 +50,10 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
     denials = {int(index): Denial(**denial) for index, denial in record.denials.items()}
     finished = not path and run.status != RunStatus.running
     return Appended(finished=True) if finished else Appended(denials=denials, fenced=fenced)
+
+
+def _is_from_a_tool(event: Event) -> bool:
+    return bool(event.attempt if isinstance(event, ev.ToolEnded) else isinstance(event, ev.UsageReported) and event.by)
 
 
 async def _admit(

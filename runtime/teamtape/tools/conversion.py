@@ -109,7 +109,7 @@ class _Conversion:
             return f"[image {sum(isinstance(each, Image) for each in self.attached)}]"
         if isinstance(value, File) and not self.lenient:
             if self.attached is None:
-                raise _NoData(value, "Only a tool can return a File. A run takes its files in files=.")
+                raise ValueError("Only a tool can return a File. A run takes its files in files=.")
             self.attached.append(value)
             return f"[file {value.name}]"
         if isinstance(value, BaseModel):

@@ -12,6 +12,7 @@ from teamtape.cli.options import EvaluationsOption, MostOption, RunArgument, Use
 from teamtape.cli.output import Output, local_time, short
 from teamtape.cli.target import Target, find_run, find_session, list_runs, place_of
 from teamtape.schema.events import RunStatus
+from teamtape.schema.files import File
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, ToolExecution
 from teamtape.schema.steps import SELF, SUPERVISOR, Step
 from teamtape.team.config.nodes import Node
@@ -93,7 +94,9 @@ class Drawing:
     def transcript(self, run: RunOutput) -> Iterator[Text]:
         for number, message in enumerate(run.messages):
             calls = [f"{each.name}({each.arguments})" for each in message.tool_calls]
-            yield self._fact(f"{number} {message.role}", " ".join(filter(None, [message.content, *calls])))
+            files = [f"[file {part.name}]" for part in message.parts if isinstance(part, File)]
+            shown = files if message.role == "user" else calls  # A tool's result names its own.
+            yield self._fact(f"{number} {message.role}", " ".join(filter(None, [message.content, *shown])))
 
     def _grow(self, tree: Tree, run: RunOutput) -> None:
         for tool in run.tools:

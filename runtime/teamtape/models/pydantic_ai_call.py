@@ -179,10 +179,12 @@ def _translated(error: Exception, attempt: Attempt, has_begun: bool) -> BaseExce
             return ModelError(f"{attempt.who} cannot take this request: {error}", "invalid")
         case exceptions.ModelHTTPError(in_stream=False):
             return Complaint.from_response(error.status_code, httpx2.Headers(error.headers), as_text(error.body))
+        case exceptions.ModelConnectionError() | exceptions.ModelInvalidResponseError() if has_begun:
+            return CutShort()
         case exceptions.ModelConnectionError():
             return httpx2.ConnectError(str(error))
         case exceptions.ModelInvalidResponseError():
-            return CutShort() if has_begun else Unreadable(str(error))
+            return Unreadable(str(error))
         case exceptions.ModelAPIError():
             return Complaint.from_body(error.body or str(error))
         case exceptions.UnexpectedModelBehavior():

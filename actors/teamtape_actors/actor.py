@@ -24,7 +24,7 @@ class Actor:
         reply: R = await handler(message, notify)
         return reply
 
-    # Ray calls only these two.
+    # Ray calls only these three.
 
     async def exchange(self, sender: str, token: str, number: int, mail: str) -> tuple[str, str]:
         return await self.mailbox.exchange(sender, token, number, mail)
@@ -32,3 +32,7 @@ class Actor:
     async def control(self, method: str, *arguments: object) -> Any:
         """A question for the process and not the actor, such as its id."""
         return await getattr(self.process, method)(*arguments)
+
+    async def pulse(self) -> Any:
+        """Called on a thread of its own."""
+        return self.process.pulse()

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from teamtape.core.replay import ReplayedRuns
 from teamtape.engine.dispatch import HERE, CrashLoop, Dispatcher, pick
 from teamtape.engine.platform import Packed, PlacementRequest, Runtime, Settings
 from teamtape.engine.spec import Payload, SpecTree
@@ -15,8 +16,9 @@ from teamtape.schema import messages as m
 from teamtape.schema.base import digest
 from teamtape.schema.codec import Location, Snapshot
 from teamtape.schema.errors import ClusterError, ConfigurationError, OverloadedError, TeamtapeError, logger
+from teamtape.schema.events import RunStatus
 
-_STOP_SECONDS = 4
+_STOP_SECONDS = 2
 _CLOSE_SECONDS = 12
 
 
@@ -24,6 +26,7 @@ _CLOSE_SECONDS = 12
 class _Placed:
     """A spec tree as it was packed and placed."""
 
+    generation: int
     placement: m.Placement = field(init=False)
     payloads: dict[str, str] = field(default_factory=dict)
     values: list[object] = field(default_factory=list)
@@ -59,26 +62,27 @@ class Call:
 class Client:
     def __init__(self, runtime: Runtime, settings: Settings) -> None:
         self.runtime, self.settings = runtime, settings
-        self.sender = Sender(runtime)
+        self.sender = Sender(runtime, self._is_cancelled)
         self._dispatcher = Dispatcher(runtime, self.sender)
         self._places = asyncio.Semaphore(settings.max_in_flight)
         self._session_addresses: set[str] = set()
-        self._closed = False
+        self._closed = self.is_lost = False
         self.calls = 0
 
     async def carry_out(self, call: Call) -> Snapshot | None:
         """The run's tape once it has ended, or None if it was left to a living owner."""
         async with self._admitted():
-            # Held here until the call ends, since an inline runtime packs by reference.
+            # Held here until the call ends, since a runtime may pack by reference.
             dependencies, model, command = Payload(dict(call.dependencies)), Payload(call.model), call.command
             session_actors = await self._session_actors(call.db)
             placed = await self._placed(call.tree, call.only)
+            packed = self.runtime.pack(dependencies) if call.dependencies else None
             scope = m.Scope(
                 session_actor=pick(session_actors, command.session_id),
                 limiter=session_actors[0],
                 db=call.db,
                 session_id=command.session_id,
-                dependencies=self.runtime.pack(dependencies) if call.dependencies else None,
+                dependencies=packed,
                 stream=call.stream,
             )
             packed_model = self.runtime.pack(model) if call.model else None
@@ -99,9 +103,25 @@ class Client:
                 user_id=command.user_id,
                 cancel=call.cancel_if_left,
             )
+            cancel = m.Cancel(db=call.db, session_id=session_id, run_id=run_id, user_id=command.user_id)
             with suppress(TeamtapeError, TimeoutError):
-                await asyncio.wait_for(self.sender.request(pick(task.placement.addresses, run_id), stop), _STOP_SECONDS)
+                try:
+                    await asyncio.wait_for(
+                        self.sender.request(pick(task.placement.addresses, run_id), stop), _STOP_SECONDS
+                    )
+                except TimeoutError:
+                    if call.cancel_if_left:  # Its actor does not answer.
+                        await asyncio.wait_for(self.ask(cancel), _STOP_SECONDS)
             raise
+
+    async def _is_cancelled(self, command: m.Command) -> bool:
+        assert command.task is not None
+        with suppress(TeamtapeError):
+            read = await self.ask(
+                m.ReadRun(db=command.task.scope.db, session_id=command.session_id, run_id=command.run_id)
+            )
+            return read.snapshot is not None and ReplayedRuns(read.snapshot).top.status is RunStatus.cancelled
+        return False
 
     async def ask(self, request: m.SessionRequest[m.R]) -> m.R:
         return await self.sender.request(pick(await self._session_actors(request.db), request.session_id), request)
@@ -131,11 +151,13 @@ class Client:
 
     async def _placed(self, tree: SpecTree, only: frozenset[str] | None) -> _Placed:
         known: dict[object, _Placed] = tree.placed.setdefault(self, {})
-        if (earlier := known.get(only)) and not earlier.is_stale():
+        if (earlier := known.get(only)) and earlier.generation == self.runtime.generation and not earlier.is_stale():
             return earlier
-        placed = _Placed()
-        # An agent that runs alone and has no Ray options of its own needs no actor of its own.
-        request = tree.placement_request if tree.placement_request.options else PlacementRequest("team")
+        placed = _Placed(self.runtime.generation)
+        request, spec = tree.placement_request, tree.spec
+        if not request.options:
+            has_code = request.role != "team" and (spec.tools or spec.pre_hooks or spec.post_hooks)
+            request = PlacementRequest("agent" if has_code else "team", uses_sdk=request.uses_sdk)
         try:
             placed.placement = await self._place(tree, await self.runtime.place(request), placed, only)
         except ConfigurationError as error:
@@ -163,6 +185,11 @@ class Client:
                 where = (HERE,) if request.role == "team" and not request.options else await self.runtime.place(request)
                 members[name] = await self._place(member, where, placed)
         return m.Placement(key=key, addresses=addresses, members=members, models=models, options=options)
+
+    async def lose(self, error: ClusterError) -> None:
+        """Its Ray has died. No call that is under way will get a reply."""
+        self._closed = self.is_lost = True
+        self.sender.close(error)
 
     async def close(self) -> None:
         """The session actors go last, since the others have last words for the tape."""

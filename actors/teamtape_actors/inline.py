@@ -18,6 +18,7 @@ class InlineRuntime:
     """Nothing is pickled, so tools share the driver's variables and a debugger can step into them."""
 
     shares_memory = True
+    generation = 0
 
     def __init__(self) -> None:
         self.actors: dict[str, Actor] = {}
@@ -41,7 +42,7 @@ class InlineRuntime:
 
     async def place(self, request: PlacementRequest) -> tuple[str, ...]:
         role = request.role
-        return (self._start(f"{role}-{request.name}" if role in ("member", "agent") else role, role),)
+        return (self._start(f"{role}-{request.name}" if request.name and role in ("member", "agent") else role, role),)
 
     async def spawn(self, role: Role, like: tuple[str, str] | None = None) -> str:
         return self._start(f"isolated-{next(self._numbers)}", role)

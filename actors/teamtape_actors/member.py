@@ -13,13 +13,14 @@ from typing import Any
 from teamtape.core.fold import begin
 from teamtape.core.forks import member_fork
 from teamtape.core.prompts import prompt
-from teamtape.core.replay import ReplayedRuns
+from teamtape.core.replay import ReplayedRuns, family
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.journal import Fenced, Superseded
 from teamtape.engine.loop import drive
 from teamtape.engine.member_step import is_held_up
 from teamtape.engine.platform import Platform
 from teamtape.engine.run import Run
+from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema.codec import Location, decode_specs, json_text
 from teamtape.schema.events import Ended, Resumed, RunStatus, Started, Terms
 from teamtape.schema.messages import AskMember, Claim, Notify, Outcome, ReadHistory, StepRequest
@@ -85,6 +86,8 @@ class MemberActor(Worker):
             if not (reopened or is_held_up(ended, state.path, in_batch=scope.batch is not None)):
                 return ended
         run = self.new_run(loaded, scope, state, writer)
+        if loaded.task.deaths:
+            check_suspicion(run, loaded.task, family(replay, state))
         run.journal.record(Resumed(definition=loaded.spec.definition, terms=_terms(loaded, ask)))
         return await _drive(run, ask)
 

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from teamtape.core.replay import ReplayedRuns
+from teamtape.core.replay import ReplayedRuns, family
 from teamtape.engine.journal import Fenced
 from teamtape.engine.loop import drive
 from teamtape.engine.platform import Platform
+from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema import messages as m
 from teamtape.schema.codec import Snapshot
 from teamtape.schema.errors import RunNotFoundError
@@ -113,7 +114,7 @@ class TeamActor(MemberActor):
     async def _drive(self, loaded: LoadedTask, request: m.Open, opened: m.Opened) -> Snapshot | None:
         """The finished run, or None if it was cancelled or taken over."""
         assert opened.snapshot is not None
-        state = ReplayedRuns(opened.snapshot).top
+        state = (replay := ReplayedRuns(opened.snapshot)).top
         turn = state.started.turn
         assert turn is not None
         shared = {"user_id": turn.user_id, "metadata": turn.metadata, "permissions": state.terms.permissions}
@@ -121,6 +122,8 @@ class TeamActor(MemberActor):
         scope = loaded.task.scope.model_copy(update=shared | {"epoch": opened.epoch, "batch": turn.batch})
         run = self.new_run(loaded, scope, state, request.writer)
         run.history = opened.history
+        if loaded.task.deaths:
+            check_suspicion(run, loaded.task, family(replay, state))
         if scope.stream:
             loaded.notify(m.Streamed(event=RunStarted(run_id=state.run_id, member=state.name)))
         driving = asyncio.create_task(drive(run))
@@ -141,4 +144,7 @@ class TeamActor(MemberActor):
 
 
 class AgentActor(TeamActor):
-    """For an agent with Ray options of its own. It holds them once, whether it is asked as a member or run alone."""
+    """For agents that run alone and bring code, which so stays out of the team actor.
+
+    An agent with Ray options has one of its own. It holds them once, whether it is asked as a member or run alone.
+    """

@@ -51,7 +51,7 @@ class Worker(Actor):
         cache = self.services.cache
         payloads = cache.payloads_for(task)
         if (spec := cache.ready(task.placement)) is None:
-            notify(Stalled(waiting=True))
+            notify(Stalled(waiting=True, loading=True))
             spec = await cache.open(task.placement, payloads)
             notify(Stalled(waiting=False))
         model = (await cache.unpack(task.model)).value if task.model else spec.model

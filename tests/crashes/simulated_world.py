@@ -50,6 +50,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 class Process:
     """One incarnation of an actor or a driver, and the engine's `Platform` as that incarnation sees it."""
 
+    generation = 0
+
     def __init__(self, site, address):
         self.site, self.address, self.alive, self.tasks = site, address, True, {}
         self.harmed = False

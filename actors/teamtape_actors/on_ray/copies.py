@@ -26,7 +26,12 @@ class Pickled(NamedTuple):
     version: int
     renewal: Renewal
     refers_to: tuple[int, ...]
-    data: bytes
+    data: bytes | str
+    """The pickle, or its name in the object store."""
+
+
+Fetch = Callable[[str, bool], Any]
+"""Reads from the object store by name. With True, its callers share one copy."""
 
 
 @dataclass(slots=True)
@@ -42,9 +47,9 @@ class Copies:
         self._copies: dict[int, _Copy] = {}
         self.last_heard = time.monotonic()
 
-    def load(self, root: bytes, objects: Mapping[int, Pickled]) -> Any:
+    def load(self, root: bytes | str, objects: Mapping[int, Pickled], fetch: Fetch) -> Any:
         self.last_heard = time.monotonic()
-        return _Loading(self._copies, objects).reader(root).load()
+        return _Loading(self._copies, objects, fetch).reader(root).load()
 
     def release(self, is_gone: Callable[[int], bool]) -> bool:
         """Whether there was any to let go of."""
@@ -57,17 +62,17 @@ class Copies:
 class _Reader(pickle.Unpickler):
     loading: "_Loading"
 
-    def persistent_load(self, serial: int) -> Any:
-        return self.loading.get(serial)
+    def persistent_load(self, name: int | str) -> Any:
+        return self.loading.get(name) if isinstance(name, int) else self.loading.fetch(name, True)
 
 
 class _Loading:
-    def __init__(self, copies: dict[int, _Copy], objects: Mapping[int, Pickled]) -> None:
-        self._copies, self._objects = copies, objects
+    def __init__(self, copies: dict[int, _Copy], objects: Mapping[int, Pickled], fetch: Fetch) -> None:
+        self._copies, self._objects, self.fetch = copies, objects, fetch
         self._visited: set[int] = set()
 
-    def reader(self, data: bytes) -> _Reader:
-        reader = _Reader(io.BytesIO(data))
+    def reader(self, data: bytes | str) -> _Reader:
+        reader = _Reader(io.BytesIO(data if isinstance(data, bytes) else self.fetch(data, False)))
         reader.loading = self
         return reader
 

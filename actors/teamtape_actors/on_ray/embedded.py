@@ -17,6 +17,7 @@ from typing import Any
 
 import ray
 
+from teamtape.runtime.teamtape.scratch import scratch_folder
 from teamtape.schema.errors import ClusterError, logger
 
 _ENVIRONMENT = {
@@ -33,10 +34,19 @@ _DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.ex
 
 
 @contextlib.contextmanager
-def embedded() -> Iterator[None]:
+def embedded() -> Iterator[dict[str, Any]]:
+    """Gives the processes without which Ray cannot go on, by name, as they are started."""
+    vital: dict[str, Any] = {}
     with contextlib.ExitStack() as undo:
-        undo.callback(_restore, {name: os.environ.get(name) for name in (*_ENVIRONMENT, "RAY_AUTH_TOKEN")})
-        os.environ.update(_ENVIRONMENT | _own_token())
+        variables = _ENVIRONMENT | _own_token()
+        if "RAY_TMPDIR" not in os.environ:
+            variables["RAY_TMPDIR"] = str(scratch_folder(short=True))
+        undo.callback(_restore, {name: os.environ.get(name) for name in variables})
+        os.environ.update(variables)
+        # It would print a page of stack at SIGTERM.
+        _replace(undo, "ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", lambda _: True)
+        # They would end the cluster at a forked child's exit. We end it ourselves.
+        _replace(undo, "node:Node", "_register_shutdown_hooks", lambda _: _nothing)
         _replace(undo, "ray_constants", "ENABLE_RAY_CLUSTER", lambda _: False, for_loopback=True)
         # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
         _replace(undo, "node:Node", "start_api_server", lambda _: _nothing, for_loopback=True)
@@ -46,10 +56,10 @@ def embedded() -> Iterator[None]:
         _replace(undo, "utils", "get_dashboard_dependency_error", lambda _: ImportError)
         # One node has nothing to autoscale.
         _replace(undo, "node:Node", "start_monitor", lambda _: _nothing)
-        _replace(undo, "services", "start_ray_process", lambda start: partial(_without_lingering_agents, start))
+        _replace(undo, "services", "start_ray_process", lambda start: partial(_start_process, start, vital))
         # Ray hands this one to its logging thread, which keeps it, and looks it up again when it shuts down.
         _replace(None, "worker", "print_to_stdstream", _unless_raylet)
-        yield
+        yield vital
 
 
 def _replace(
@@ -82,7 +92,7 @@ def _nothing(*arguments: object, **options: object) -> None:
     pass
 
 
-def _without_lingering_agents(start: Any, command: list[str], *arguments: Any, **options: Any) -> Any:
+def _start_process(start: Any, vital: dict[str, Any], command: list[str], *arguments: Any, **options: Any) -> Any:
     """The raylet's two agents would outlive a killed driver by a minute."""
     changed = []
     for part in command:
@@ -90,7 +100,10 @@ def _without_lingering_agents(start: Any, command: list[str], *arguments: Any, *
         if flag.endswith("_agent_command") and sys.platform == "linux":
             part = f"{flag}={subprocess.list2cmdline([sys.executable, '-Sc', _DIE_WITH_PARENT])} {agent}"
         changed.append(part)
-    return start(changed, *arguments, **options)
+    started = start(changed, *arguments, **options)
+    if (name := Path(command[0]).stem) in ("gcs_server", "raylet"):
+        vital[name] = started.process
+    return started
 
 
 def _own_token() -> dict[str, str]:

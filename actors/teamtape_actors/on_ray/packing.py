@@ -23,6 +23,7 @@ from teamtape.schema.errors import ConfigurationError
 from teamtape.tools import Tool, name_of
 from teamtape.tools.identity import ChangeTracker, process_name
 from teamtape_actors.on_ray.copies import Copies
+from teamtape_actors.on_ray.large import Fetcher, Store
 from teamtape_actors.on_ray.pickling import Graph, Pickler
 from teamtape_actors.on_ray.sources import Gatherer, MailedModules, Reloads, is_own, is_unimportable
 
@@ -32,12 +33,12 @@ _ADVICE = (
 )
 
 
-def pack(value: object, gatherer: Gatherer | None, reloads: Reloads) -> Packed:
+def pack(value: object, gatherer: Gatherer | None, reloads: Reloads, store: Store | None) -> Packed:
     """With the driver's import path, and with a gatherer its modules too, so that they are found as they are there."""
     count = reloads.count()
     try:
         with _unimportable_by_value():
-            graph = Graph(value, reloads.modules)
+            graph = Graph(value, reloads.modules, store)
     except Exception as error:
         raise ConfigurationError(_diagnosis(value, error)) from None
     path, modules = sys.path, ""
@@ -45,7 +46,10 @@ def pack(value: object, gatherer: Gatherer | None, reloads: Reloads) -> Packed:
         path = [os.path.abspath(entry) for entry in path if is_own(entry)]
         # A call's payload is packed each time, and is always opened after its team's spec.
         modules = (gatherer.additions() if isinstance(value, Payload) else gatherer.whole()).text
-    body = base64.b64encode(pickle.dumps((path, reloads.modules, graph.root, graph.objects))).decode()
+    root, holder = graph.stored(graph.root) or graph.root, store and store.holder
+    if store:
+        store.publish()
+    body = base64.b64encode(pickle.dumps((path, reloads.modules, root, graph.objects, holder))).decode()
     packed = Packed(f"{process_name()}:{','.join(map(str, graph.objects))}.{modules}.{body}")
     packed.is_stale = functools.partial(_is_stale, graph.tracker, graph.originals, reloads, count)
     return packed
@@ -65,19 +69,23 @@ def origin_of(text: str) -> tuple[str, Iterator[int]]:
 class Unpacker:
     """An actor's side: the modules and the copies that it has of each driver's."""
 
-    def __init__(self, shared: bool) -> None:
-        self._mailed = MailedModules(shared)
+    def __init__(self, shared: bool, namespace: str) -> None:
+        self._mailed, self.fetcher = MailedModules(shared), Fetcher(namespace)
         self._copies: dict[str, Copies] = {}
         self._lock = threading.RLock()
         self._has_garbage, self._next_collection = False, 0.0
 
     def unpack(self, text: str) -> Any:
         _, modules, body = text.split(".")
-        path, reloads, root, objects = pickle.loads(base64.b64decode(body))
+        path, reloads, root, objects, holder = pickle.loads(base64.b64decode(body))
+
+        def fetch(name: str, is_shared: bool) -> Any:
+            return (self.fetcher.shared if is_shared else self.fetcher.fetch)(holder, name)
+
         with self._lock:
             sys.path += [entry for entry in path if entry not in sys.path]
             self._mailed.receive(modules, reloads)
-            return self._copies.setdefault(origin_of(text)[0], Copies()).load(root, objects)
+            return self._copies.setdefault(origin_of(text)[0], Copies()).load(root, objects, fetch)
 
     def release(self, driver: str, is_gone: Callable[[int], bool]) -> None:
         with self._lock:

@@ -41,6 +41,7 @@ from teamtape.tools.identity import (
 )
 from teamtape_actors.on_ray import copies
 from teamtape_actors.on_ray.copies import Pickled, Renewal
+from teamtape_actors.on_ray.large import LARGE, Store
 
 # Beyond these, objects travel inside whatever holds them, since a pickle each would make large data slow.
 _MOST_NUMBERED = 1000
@@ -149,8 +150,8 @@ class _Call:
 class Graph:
     """A value's own pickle, and those of the numbered objects that it reaches."""
 
-    def __init__(self, value: object, reloaded: Collection[str]) -> None:
-        self._reloaded = reloaded
+    def __init__(self, value: object, reloaded: Collection[str], store: Store | None) -> None:
+        self._reloaded, self.store = reloaded, store
         self.originals: list[object] = []
         """Their serial numbers last as long as these are held."""
         while self._pickle_all(value):
@@ -182,6 +183,13 @@ class Graph:
             self._watch(inner)
         self.objects = {identity.serial: writer.finish(identity) for identity, writer in written}
         return False
+
+    def stored(self, value: str | bytes, is_users: bool = False) -> Any:
+        """Its name in the object store if it is large, or else None."""
+        if self.store is None or len(value) < LARGE:
+            return None
+        self.originals.append(stored := self.store.put(value, is_users))
+        return stored.name
 
     def refer_to(self, value: object) -> int:
         identity = identity_of(value)
@@ -294,11 +302,12 @@ class _Writer(Pickler):
         self.clear_memo()
         return self
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> int | str | None:
         """Called for every object of every pickle, so the usual cases come first."""
-        if type(value) in _SCALARS:
-            return None
-        kind, key = type(value), id(value)
+        if (kind := type(value)) in _SCALARS:
+            is_large = (kind is str or kind is bytes) and len(value) >= LARGE
+            return self._graph.stored(value, is_users=True) if is_large else None
+        key = id(value)
         if value is self.itself or value is self.state:
             return None
         if kind is Identity:
@@ -319,7 +328,7 @@ class _Writer(Pickler):
         data = self.file.getvalue()
         if (digest := hashlib.blake2b(data, digest_size=16).digest()) != identity.digest:
             identity.digest, identity.version = digest, identity.version + 1
-        return Pickled(identity.version, self.renewal, tuple(self._refers_to), data)
+        return Pickled(identity.version, self.renewal, tuple(self._refers_to), self._graph.stored(data) or data)
 
 
 def _is_code(value: object) -> bool:

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, RuntimeEnvSetupError
 
+from teamtape import threads
 from teamtape.mail.sender import CONNECT_SECONDS, Unreachable
-from teamtape.schema.errors import ClusterError
+from teamtape.mail.watchdog import Pulse
+from teamtape.schema.errors import ClusterError, logger
 from teamtape.schema.messages import Role
 from teamtape.tools import call_user
 from teamtape_actors import actor_class
 from teamtape_actors.on_ray import packing
+from teamtape_actors.on_ray.large import Store
 from teamtape_actors.on_ray.nodes import OWN_PLACEMENT, demand_of, preferably_on
 from teamtape_actors.on_ray.process import WATCH_SECONDS, Process, Setup
 from teamtape_actors.on_ray.sources import Gatherer, Reloads
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 _OUR_OPTIONS = {"name", "namespace", "lifetime", "get_if_exists"}
 _RESERVATIONS = {"num_cpus", "num_gpus", "memory", "resources", "accelerator_type"}
+_ALIVE = 2
 _RESERVE_SECONDS = 15
 _DRIVER_GONE_SECONDS = 3600
 
@@ -37,6 +41,7 @@ _DRIVER_GONE_SECONDS = 3600
 def _remote(role: Role) -> Any:
     # Task events cost more than the calls that they describe.
     options: dict[str, Any] = {"num_cpus": 0, "max_restarts": -1, "enable_task_events": False}
+    options["concurrency_groups"] = {"pulse": 1}
     return ray.remote(**options)(actor_class(role))
 
 
@@ -51,7 +56,9 @@ class RayPlatform:
     def __init__(self, setup: Setup, gatherer: Gatherer | None = None) -> None:
         self._setup, self._gatherer = setup, gatherer
         self._reloads = Reloads()
-        self.unpacker = packing.Unpacker(shared=setup.detached)
+        self.unpacker = packing.Unpacker(setup.detached, setup.namespace)
+        self.max_stall_seconds = setup.max_stall_seconds
+        self._store: Store | None = None
         self._handles: dict[str, Any] = {}
         self._sockets: dict[str, SocketClient] = {}
 
@@ -88,11 +95,28 @@ class RayPlatform:
     async def pid_of(self, address: str) -> int:
         return int(await self._call(address, "pid"))
 
+    async def pulse_of(self, address: str) -> Pulse:
+        return Pulse(*await self._call(address, "pulse"))
+
+    def is_up(self, address: str) -> bool:
+        if (handle := self._handles.get(address)) is None:
+            return False
+        try:
+            return bool(handle._get_local_state() == _ALIVE)
+        except AttributeError:  # Ray has no public word for it. Without it, only an actor that has greeted us counts.
+            return address in self._sockets
+
+    def restart(self, address: str) -> None:
+        if handle := self._handles.get(address):
+            ray.kill(handle, no_restart=False)
+
     async def _call(self, address: str, method: str, *arguments: object) -> Any:
         handle = self._handles.get(address) or await self._find(address)
         try:
             if method == "exchange":
                 return await handle.exchange.remote(*arguments)
+            if method == "pulse":
+                return await handle.pulse.options(concurrency_group="pulse").remote()
             return await handle.control.remote(method, *arguments)
         except RayError as error:
             raise self._explained(address, handle, error) from None
@@ -114,7 +138,7 @@ class RayPlatform:
         return Unreachable(last_line)
 
     def pack(self, value: object) -> str:
-        return packing.pack(value, self._gatherer, self._reloads)
+        return packing.pack(value, self._gatherer, self._reloads, self._store)
 
     def unpack(self, text: str) -> Any:
         return self.unpacker.unpack(text)
@@ -182,6 +206,13 @@ class WorkerProcess(Process, RayPlatform):
         self._forgetting: asyncio.Task[None] | None = None
         self._warming, self._is_new = threading.Lock(), True
 
+    def tick(self) -> None:
+        """A thread cannot be stopped, and one that spins takes turns at the GIL with every other run here."""
+        super().tick()
+        if (limit := self.max_stall_seconds) and threads.abandoned_cpu() > limit and self._mailbox.count_senders():
+            logger.warning("Blocking code is still using the CPU long after its run gave up. Its actor is restarted.")
+            os._exit(1)
+
     async def warm_up(self) -> None:
         await self.offload(self._import_sdk)
 
@@ -210,8 +241,10 @@ class WorkerProcess(Process, RayPlatform):
         devices = {name: value for name, value in os.environ.items() if "_VISIBLE_" in name and value}
         return ray.get_runtime_context().get_node_id(), devices
 
-    async def retain(self, driver: str, bound: int, living: set[int]) -> None:
-        """Of this driver's objects with serial numbers below `bound`, only these are left."""
+    async def retain(self, driver: str, bound: int, living: set[int], resources: set[str], stored: set[str]) -> None:
+        """Of this driver's objects with serial numbers below `bound`, only these are left. So too for the rest."""
+        self._actor.services.resources.retain(driver, resources)
+        await self.offload(self.unpacker.fetcher.retain, stored)
         await self._release(driver, lambda serial: serial < bound and serial not in living)
 
     async def _release(self, driver: str, is_gone: Callable[[int], bool]) -> None:
@@ -221,10 +254,10 @@ class WorkerProcess(Process, RayPlatform):
 
         self._actor.services.cache.discard(is_dead)
         await self.offload(self.unpacker.release, driver, is_gone)
-        await self._actor.services.resources.release(lambda name: is_dead(f"{name}."))
 
     async def _forget_gone_drivers(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             for driver in await self.offload(self.unpacker.forget_silent, _DRIVER_GONE_SECONDS):
+                self._actor.services.resources.retain(driver, set())
                 await self._release(driver, lambda serial: True)

@@ -4,8 +4,10 @@ import asyncio
 import os
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -17,7 +19,9 @@ from teamtape.mail.sender import Unreachable
 from teamtape.schema.base import digest
 from teamtape.schema.errors import ClusterError, ConfigurationError, logger
 from teamtape.tools.identity import living, process_name
+from teamtape.tools.resources import living_resources
 from teamtape_actors.on_ray import startup
+from teamtape_actors.on_ray.large import Store
 from teamtape_actors.on_ray.nodes import OWN_PLACEMENT, Nodes, demand_of, preferably_on, version
 from teamtape_actors.on_ray.platform import RayPlatform, check_options
 from teamtape_actors.on_ray.process import Setup
@@ -29,6 +33,7 @@ _FAILED_STARTS = 3
 _TOKEN_MEMORY = 1_000_000
 _SWEEP_SECONDS = 1
 _REMIND_SECONDS = 30
+_SURVEY_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -41,21 +46,27 @@ class _Group:
 
 
 class RayRuntime(RayPlatform):
-    def __init__(self, settings: Settings) -> None:
-        """Blocks until Ray is up."""
-        self._owns_ray = startup.start(settings.address)
+    def __init__(self, settings: Settings, on_lost: Callable[[ClusterError], None]) -> None:
+        """Blocks until Ray is up. `on_lost` is called, on another thread, if a Ray of our own dies."""
+        self._session = startup.start(settings.address, on_lost)
+        self._owns_ray = self._session is not None
         self._embedded = self._owns_ray and (settings.address or os.environ.get("RAY_ADDRESS") or "local") == "local"
         if settings.detached and self._embedded:
             logger.warning("There is no cluster to detach to, so runs end with this process. Set RAY_ADDRESS.")
         detached = settings.detached and not self._embedded
         namespace = (settings.namespace or "teamtape") if detached else f"teamtape-{secrets.token_hex(4)}"
         # Embedded Ray shares the driver's disk and packages, so there is nothing to send or to check.
-        setup = Setup(namespace, detached, None if self._embedded else version(), settings.unix_socket)
+        setup = Setup(
+            namespace, detached, None if self._embedded else version(), settings.unix_socket, settings.max_stall_seconds
+        )
         super().__init__(setup, gatherer=None if self._embedded else Gatherer())
         self._settings, self._nodes = settings, Nodes(probe=not self._embedded)
         self._job = self._node_id, _ = self._current_job()
         self._placed: dict[str, tuple[str, ...]] = {}
         self._placing = asyncio.Lock()
+        self._growing: list[_Group] = []
+        self._following: asyncio.Task[None] | None = None
+        self.generation = 0
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._workers: set[str] = set()
         self._releasing: asyncio.Task[None] | None = None
@@ -68,6 +79,8 @@ class RayRuntime(RayPlatform):
         return context.get_node_id(), context.get_job_id()
 
     def is_alive(self) -> bool:
+        if self._session and self._session.has_ended:
+            return False
         return ray.is_initialized() and self._current_job() == self._job
 
     async def place(self, request: PlacementRequest) -> tuple[str, ...]:
@@ -118,17 +131,47 @@ class RayRuntime(RayPlatform):
         handles = {address: self._create(group, address) for address in addresses}
         if "runtime_env" in group.options:
             await self._see_started(handles)
+        self._adopt(group, handles)
+        if request.role != "session":
+            self._releasing = self._releasing or asyncio.create_task(self._release_copies())
+            if not (self._embedded or demand or self._settings.replicas or request.options.get("replicas")):
+                self._growing.append(group)
+                self._following = self._following or asyncio.create_task(self._follow_nodes())
+        elif self._store is None and not self._setup.detached:  # What a driver stores ends with it.
+            self._store = Store(addresses[0], partial(self._tell_holder, addresses[0]))
+        return addresses
+
+    def _adopt(self, group: _Group, handles: dict[str, Any]) -> None:
         for address, handle in handles.items():
             self._watchers[address] = asyncio.create_task(self._watch(handle, group, address))
-        if request.role != "session":
-            self._workers.update(addresses)
-            self._releasing = self._releasing or asyncio.create_task(self._release_copies())
-        return addresses
+        if group.request.role != "session":
+            self._workers.update(handles)
+
+    def _tell_holder(self, address: str, version: int, references: dict[str, Any]) -> None:
+        if handle := self._handles.get(address):
+            handle.control.remote("hold_objects", version, references)
+
+    async def _follow_nodes(self) -> None:
+        """Add replicas as nodes join. Runs that are under way keep the actors that they have."""
+        while True:
+            await asyncio.sleep(_SURVEY_SECONDS)
+            if not self.is_alive():
+                return
+            with suppress(ClusterError, RayError):
+                await self._nodes.survey()
+                for group in self._growing:
+                    numbers = range(len(self._placed.get(group.name, ())), self._nodes.replicas())
+                    if numbers and group.name in self._placed:
+                        added = [f"{group.name}-{number}" for number in numbers]
+                        self._adopt(group, {address: self._create(group, address) for address in added})
+                        self._placed[group.name] += tuple(added)
+                        self.generation += 1
 
     async def _release_copies(self) -> None:
         """Tell the actors which objects are left. It is the whole list, so a lost or late call does no harm."""
         told, last_bound, reminder, pause = set[int](), 0, 0.0, float(_SWEEP_SECONDS)
         calls: dict[str, asyncio.Task[None]] = {}
+        held: object = None
         while True:
             await asyncio.sleep(pause)
             if not self.is_alive():
@@ -137,16 +180,22 @@ class RayRuntime(RayPlatform):
             bound, alive = living()
             pause = max(_SWEEP_SECONDS, 100 * (time.thread_time() - worked))  # At most 1% of the driver's time.
             born = bound - last_bound - 1
-            if len(alive) < len(told) + born or began >= reminder:
-                reminder = began + _REMIND_SECONDS
+            if self._store:
+                self._store.publish(again=began >= reminder)
+            made, resources = living_resources()
+            stored = self._store.names() if self._store else set()
+            if len(alive) < len(told) + born or held != (made, resources, stored) or began >= reminder:
+                reminder, held = began + _REMIND_SECONDS, (made, resources, stored)
                 for address in self._workers:
                     if address not in calls or calls[address].done():
-                        calls[address] = asyncio.create_task(self._tell_living(address, bound, alive))
+                        calls[address] = asyncio.create_task(
+                            self._tell_living(address, bound, alive, resources, stored)
+                        )
             told, last_bound = alive, bound
 
-    async def _tell_living(self, address: str, bound: int, alive: set[int]) -> None:
+    async def _tell_living(self, address: str, *living: object) -> None:
         with suppress(Unreachable, ClusterError):
-            await self._call(address, "retain", process_name(), bound, alive)
+            await self._call(address, "retain", process_name(), *living)
 
     async def _see_started(self, handles: dict[str, Any]) -> None:
         """Only its creator hears why an actor could not start. To the team actor it would just not exist."""
@@ -184,6 +233,8 @@ class RayRuntime(RayPlatform):
         failed_starts = 0
         while failed_starts < _FAILED_STARTS:
             try:
+                if self._store and address == self._store.holder:
+                    self._store.publish(again=True)
                 if group.request.uses_sdk:
                     await handle.control.remote("warm_up")
                 await handle.control.remote("outlive")
@@ -223,7 +274,7 @@ class RayRuntime(RayPlatform):
         return found
 
     async def close(self) -> None:
-        for task in filter(None, [*self._watchers.values(), self._releasing]):
+        for task in filter(None, [*self._watchers.values(), self._releasing, self._following]):
             task.cancel()
         for address in list(self._sockets):
             self.leave(address)
@@ -232,5 +283,5 @@ class RayRuntime(RayPlatform):
                 await self.retire(address)
 
     def shut_down(self) -> None:
-        if self._owns_ray and self.is_alive():
-            ray.shutdown()
+        if self._session and (self._session.has_ended or self.is_alive()):
+            self._session.end()

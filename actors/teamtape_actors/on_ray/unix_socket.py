@@ -16,6 +16,7 @@ from typing import Any
 
 from teamtape.mail.mailbox import Mailbox
 from teamtape.mail.sender import Unreachable
+from teamtape_actors.on_ray.children import keep_from_children
 
 _HEAD = struct.Struct("!QQ")  # The call's number, and the length of what follows.
 _CREDENTIALS = struct.Struct("3i")
@@ -54,6 +55,10 @@ class _SocketServer(_Frames):
         self._mailbox = mailbox
         self._calls: set[asyncio.Task[None]] = set()
 
+    def connection_made(self, transport: Any) -> None:
+        keep_from_children(transport.get_extra_info("socket").fileno())
+        super().connection_made(transport)
+
     def receive(self, call: int, body: str) -> None:
         task = asyncio.create_task(self._answer(call, *body.split("\n", 3)))
         self._calls.add(task)
@@ -71,6 +76,7 @@ async def listen(mailbox: Mailbox) -> tuple[str, asyncio.AbstractServer] | None:
     if sys.platform != "linux":
         return None
     listener = socket.socket(socket.AF_UNIX)
+    keep_from_children(listener.fileno())
     listener.bind(name := f"\0teamtape-{secrets.token_hex(12)}")
     return name, await asyncio.get_running_loop().create_unix_server(lambda: _SocketServer(mailbox), sock=listener)
 

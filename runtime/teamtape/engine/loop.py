@@ -29,7 +29,7 @@ async def drive(run: Run) -> Ended:
     code = (spec.function, spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
     try:
         with inside_run(Caller(code, frozenset(run.scope.permissions))):
-            async with run.watch.limit(seconds):
+            async with run.watch.limit(seconds, run.state.path):
                 ended = await halting(_work(run))
     except OutOfTime:
         ended = unfinished("timeout", f"Stopped at timeout_seconds={seconds:g}.", holder=run.state.path)
@@ -42,6 +42,8 @@ async def drive(run: Run) -> Ended:
         # Left running, the run would meet the same error at every recovery.
         logger.exception("Unexpected error in run %s", run.state.run_id)
         ended = unfinished("error", f"Internal error: {describe(error)}")
+    finally:
+        await run.release_resources()
     assert ended is not None
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}
     if ended.status is RunStatus.completed and run.spec.function is None:

@@ -59,6 +59,7 @@ class Settings:
     replicas: int | None = None
     wait_for_nodes: bool = False
     unix_socket: bool = True
+    max_stall_seconds: float | None = 4
     max_member_actors: int = 8
     max_in_flight: int = 10_000
     max_queued: int = 100_000
@@ -66,6 +67,9 @@ class Settings:
 
 class Runtime(Platform, Protocol):
     """A platform as its driver sees it."""
+
+    generation: int
+    """Rises when `place` would give other addresses than before."""
 
     async def place(self, placement_request: PlacementRequest) -> tuple[str, ...]:
         """The addresses that serve the request, started if need be. It does not wait until they are up."""

@@ -26,9 +26,10 @@ from teamtape.schema.live import ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.masking import secrets_among, split_masked
 from teamtape.schema.messages import Notify, Placement, Scope, Streamed
 from teamtape.schema.steps import Brief
-from teamtape.tools import Resource, ResourcePool, RunContext
+from teamtape.tools import Resource, ResourcePool, RunContext, Tool
 from teamtape.tools.context import Dependencies, TrackedState
 from teamtape.tools.references import dependencies_named
+from teamtape.tools.resources import RunResources
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Services:
         self.sender = Sender(platform)
         self.dispatcher = Dispatcher(platform, self.sender)
         self.cache = PayloadCache(platform)
-        self.resources = ResourcePool()
+        self.resources = ResourcePool(in_driver=getattr(platform, "shares_memory", False))
         self.model_classes: set[type[Model]] = set()
         self.executions: OrderedDict[str, asyncio.Task[Any]] = OrderedDict()
         """Tool calls that their run stopped waiting for, by idempotency key."""
@@ -95,8 +96,13 @@ class Run:
     """What a member's run was told."""
     offers: tuple[ToolSpec, ...] = ()
     dropped_turns: int = 0
+    hung_for: float = 0
+    """For how long it alone had kept its actor from answering, if that was then restarted."""
     warnings: list[str] = field(default_factory=list)
     """They are stored with the run's end."""
+    left: list["asyncio.Task[Any]"] = field(default_factory=list)
+    """Tool calls that it stopped waiting for."""
+    _resources: RunResources | None = field(default=None, init=False)
     _dependencies: dict[str, Any] | None = field(default=None, init=False)
 
     @property
@@ -116,7 +122,8 @@ class Run:
                 for name in self.scope.forgotten
                 if name in self._dependencies
             ]
-        resolved = await self.services.resources.resolve(self._dependencies | (extra or {}))
+        self._resources = self._resources or RunResources(self.services.resources)
+        resolved = await self._resources.resolve(self._dependencies | (extra or {}))
         context = RunContext(
             run_id=self.state.run_id,
             session_id=self.scope.session_id,
@@ -129,6 +136,27 @@ class Run:
         )
         context.on_usage = _UsageRecorder(self, (call.step, call.number) if call else None)
         return context
+
+    async def release_resources(self) -> None:
+        """At the end of its work. A tool call that is still going on keeps them until it ends."""
+        if (resources := self._resources) is None:
+            return
+        going = [call for call in self.left if not call.done()]
+
+        async def close() -> None:
+            try:
+                if going:
+                    await asyncio.wait(going)
+            finally:
+                await resources.close()
+
+        closing = self.services.keep(asyncio.create_task(close()))
+        if not going:
+            await asyncio.shield(closing)
+
+    def has_hung(self, tool: Tool) -> bool:
+        """Whether a call of this tool that is still open from before had passed its timeout."""
+        return tool.timeout is not None and self.hung_for >= tool.timeout
 
     def tracked_state(self, state: dict[str, Json]) -> TrackedState:
         return TrackedState(self.journal.unmasked(state) if state else state)

@@ -22,6 +22,7 @@ from teamtape.tools import Tool
 Hook = Callable[..., Any]
 
 _MOST_CACHED = 256
+_MOST_CACHED_CHARS = 32_000_000
 
 
 @dataclass(kw_only=True, repr=False)
@@ -103,9 +104,12 @@ class PayloadCache:
         for key in keys:
             self._packed.move_to_end(key)
         payloads = {key: self._packed[key] for key in keys}
-        while len(self._packed) > max(_MOST_CACHED, len(keys)):
+        while task.payloads and len(self._packed) > len(keys) and self._is_full():
             self._opened.pop(self._packed.popitem(last=False)[0], None)
         return payloads
+
+    def _is_full(self) -> bool:
+        return len(self._packed) > _MOST_CACHED or sum(map(len, self._packed.values())) > _MOST_CACHED_CHARS
 
     def discard(self, is_dead: Callable[[str], bool]) -> None:
         """Drop the payloads whose packed text passes this test."""

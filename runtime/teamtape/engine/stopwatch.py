@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from teamtape.schema.messages import Notification, Notify, Stalled
+from teamtape.schema.messages import Deadline, Notification, Notify, Stalled
 
 
 class OutOfTime(Exception):
@@ -21,6 +21,9 @@ class Stopwatch:
     @property
     def elapsed(self) -> float:
         return self._banked + (self._loop.time() - self._since if self._working > 0 else 0)
+
+    def charge(self, seconds: float) -> None:
+        self._banked += seconds
 
     def add_work(self, count: int) -> None:
         """Count parallel parts of the run in and out. The watch runs while any of them is at work."""
@@ -57,7 +60,7 @@ class Stopwatch:
                 self.add_work(1)
 
     @asynccontextmanager
-    async def limit(self, seconds: float | None) -> AsyncIterator[None]:
+    async def limit(self, seconds: float | None, path: str) -> AsyncIterator[None]:
         """Cancel the body, and raise `OutOfTime`, once the watch shows this much."""
         if seconds is None:
             yield
@@ -75,6 +78,7 @@ class Stopwatch:
                 deadline.reschedule(0)
 
         alarm = self._loop.call_later(seconds - self.elapsed, look)
+        self._notify(Deadline(key=path, seconds=seconds - self.elapsed))
         try:
             async with asyncio.timeout(None) as deadline:
                 yield
@@ -84,3 +88,5 @@ class Stopwatch:
             raise
         finally:
             alarm.cancel()
+            if path:  # A nested team's request goes on.
+                self._notify(Deadline(key=path))

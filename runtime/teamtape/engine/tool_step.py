@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from teamtape import threads
 from teamtape.core.state import CallState, StepState
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_RESULT_CHARS, Json, as_text
@@ -14,6 +15,7 @@ from teamtape.schema.errors import ConfigurationError, ForgottenDependency, Stop
 from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
 from teamtape.schema.files import File
 from teamtape.schema.masking import is_masked, masked
+from teamtape.schema.messages import Deadline
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
 from teamtape.tools.context import TrackedState
 from teamtape.tools.downloads import fetched
@@ -66,6 +68,8 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
         return await _await_outcome(run, call, tool, arguments, earlier)
     if call.open and not (tool.idempotent or run.spec.retry_unknown or call.resolved_kind == "unknown_outcome"):
         return _hold(run, call, "unknown_outcome", arguments, "It was running when its run was interrupted.")
+    if call.open and call.resolved_kind is None and run.has_hung(tool):
+        return close(call.attempts, error=f"the tool did not finish within {tool.timeout:g} s.")
     if tool.permission and tool.permission not in run.scope.permissions:
         return close(error=f"this run does not have the permission {tool.permission!r}.{unsure}")
     if tool.requires_confirmation and call.confirmed != arguments:
@@ -96,9 +100,15 @@ async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, argum
             context = await run.context(call.idempotency_key, state, dict(tool.resources), call)
         except Exception as error:
             return _close(run, call, error=describe(error))
-    await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
-    execution = asyncio.create_task(_call(run, step, call, tool, arguments, context))
-    return await _await_outcome(run, call, tool, arguments, execution)
+    if tool.timeout is not None:
+        run.notify(Deadline(key=call.idempotency_key, seconds=tool.timeout))  # It leaves while the intent is stored.
+    try:
+        await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
+        execution = asyncio.create_task(_call(run, step, call, tool, arguments, context))
+        return await _await_outcome(run, call, tool, arguments, execution)
+    finally:
+        if tool.timeout is not None:
+            run.notify(Deadline(key=call.idempotency_key))
 
 
 async def _call(
@@ -191,6 +201,8 @@ def _leave(run: Run, call: CallState, tool: Tool, execution: Execution, grace: f
     if call.idempotency_key in executions:
         return
     executions[call.idempotency_key] = execution
+    run.left.append(execution)
+    threads.abandon(execution)
     if len(executions) > _REMEMBERED:
         for key in [key for key, task in executions.items() if task.done()][: _REMEMBERED // 2]:
             del executions[key]

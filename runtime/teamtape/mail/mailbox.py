@@ -135,12 +135,14 @@ class Mailbox:
         peer = self._peer_of(sender, loop.time())
         if token != peer.token:
             return peer.token, ""
+        was_idle = not peer.handlers
         self._accept(peer, mail)
         if number <= peer.latest_call:
             return token, ""
         peer.latest_call = number
         peer.release()
-        if not peer.outgoing:
+        # A lone request is confirmed at once. Its sender can then tell whether a silence began before it, or with it.
+        if not peer.outgoing and not (was_idle and peer.handlers and self._outlive_senders):
             peer.held = held = loop.create_future()
             timer = loop.call_later(_HOLD_SECONDS, peer.release)
             try:
@@ -151,6 +153,10 @@ class Mailbox:
         if peer.latest_call != number or not peer.outgoing:
             return token, ""
         return token, peer.take()
+
+    def count_senders(self) -> int:
+        """Those that it has work for. Any thread may ask."""
+        return sum(bool(peer.handlers) for peer in list(self._peers.values()))
 
     def _peer_of(self, sender: str, now: float) -> _Peer:
         if (peer := self._peers.get(sender)) is None:

@@ -46,6 +46,10 @@ class OverloadedError(TeamtapeError):
     """Too many runs are in flight and waiting. Nothing was stored; try again later."""
 
 
+class Suspect(TeamtapeError):
+    """The task was in the user's code when its actor died. Its sender moves it away from the other runs."""
+
+
 class PayloadMissing(TeamtapeError):
     """An actor was sent only the hash of a payload that it lacks. The sender then sends it whole."""
 

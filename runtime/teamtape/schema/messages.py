@@ -43,13 +43,23 @@ class Stalled(Record):
     """The work waits for a queue or an actor, or no longer does. That time is not the run's."""
 
     waiting: bool
+    loading: bool = False
+    """It waits for its actor to load the user's code, whose imports may hold the GIL for long."""
+
+
+class Deadline(Record):
+    """A timeout that the receiver enforces, unless it stops answering. Then the sender does."""
+
+    key: str
+    seconds: float | None = None
+    """None lifts it."""
 
 
 class Accepted(Record):
     """The run is on the tape, or the place at an endpoint is held."""
 
 
-Notification = Streamed | Stalled | Accepted
+Notification = Streamed | Stalled | Deadline | Accepted
 Notify = Callable[[Notification], None]
 
 # Replies.
@@ -176,6 +186,12 @@ class Task(Record):
     """A packed model to use in place of the run's own."""
     deaths: int = 0
     """How many actors died with this task."""
+    suspected: bool = False
+    """The actor is shared, and has died with it. So it is not to run the user's code again that was running then."""
+    stalled: float = 0
+    """For how many seconds its actors had stopped answering when they were restarted."""
+    hung: bool = False
+    """It was alone in the last of those, and so the cause."""
 
 
 class RunRequest(Request[R], Generic[R]):

@@ -2,19 +2,18 @@
 
 import asyncio
 import atexit
+import math
 import os
-import shutil
-import tempfile
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from teamtape.blocking import refuse_at_home, wait, wait_at_most
 from teamtape.engine.platform import Runtime, Settings
+from teamtape.runtime.teamtape.scratch import scratch_folder
 from teamtape.schema.codec import Location
-from teamtape.schema.errors import ConfigurationError, bad_value, check_count, logger, refuse_unknown
+from teamtape.schema.errors import ClusterError, ConfigurationError, bad_value, check_count, logger, refuse_unknown
 from teamtape.schema.messages import Close, R, SessionRequest
 from teamtape.stores import sqlite_files
 from teamtape.stores.db import SqliteDb, location_of
@@ -56,6 +55,8 @@ def connect(address: str | None = None, **settings: Any) -> None:
     - `replicas` is how many there are of each actor. By default that follows the cluster's size.
     - `wait_for_nodes=True` lets a member ask for resources that no node has yet, for an autoscaler to add.
     - `unix_socket=False` sends all mail through Ray's own calls, also within a node. That is slower.
+    - `max_stall_seconds` (4): an actor that does not answer for this long is restarted, once that holds up other runs
+      or passes a timeout. With None, none is.
     - `max_member_actors` (8): members get an actor each up to this many, and then share them.
     - `max_in_flight` (10,000) runs are under way at once. `max_queued` (100,000) more wait, and any beyond that
       raise `OverloadedError`.
@@ -78,6 +79,10 @@ def _check(settings: Settings) -> None:
     for name, least in (("max_member_actors", 1), ("max_in_flight", 1), ("max_queued", 0), ("replicas", 1)):
         if name != "replicas" or settings.replicas is not None:
             check_count(name, getattr(settings, name), least)
+    if (stall := settings.max_stall_seconds) is not None and not (
+        isinstance(stall, int | float) and 1 <= stall < math.inf
+    ):
+        raise bad_value("max_stall_seconds", stall, "a number of seconds, 1 or more, or None")
     if settings.inline and (settings.address or settings.detached):
         other = "an address" if settings.address else "detached=True"
         raise ConfigurationError(f"connect() takes {other} or inline=True, not both.")
@@ -88,7 +93,7 @@ def _check(settings: Settings) -> None:
 
 
 def _warn_of_unused(settings: Settings) -> None:
-    for name in ("replicas", "wait_for_nodes", "unix_socket", "max_member_actors"):
+    for name in ("replicas", "wait_for_nodes", "unix_socket", "max_stall_seconds", "max_member_actors"):
         if settings.inline and getattr(settings, name) != getattr(Settings(), name):
             logger.warning("%s has no effect with inline=True, which starts no Ray actors.", name)
 
@@ -146,11 +151,9 @@ def _open(settings: Settings) -> Client:
     else:
         from teamtape_actors.on_ray.runtime import RayRuntime
 
-        runtime = RayRuntime(settings)
+        runtime = RayRuntime(settings, _on_lost)
     client = _clients[os.getpid()] = Client(runtime, settings)
-    # Registered anew, so that it runs before Ray's own shutdown.
-    atexit.unregister(disconnect)
-    atexit.register(disconnect)
+    _disconnect_at_exit()
     return client
 
 
@@ -158,8 +161,17 @@ def _connect_by_default() -> Client:
     with _lock("connect()"):
         if client := _connected():
             return client
+        # A forked child runs inline if its parent did, and a Ray that has died is replaced by one like it.
+        last = _clients.get(os.getpid()) or next(reversed(_clients.values()), None)
+        is_kept = last and (last.settings.inline or last.is_lost)
         disconnect()
-        return _open(Settings())
+        return _open(last.settings if last and is_kept else Settings())
+
+
+def _on_lost(error: ClusterError) -> None:
+    logger.warning("%s", error)
+    if client := _clients.get(os.getpid()):
+        wait_at_most(_BLOCKED_SECONDS, client.lose(error))
 
 
 async def current_client() -> Client:
@@ -186,13 +198,12 @@ async def ask_session_actor(request: SessionRequest[R]) -> R:
 def temporary_db() -> SqliteDb:
     """It takes no lock, since the home loop calls it."""
     if (db := _temporary_dbs.get(pid := os.getpid())) is None:
-        folder = tempfile.mkdtemp(prefix="teamtape-")
-        atexit.register(_remove, folder, pid)
-        db = _temporary_dbs.setdefault(pid, SqliteDb(Path(folder) / "tape.db"))
+        db = _temporary_dbs.setdefault(pid, SqliteDb(scratch_folder() / "tape.db"))
+        _disconnect_at_exit()
     return db
 
 
-def _remove(folder: str, pid: int) -> None:
-    if os.getpid() == pid:
-        disconnect()
-        shutil.rmtree(folder, ignore_errors=True)
+def _disconnect_at_exit() -> None:
+    """Registered anew, so that it runs before Ray's own shutdown, and before the temporary folder goes."""
+    atexit.unregister(disconnect)
+    atexit.register(disconnect)

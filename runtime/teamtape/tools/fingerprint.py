@@ -68,15 +68,15 @@ def fingerprint(value: Any, *, identity: bool = False) -> str:
     return Walk(value, identity).digest(value)
 
 
-def sharing_key(factory: Any) -> tuple[str, frozenset[str]]:
+def sharing_key(factory: Any) -> str:
     """Equal for two factories only if what one of them opened can stand in for what the other would.
 
     Unlike a fingerprint, it tells apart objects that differ only in a secret, and ignores changes inside a
     global list or object, which is where a factory keeps count of what it opened. It also tells apart mutable
-    objects that the factory is bound to, however alike they are, and comes with their serial names.
+    objects that the factory is bound to, however alike they are.
     """
     bound = [serial_name(each) for each in _bound_to(factory, {})]
-    return _hash([_SharingWalk(factory, identity=True).digest(factory), *bound]), frozenset(bound)
+    return _hash([_SharingWalk(factory, identity=True).digest(factory), *bound])
 
 
 def _bound_to(value: Any, seen: dict[int, Any]) -> Iterator[Any]:

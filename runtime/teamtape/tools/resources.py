@@ -4,38 +4,56 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import math
+import time
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from teamtape.schema.errors import ConfigurationError, TeamtapeError, logger
+from teamtape.schema.errors import ConfigurationError, TeamtapeError, bad_value, logger
 from teamtape.tools.calling import cached_by_function, call_user, name_of
 from teamtape.tools.fingerprint import sharing_key
 
 _CLOSE_SECONDS = 10
 _MOST_UNUSED = 64
+_GRACE_SECONDS = 1
 
 # A function keeps its key even if, by running, it changes a variable that it refers to.
 _key_of_function = cached_by_function(sharing_key)
 
 
+_living: "weakref.WeakSet[Resource]" = weakref.WeakSet()
+_made = 0
+
+
 class Resource:
-    """A dependency that is opened once in each actor that needs it, and closed with that actor.
+    """A dependency that is opened once in each actor that needs it, and closed once nobody holds it any more.
 
     `factory` takes no arguments and returns a context manager, sync or async, or is a generator function that
     yields once. It is called on the event loop; a sync manager is entered and left on a thread.
+    With `scope="run"`, each run that needs it opens its own, which is closed when that run's work ends.
     """
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
+    scope = "actor"
+
+    def __init__(self, factory: Callable[[], Any], *, scope: Literal["actor", "run"] = "actor") -> None:
+        global _made
         if not callable(factory) or _is_manager(factory):
             raise ConfigurationError(
                 f"Resource takes a function that returns a context manager, but this is a {type(factory).__name__}. "
                 "Write Resource(open_pool), not Resource(open_pool())."
             )
+        if scope not in ("actor", "run"):
+            raise bad_value("scope", scope, "'actor' or 'run'")
+        if scope != self.scope:  # Only then, since stored fingerprints cover its attributes.
+            self.scope = scope
         self.factory = factory
         find_key = _key_of_function if isinstance(factory, types.FunctionType) else sharing_key
-        self.key, self._bound_to = find_key(factory)
+        self.key = find_key(factory)
+        _made += 1
+        _living.add(self)
 
     def describe(self) -> Any:
         return {"resource": self.factory}
@@ -44,50 +62,96 @@ class Resource:
         return f"Resource({name_of(self.factory)})"
 
 
-class ResourcePool:
-    """The resources that are open on one event loop."""
+def living_resources() -> tuple[int, set[str]]:
+    """How many this process has made, and the keys of those that it still holds."""
+    while True:
+        with contextlib.suppress(RuntimeError):  # Another thread has just made one.
+            return _made, {each.key for each in _living}
 
-    def __init__(self) -> None:
+
+class ResourcePool:
+    """The resources that are open on one event loop, for an actor or for one run."""
+
+    def __init__(self, in_driver: bool = False) -> None:
         self._holders: dict[str, Holder] = {}
-        self._bound: dict[str, tuple[frozenset[str], weakref.WeakSet[Resource]]] = {}
-        """For a factory that is bound to mutable objects: those, and who uses it. The last to be used comes last."""
+        self._users: Counter[str] = Counter()
+        self._unused: dict[str, float] = {}
+        """Since when, oldest first."""
+        self._in_driver = in_driver
+        self._held: dict[str, tuple[float, set[str]]] = {}
+        """By driver: when it last said which it holds, and their keys."""
+        self._sweeping: asyncio.Task[None] | None = None
+
+    async def open(self, resource: Resource) -> Any:
+        holder = self._holders.get(resource.key)
+        if holder is None or holder.ended:
+            holder = self._holders[resource.key] = Holder(resource.factory)
+            if len(self._unused) > _MOST_UNUSED:
+                await self._close_unwanted(list(self._unused)[:-_MOST_UNUSED])
+        return await holder.value()
+
+    def use(self, key: str) -> None:
+        self._users[key] += 1
+        self._unused.pop(key, None)
+
+    def release(self, key: str) -> None:
+        self._users[key] -= 1
+        if not self._users[key]:
+            del self._users[key]
+            self._unused[key] = time.monotonic()
+            if self._sweeping is None or self._sweeping.done():
+                self._sweeping = asyncio.create_task(self._sweep(), context=contextvars.Context())
+
+    def retain(self, driver: str, keys: set[str]) -> None:
+        self._held[driver] = time.monotonic(), keys
+
+    async def _sweep(self) -> None:
+        """After a moment, since a factory that is wrapped anew for each request is still worth keeping open."""
+        while self._unused:
+            await asyncio.sleep(_GRACE_SECONDS)
+            before = time.monotonic() - _GRACE_SECONDS
+            await self._close_unwanted([key for key, since in self._unused.items() if since < before])
+
+    async def _close_unwanted(self, keys: list[str]) -> None:
+        held = [(math.inf, living_resources()[1])] if self._in_driver else list(self._held.values())
+        closing = []
+        for key in keys:
+            # A driver's word from before the last use may not know of it yet.
+            if any(at > self._unused[key] for at, _ in held) and not any(key in living for _, living in held):
+                del self._unused[key]
+                closing += [holder.close()] if (holder := self._holders.pop(key, None)) else []
+        await asyncio.shield(asyncio.gather(*closing))
+
+    async def close(self) -> None:
+        """Close them all, the newest first. One that fails to close is logged, and holds up no other."""
+        if self._sweeping:
+            self._sweeping.cancel()
+        while self._holders:
+            await self._holders.popitem()[1].close()
+
+
+class RunResources:
+    """Those that one run uses."""
+
+    def __init__(self, shared: ResourcePool) -> None:
+        self._shared, self._own = shared, ResourcePool()
+        self._used: set[str] = set()
 
     async def resolve(self, dependencies: Mapping[str, Any]) -> dict[str, Any]:
         """The dependencies, with what each `Resource` opened in its place."""
         resolved = dict(dependencies)
         for name, resource in dependencies.items():
             if isinstance(resource, Resource):
-                holder = self._holders.get(resource.key)
-                if holder is None or holder.ended:
-                    holder = self._holders[resource.key] = Holder(resource.factory)
-                if resource._bound_to:
-                    await self._note_use(resource)
-                resolved[name] = await holder.value()
+                if resource.scope == "actor" and resource.key not in self._used:
+                    self._used.add(resource.key)
+                    self._shared.use(resource.key)
+                resolved[name] = await (self._shared if resource.scope == "actor" else self._own).open(resource)
         return resolved
 
-    async def _note_use(self, resource: Resource) -> None:
-        """Factories that are made for each request each open their own, so only so many stay open unused."""
-        entry = self._bound.pop(resource.key, None)
-        _, users = self._bound[resource.key] = entry or (resource._bound_to, weakref.WeakSet())
-        users.add(resource)
-        if entry is None:
-            await self._close_each([key for key, (_, users) in self._bound.items() if not users][:-_MOST_UNUSED])
-
-    async def release(self, is_gone: Callable[[str], bool]) -> None:
-        """Close what was opened for objects that have gone, given by serial name, since nobody can ask for it again."""
-        await self._close_each([key for key, (names, _) in self._bound.items() if any(map(is_gone, names))])
-
-    async def _close_each(self, keys: list[str]) -> None:
-        for key in keys:
-            if key in self._bound and not self._bound[key][1]:
-                del self._bound[key]
-                if holder := self._holders.pop(key, None):
-                    await asyncio.shield(holder.close())
-
     async def close(self) -> None:
-        """Close them all, the newest first. One that fails to close is logged, and holds up no other."""
-        while self._holders:
-            await self._holders.popitem()[1].close()
+        while self._used:
+            self._shared.release(self._used.pop())
+        await self._own.close()
 
 
 class Holder:

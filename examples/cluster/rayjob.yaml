@@ -15,6 +15,10 @@ spec:
   backoffLimit: 2
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    # Ray 2.61 does not start without a token. KubeRay 1.6 or newer makes one, and needs the version for that.
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # Keeps team and member actors off the head.

@@ -17,8 +17,8 @@ from typing import Any
 
 import ray
 
-from teamtape.runtime.teamtape.scratch import scratch_folder
 from teamtape.schema.errors import ClusterError, logger
+from teamtape.scratch import scratch_folder
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes loopback the node's address anywhere.

@@ -87,10 +87,10 @@ class Fetcher:
         give_up = time.monotonic() + _FIND_SECONDS
         while time.monotonic() < give_up:
             # The driver's word may be on its way, or the holder may be restarting.
-            with suppress(RayError, ValueError):
+            with suppress(RayError, TimeoutError, ValueError):
                 actor = ray.get_actor(holder, self._namespace)
-                found: list[Any] = ray.get(actor.control.remote("find_object", name), timeout=_FIND_SECONDS)
+                found: list[Any] = actor.control.remote("find_object", name).future().result(_FIND_SECONDS)
                 if found:
-                    return ray.get(found[0], timeout=_FIND_SECONDS)
+                    return found[0].future().result(_FIND_SECONDS)
             time.sleep(0.05)
         raise ClusterError("A large value of the driver's is no longer in Ray's object store.")

@@ -54,7 +54,8 @@ class Session:
             self.has_ended = True
             on_lost(
                 ClusterError(
-                    f"Ray's {dead[0]} has died. The next call starts Ray again, and recover() finishes the runs that were under way."
+                    f"Ray's {dead[0]} has died. The next call starts Ray again, "
+                    "and recover() finishes the runs that were under way."
                 )
             )
             ray.shutdown()
@@ -125,6 +126,9 @@ def _leave_ray_to_the_parent() -> None:
     if _started_in is None:
         return
     atexit.unregister(ray.shutdown)
+    if ray.is_initialized():
+        # Never to be destroyed here: it holds the worker, whose destructor joins those threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(ray.get_runtime_context()))
     with suppress(AttributeError, OSError):
         # Its C++ part has such handlers too. This one comes first, once Python has finished, and gets the exit code.
         libc = ctypes.CDLL(None)

@@ -95,10 +95,23 @@ def _steering_cut(run: RunState) -> Cut:
     return cut
 
 
+def _answers_by_call(steps: Sequence[StepState]) -> dict[tuple[int, str], list[StepState]]:
+    """By the step and the id of the call that they answer. An id that is used again means its latest call."""
+    made_by: dict[str | None, int] = {}
+    answers: dict[tuple[int, str], list[StepState]] = {}
+    for step in steps:
+        if step.plan.member == SELF:
+            made_by |= {call.call.id: step.id for call in step.calls}
+        elif (call_id := step.plan.answers) is not None and call_id in made_by:
+            answers.setdefault((made_by[call_id], call_id), []).append(step)
+    return answers
+
+
 class _Projection:
     def __init__(self, run: RunState, speaker: StepState | None) -> None:
         self.run, self.speaker = run, speaker
         self.steps = run.steps if speaker is None else [*run.steps[: speaker.group], speaker]
+        self.answers = _answers_by_call(self.steps)
         self.lines: list[Entry] = []
         self.kept = 0  # A fork needs this many steps to have the lines so far.
         self.shown: set[int] = set()
@@ -196,7 +209,7 @@ class _Projection:
             return None
         if step.result is None or call.call.id not in {move.id for move in step.result.moves}:
             return "Error: the outcome of this call is unknown." if call.open else "Error: this call was not made."
-        answers = self._answers(step, call.call.id)
+        answers = self.answers.get((step.id, call.call.id), [])
         for answer in answers:
             self.shown.add(answer.id)
             self._enter(answer)
@@ -209,19 +222,10 @@ class _Projection:
         # No ask settles this move, so the engine does, once the run has moved on.
         if self.run.status is RunStatus.completed:
             return "Noted."
-        later = self.run.steps[step.id + 1 :]
+        later = self.run.steps[step.id + 1 : step.id + 2]
         if later and later[0].plan.summary and self.run.regenerating:
             return "Error: this call was not made."
         return "Noted." if later else None
-
-    def _answers(self, step: StepState, call_id: str) -> list[StepState]:
-        found = []
-        for later in self.steps[step.id + 1 :]:
-            if later.plan.member != SELF and later.plan.answers == call_id:
-                found.append(later)
-            elif any(call.call.id == call_id for call in later.calls):
-                break
-        return found
 
     def _answer(self) -> None:
         """The transcript ends with the answer, whoever wrote it."""

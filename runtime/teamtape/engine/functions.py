@@ -40,7 +40,7 @@ async def call_function(run: Run) -> Ended:
         if context:
             state.adopt(context)
         moves = _moves(run, returned)
-        output, change = None if moves else to_json(returned), state.changes()
+        output, change = None if moves else to_json(returned, limit=MAX_RESULT_CHARS), state.changes()
         run.warnings += [f"{run.state.name}: {warning}" for warning in state.warnings]
         if changed_by_validators(returned):
             run.warnings.append(f"{run.state.name}: {VALIDATED_TWICE}")

@@ -18,6 +18,7 @@ from typing import cast
 import aiohttp
 import httpx2
 
+from teamtape import descriptors
 from teamtape.lazy import lazy_sdk_types
 from teamtape.models.credentials import without_secrets
 from teamtape.models.faults import Complaint, quoted
@@ -177,7 +178,8 @@ def _new_client(route: Route) -> openai.AsyncOpenAI:
     )
     # The transport's own session would hand one user's cookies to the next, and no keyword of the SDK's reaches it.
     http._transport.client = aiohttp.ClientSession(  # type: ignore[attr-defined]
-        connector=aiohttp.TCPConnector(limit=0, ssl=tls or True),
+        # Requests wait for a connection, and leave descriptors for the database, the mail and the user's tools.
+        connector=aiohttp.TCPConnector(limit=(descriptors.limit() or 0) * 2 // 3, ssl=tls or True),
         cookie_jar=aiohttp.DummyCookieJar(),
         proxy=route.proxy,
         middlewares=[_adapt],
@@ -288,6 +290,8 @@ def diagnose(error: BaseException, has_answered: bool, redact: Callable[[str], s
         case aiohttp.ClientHttpProxyError():
             fault: ModelFault = "transient" if error.status >= 500 else "fatal"
             return fault, f"is refused by the proxy (HTTP {error.status}). Check the proxy's address and login."
+        case aiohttp.ClientConnectorError() if words := descriptors.exhausted(error.os_error):
+            return "transient", f"cannot be reached: {words}."
         case aiohttp.ClientConnectorError():
             setting = "proxy" if isinstance(error, aiohttp.ClientProxyConnectionError) else "base_url"
             fault = wrong_place if error.errno in (errno.ECONNREFUSED, socket.EAI_NONAME) else "transient"

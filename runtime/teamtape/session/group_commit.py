@@ -32,6 +32,7 @@ class _Queued:
     request: SessionRequest[Any]
     apply: Callable[[Tapes, Any, float], Awaitable[Record]]
     reply: "asyncio.Future[Any]"
+    at: float
 
 
 class GroupCommit:
@@ -46,6 +47,7 @@ class GroupCommit:
         self._queue: list[_Queued] = []
         self._wake = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
+        self._committed_at = 0.0
         self._closing = False
         self._file_replaced = False
         self._active_runs: set[str] = set()
@@ -56,7 +58,7 @@ class GroupCommit:
 
     async def commit(self, request: M, apply: Callable[[Tapes, M, float], Awaitable[R]]) -> R:
         """Call `apply` in the next transaction, and return once that is durable."""
-        queued = _Queued(request, apply, asyncio.Future())
+        queued = _Queued(request, apply, asyncio.Future(), asyncio.get_running_loop().time())
         self._queue.append(queued)
         self._wake.set()
         if self.idle:
@@ -101,14 +103,18 @@ class GroupCommit:
     async def _serve(self, group: list[_Queued]) -> None:
         replies: list[Record | Exception]
         try:
-            replies = await with_retries(self._location, lambda: self._transact(group))
+            replies = await with_retries(self._location, lambda: self._transact(group), self._waiting_since(group[0]))
+            self._committed_at = asyncio.get_running_loop().time()
+        except Unavailable as error:
+            self._queue[:0] = group
+            self._fail_the_late(StorageError(error.problem, advice=error.advice))
+            return
         except Exception as error:
-            if len(group) > 1 and not isinstance(error, Unavailable):
+            if len(group) > 1:
                 for queued in group:  # One of them may be at fault, and must not take the others with it.
                     await self._serve([queued])
                 return
-            failure = StorageError(error.problem, advice=error.advice) if isinstance(error, Unavailable) else error
-            replies = [failure] * len(group)
+            replies = [error]
         if self._connection and self._is_last(group, replies):
             await self._connection.empty_log()  # Whoever gets this reply may copy or move the file at once.
         for queued, reply in zip(group, replies, strict=True):
@@ -118,6 +124,20 @@ class GroupCommit:
                 queued.reply.set_exception(reply)
             else:
                 queued.reply.set_result(reply)
+
+    def _waiting_since(self, queued: _Queued) -> float:
+        """A queue that moves is no fault of the database's."""
+        return max(queued.at, self._committed_at)
+
+    def _fail_the_late(self, error: StorageError) -> None:
+        """Each request has its own `retry_seconds`, wherever it is in the queue."""
+        began, waiting = asyncio.get_running_loop().time() - self._location.retry_seconds, []
+        for queued in self._queue:
+            if self._waiting_since(queued) > began + 1e-6:
+                waiting.append(queued)
+            elif not queued.reply.done():
+                queued.reply.set_exception(error)
+        self._queue = waiting
 
     def _is_last(self, group: list[_Queued], replies: list[Record | Exception]) -> bool:
         """Whether no more writes are expected soon. A wrong guess costs only time."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import random
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
@@ -18,6 +19,7 @@ T = TypeVar("T")
 Connect = Callable[[Location, bool], Awaitable[Connection | None]]
 
 _MOST_CONNECTIONS = 4
+_MOST_FILE_CONNECTIONS = 8
 _IDLE_SECONDS = 2
 
 
@@ -49,9 +51,10 @@ def require_asyncpg() -> None:
         )
 
 
-async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]]) -> T:
+async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]], since: float | None = None) -> T:
+    """`since` is when the wait began, on the loop's clock, if that was earlier."""
     loop = asyncio.get_running_loop()
-    give_up, pause = loop.time() + location.retry_seconds, 0.005
+    give_up, pause = (loop.time() if since is None else since) + location.retry_seconds, 0.005
     while True:
         try:
             return await attempt()
@@ -67,11 +70,25 @@ async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]]) 
 
 
 class _Pool:
-    """Connections to a server. Opening one costs more than most reads, and a server takes few."""
+    """Bounds the connections to one database. A server's are kept, since opening one costs more than most reads."""
 
-    def __init__(self) -> None:
-        self.places = asyncio.Semaphore(_MOST_CONNECTIONS)
+    def __init__(self, size: int) -> None:
+        self._places = asyncio.Semaphore(size)
+        self._failure: Unavailable | None = None
         self.idle: dict[Connection, asyncio.Task[None]] = {}
+
+    @asynccontextmanager
+    async def place(self) -> AsyncIterator[None]:
+        """Those in the queue share a failure, or else each would wait for its own, one after the other."""
+        known = self._failure
+        async with self._places:
+            if self._failure and self._failure is not known:
+                raise Unavailable(str(self._failure))
+            try:
+                yield
+            except Unavailable as error:
+                self._failure = Unavailable(str(error))
+                raise
 
     def take(self) -> Connection | None:
         while self.idle:
@@ -92,6 +109,7 @@ class _Pool:
 
 # Keyed by process, since a forked child must not use its parent's sockets.
 _pools: dict[tuple[int, Location], _Pool] = {}
+_file_pools: "weakref.WeakValueDictionary[tuple[object, Location], _Pool]" = weakref.WeakValueDictionary()
 
 
 @asynccontextmanager
@@ -99,15 +117,17 @@ async def borrowed(location: Location, write: bool) -> AsyncIterator[Connection 
     """Use a server's on the home loop only, since a connection belongs to the loop that opened it."""
     if location.kind == "sqlite":
         sqlite_files.check_same_file(location)
-        connection = await connect(location, write)
-        try:
-            yield connection
-        finally:
-            if connection:
-                await connection.close()
+        pool = _file_pools.setdefault((asyncio.get_running_loop(), location), _Pool(_MOST_FILE_CONNECTIONS))
+        async with pool.place():
+            connection = await connect(location, write)
+            try:
+                yield connection
+            finally:
+                if connection:
+                    await connection.close()
         return
-    pool = _pools.setdefault((os.getpid(), location), _Pool())
-    async with pool.places:
+    pool = _pools.setdefault((os.getpid(), location), _Pool(_MOST_CONNECTIONS))
+    async with pool.place():
         connection = pool.take() or await connect(location, write)
         try:
             if connection and write:

@@ -1,5 +1,6 @@
 """A connection to a PostgreSQL database."""
 
+import asyncio
 import hashlib
 import itertools
 import re
@@ -17,6 +18,7 @@ from teamtape.stores.sql import EVERYTHING, Connection, Unavailable, Values
 
 _CONNECT_SECONDS = 10
 _STATEMENT_SECONDS = 60
+_LEAST_PATIENCE = 2
 _LOCK_WAIT_SECONDS = 5
 # A writer whose machine has vanished would hold its locks until TCP notices, which takes hours.
 _SILENT_WRITER_SECONDS = 20
@@ -26,6 +28,9 @@ _LIST = re.compile(r"IN \(\?(?:,\?)*\)")
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
 
+_pooled: set[str] = set()
+
+
 class PostgresConnection(Connection):
     kind = "postgres"
 
@@ -33,19 +38,59 @@ class PostgresConnection(Connection):
         self._location, self._table = location, location.table
         self._name = f"PostgreSQL at {postgres_url.shown(location.target)}"
         self._connected = False
+        self._address, timeout = postgres_url.for_asyncpg(location.target)
+        self._patience = max(_LEAST_PATIENCE, location.retry_seconds / 2)
+        self._connect_seconds = timeout or min(_CONNECT_SECONDS, 2 * self._patience)
+        self._statements = 0
+        """Odd while one is under way."""
+        self._watching: asyncio.Task[None] | None = None
+
+    async def _connect(self, timeout: float) -> asyncpg.Connection:
+        return await asyncpg.connect(
+            self._address,
+            timeout=timeout,
+            command_timeout=max(_STATEMENT_SECONDS, self._location.retry_seconds),
+            # Behind a pooler, the next transaction may get a server connection that lacks the prepared statement.
+            statement_cache_size=0 if self._address in _pooled else 100,
+            server_settings=None if "application_name=" in self._address else {"application_name": "teamtape"},
+        )
+
+    async def _watch(self) -> None:
+        """A slow statement and a server that has frozen, or failed over, look alike. A second connection can tell."""
+        while True:
+            seen = self._statements
+            await asyncio.sleep(self._patience / 2)
+            await asyncio.sleep(self._patience / 2 if seen % 2 and seen == self._statements else 0)
+            if seen % 2 and seen == self._statements and not await self._is_served() and seen == self._statements:
+                self._db.terminate()
+                return
+
+    async def _is_served(self) -> bool:
+        ours = "" if self._address in _pooled else f"FROM pg_stat_activity WHERE pid = {self._db.get_server_pid()}"
+        try:
+            async with asyncio.timeout(self._patience):
+                other = await self._connect(self._patience)
+                try:
+                    return await other.execute(f"SELECT 1 {ours}") == "SELECT 1"
+                finally:
+                    other.terminate()
+        except _FAILURES as error:
+            return isinstance(error, asyncpg.PostgresError)  # Such as too many connections, which is an answer.
 
     async def open(self, write: bool) -> bool:
         try:
             with self._explaining():
-                self._db = await asyncpg.connect(
-                    self._location.target,
-                    timeout=_CONNECT_SECONDS,
-                    command_timeout=max(_STATEMENT_SECONDS, self._location.retry_seconds),
-                    server_settings={"application_name": "teamtape"},
-                )
+                was_pooled = self._address in _pooled
+                self._db, self._connected = await self._connect(self._connect_seconds), True
+                # PgBouncer makes up the process id that it gives its clients.
+                is_own = f"SELECT 1 WHERE pg_backend_pid() = {self._db.get_server_pid()}"
+                if not was_pooled and await self._db.execute(is_own, timeout=2 * self._patience) != "SELECT 1":
+                    _pooled.add(self._address)
+                    self._db.terminate()
+                    self._db = await self._connect(self._connect_seconds)
         except ValueError as error:
             raise StorageError(f"{self._name} cannot be used: {self._said(error)}. Check db_url.") from None
-        self._connected = True
+        self._watching = asyncio.create_task(self._watch())
         self.format = await self.read_format()
         if write:
             await formats.upgrade(self)
@@ -107,6 +152,8 @@ class PostgresConnection(Connection):
         await self._run("COMMIT")
 
     async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
         if not self._connected:
             return
         try:
@@ -120,6 +167,7 @@ class PostgresConnection(Connection):
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        self._statements += 1
         try:
             yield
         except _FAILURES as error:
@@ -132,6 +180,8 @@ class PostgresConnection(Connection):
             if code.startswith(("28", "3D")):
                 raise StorageError(f"{self._name} refused the connection: {said}. Check db_url.") from None
             raise StorageError(f"{self._name} cannot be used: {said}.") from None
+        finally:
+            self._statements += 1
 
     def _said(self, error: Exception) -> str:
         text = str(error).partition("\n")[0].rstrip(".") or type(error).__name__

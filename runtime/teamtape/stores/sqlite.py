@@ -11,6 +11,7 @@ from typing import Any
 
 import aiosqlite
 
+from teamtape import descriptors
 from teamtape.schema.codec import Location
 from teamtape.schema.errors import StorageError
 from teamtape.stores import formats
@@ -25,6 +26,12 @@ _PROBLEMS = {
     sqlite3.SQLITE_READONLY: "is read-only. Make it and its folder writable, or choose another file.",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check the permissions of the file and its folder.",
 }
+
+
+_open: dict[int, Path] = {}
+_inherited: set[Path] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.update(_open.values()))
 
 
 class _Deferring(sqlite3.Connection):
@@ -82,6 +89,13 @@ class SqliteConnection(Connection):
     async def open(self, write: bool) -> bool:
         if self._path.is_dir():
             raise StorageError(f"{self._path} is a folder. Give the path of a file.")
+        if self._path in _inherited:
+            # https://sqlite.org/howtocorrupt.html#carrying_an_open_database_connection_across_a_fork_
+            raise StorageError(
+                f"{self._path} was open when this process was forked, and SQLite could damage it if it were used here. "
+                "Call teamtape.disconnect() before forking, or start processes with "
+                "multiprocessing.get_context('spawn')."
+            )
         remove_foreign_log(self._path)
         # Looked at through a read-only connection first, so that a file we refuse is left as it was.
         if self._path.exists():
@@ -110,6 +124,7 @@ class SqliteConnection(Connection):
                 address, timeout=self._lock_wait, uri=True, isolation_level=None, factory=Bound
             )
         self._connected = True
+        _open[id(self)] = self._path
 
     async def read_format(self) -> int:
         [(application, newest, tables, has_tape, has_format)] = await self.fetch(
@@ -179,6 +194,7 @@ class SqliteConnection(Connection):
             self._connected = False
             with suppress(sqlite3.Error):
                 await self._db.close()
+            _open.pop(id(self), None)
         if file:
             file.closed()
 
@@ -196,6 +212,8 @@ class SqliteConnection(Connection):
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
                 raise Unavailable(f"{self._path} is locked by another connection") from None
+            if code == sqlite3.SQLITE_CANTOPEN and (words := descriptors.exhausted()):
+                raise Unavailable(f"{self._path} cannot be opened: {words}") from None
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise Unavailable(f"{self._path} cannot be written; its disk may be full ({error})") from None
             raise StorageError(f"{self._path} {_PROBLEMS.get(code, f'cannot be used: {error}.')}") from None

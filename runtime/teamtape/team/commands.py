@@ -15,6 +15,7 @@ from teamtape.core.replay import ReplayedRuns, requirements_of
 from teamtape.core.state import CallState, RunState
 from teamtape.engine.spec import SpecTree
 from teamtape.models.base import Model
+from teamtape.models.replies import TooLarge
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_INPUT_CHARS, Json, as_text, digest
 from teamtape.schema.chat import Image
 from teamtape.schema.errors import Advice, ConfigurationError, check_id, check_type, logger, nearest, refuse_unknown
@@ -138,7 +139,7 @@ def continue_command(
     fields |= {
         "run_id": _new_id("new_run_id", options.get("new_run_id")),
         "source": run_id,
-        "steering": _sized("additional_instructions", to_json(steering)) or None,
+        "steering": _converted("additional_instructions", steering) or None,
         "replace": options.get("replace_original") is not False,
     }
     if at == "regenerate":
@@ -187,7 +188,7 @@ def _resolutions(run: RunOutput | None, options: ContinueOptions) -> dict[str, R
         if resolution.decision == "confirmed":
             # Read only now, so that an edit counts whether it came before confirm() or after.
             check_type("tool_args", each.tool_args, Mapping, "a dict")
-            resolution = resolution.model_copy(update={"tool_args": _sized("tool_args", to_json(each.tool_args))})
+            resolution = resolution.model_copy(update={"tool_args": _converted("tool_args", each.tool_args)})
         resolutions[each.id] = resolution
     return resolutions
 
@@ -223,7 +224,14 @@ def _listed(name: str, items: Any) -> list[Any]:
 def _input(value: object) -> Json:
     if value is None or (isinstance(value, str) and not value.strip()):
         raise ValueError("The input is empty. Pass the question, as in run('What is the weather in Paris?').")
-    return _sized("The input", to_json(_sized("The input", value) if isinstance(value, str) else value))
+    return _converted("The input", _sized("The input", value) if isinstance(value, str) else value)
+
+
+def _converted(what: str, value: object, lenient: bool = False) -> Json:
+    try:
+        return _sized(what, to_json(value, lenient=lenient, limit=MAX_INPUT_CHARS))
+    except TooLarge as error:
+        raise ValueError(f"{what} is too large. {error}") from None
 
 
 def _sized(what: str, value: Json) -> Json:
@@ -234,7 +242,7 @@ def _sized(what: str, value: Json) -> Json:
 
 def _mapping(name: str, value: Mapping[str, Any] | None, lenient: bool = False) -> dict[str, Json]:
     check_type(name, value, Mapping, "a dict")
-    return _sized(name, to_json(dict(value), lenient=lenient)) if value else {}
+    return _converted(name, dict(value), lenient) if value else {}
 
 
 def _state(value: Mapping[str, Any] | None) -> dict[str, Json]:

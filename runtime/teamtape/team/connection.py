@@ -11,10 +11,10 @@ from typing import Any
 
 from teamtape.blocking import refuse_at_home, wait, wait_at_most
 from teamtape.engine.platform import Runtime, Settings
-from teamtape.runtime.teamtape.scratch import scratch_folder
 from teamtape.schema.codec import Location
 from teamtape.schema.errors import ClusterError, ConfigurationError, bad_value, check_count, logger, refuse_unknown
 from teamtape.schema.messages import Close, R, SessionRequest
+from teamtape.scratch import scratch_folder
 from teamtape.stores import sqlite_files
 from teamtape.stores.db import SqliteDb, location_of
 from teamtape.tools import call_user

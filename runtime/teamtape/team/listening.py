@@ -14,9 +14,10 @@ from teamtape.schema import events as ev
 from teamtape.schema.live import LiveEvent, ReasoningDelta, RunEnded, RunStarted, TextDelta, TextDiscarded
 from teamtape.schema.messages import Notification, Notify, Streamed
 from teamtape.schema.outputs import RunOutput
+from teamtape.stores.db import Db
+from teamtape.stores.waiting import until_changed
 
 _MAX_BACKLOG_CHARS = 1_000_000
-POLL_SECONDS = 0.1
 
 _detached: set["asyncio.Task[Any]"] = set()
 
@@ -94,7 +95,7 @@ async def stream(
         listener.abandoned = True
 
 
-async def follow(read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGenerator[LiveEvent | ReplayedRuns, None]:
+async def follow(db: Db, read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGenerator[LiveEvent | ReplayedRuns, None]:
     """Replay a run's tape from its start, keep up with it, and last give the tape as it ended."""
     states: dict[str, RunState] = {}
     seen = 0
@@ -118,4 +119,4 @@ async def follow(read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGenerator[
         if top.ended:
             yield replay
             return
-        await asyncio.sleep(POLL_SECONDS)
+        await until_changed(db, top.run_id, seen)

@@ -14,6 +14,7 @@ from teamtape.schema.live import LiveEvent
 from teamtape.schema.messages import Notify
 from teamtape.schema.outputs import Checkpoint, RunOutput, Session
 from teamtape.stores.db import location_of
+from teamtape.stores.waiting import until_changed
 from teamtape.team import calls, listening
 from teamtape.team.check import Report, review
 from teamtape.team.commands import ContinueOptions, RunOptions, check_top_run, start_command
@@ -101,7 +102,7 @@ class Runnable(Configured, Generic[Out]):
     ) -> AsyncIterator[LiveEvent | Out]:
         """Any run's events from its start, and last its output. It reads the tape, so text comes reply by reply."""
         check_top_run(run_id)
-        async for item in listening.follow(lambda: calls.read_run(self, run_id, session_id, user_id)):
+        async for item in listening.follow(self.db, lambda: calls.read_run(self, run_id, session_id, user_id)):
             yield calls.typed(self, output_of(item)) if isinstance(item, ReplayedRuns) else item
 
     def watch(
@@ -117,7 +118,7 @@ class Runnable(Configured, Generic[Out]):
         check_top_run(run_id)
         async with asyncio.timeout(timeout):
             while (replay := await calls.read_run(self, run_id, session_id, user_id)).top.ended is None:
-                await asyncio.sleep(listening.POLL_SECONDS)
+                await until_changed(self.db, run_id)
         output: Out = calls.typed(self, output_of(replay))
         return output
 

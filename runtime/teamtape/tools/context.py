@@ -103,10 +103,10 @@ _MAX_WARNINGS = 5
 _KINDS = {str: "text", int: "a number", float: "a number", bool: "a bool", list: "a list", dict: "a dict"}
 
 
-def convert_state(state: Mapping[str, Any]) -> tuple[dict[str, Json], list[str]]:
+def convert_state(state: Mapping[str, Any], limit: int = MAX_RESULT_CHARS) -> tuple[dict[str, Json], list[str]]:
     """The state as JSON, and a warning for each of the first few values that come back as another type."""
     try:
-        converted = to_json(state, lenient=True)
+        converted = to_json(state, lenient=True, limit=limit)
     except ValueError as error:
         raise ValueError(f"session_state cannot be stored. {error}") from None
     return converted, list(islice(_type_changes(dict(state), converted, "session_state"), _MAX_WARNINGS))
@@ -170,7 +170,8 @@ class TrackedState(dict[str, Any]):
         """Raises `ValueError` if they cannot be stored."""
         if not (self or self._before):
             return NO_CHANGE
-        before, (after, self.warnings) = self._before, convert_state(self)
+        before = self._before
+        after, self.warnings = convert_state(self, MAX_RESULT_CHARS + (len(as_text(before)) if before else 0))
         put = {
             key: value
             for key, value in after.items()

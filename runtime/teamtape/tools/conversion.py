@@ -32,16 +32,21 @@ MAX_ITEMS = MAX_RESULT_CHARS // 2
 _MAX_OBJECTS = 100_000
 
 
-def to_json(value: Any, *, lenient: bool = False, attached: list[Image | File] | None = None) -> Json:
+def to_json(
+    value: Any, *, lenient: bool = False, attached: list[Image | File] | None = None, limit: int | None = None
+) -> Json:
     """Valid JSON data. NaN and the infinities become their names.
 
     Raises `ValueError` for a generator that does not end, a value that is nested too deep, keys that collide, and
     an object that has no data to show. Given `attached`, each image or file moves there and leaves a mark.
 
+    With a `limit`, it raises `TooLarge` early on for what is far past that many characters. Shared references can make
+    a small object stand for gigabytes. The exact check is the caller's.
+
     `lenient` is for what is stored and compared by digest. An odd object becomes its text, and rows and arrays are
     lists without their labels, as in tapes that exist already.
     """
-    return valid_json(_Conversion(lenient, attached).convert(value, ()))
+    return valid_json(_Conversion(lenient, attached, limit).convert(value, ()))
 
 
 VALIDATED_TWICE = (
@@ -76,13 +81,23 @@ class _NoData(ValueError):
         super().__init__(f"A value of type {type(value).__qualname__} cannot be shown as data. {advice}")
 
 
+class TooLarge(ValueError):
+    pass
+
+
 @dataclasses.dataclass
 class _Conversion:
     lenient: bool
     attached: list[Image | File] | None
+    limit: int | None = None
+    chars: int = 0
     objects_read: int = 0
 
     def convert(self, value: Any, parents: tuple[int, ...]) -> Json:
+        if self.limit:
+            self.chars += len(value) if type(value) is str else 1
+            if self.chars > 2 * self.limit:  # Twice, since a model's fields are gone through twice.
+                raise TooLarge(f"It has more than {self.limit:,} characters, which is the limit.")
         if value is None or type(value) in (str, bool):
             return value
         if isinstance(value, enum.Enum):

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack, overload
 
-from teamtape.schema.base import Json, digest, valid_text
+from teamtape.schema.base import MAX_RESULT_CHARS, Json, digest, valid_text
 from teamtape.schema.chat import Image, ToolSpec
 from teamtape.schema.errors import ConfigurationError, logger, nearest
 from teamtape.schema.files import File
@@ -164,7 +164,7 @@ class Tool(Wrapper):
         else:
             result = await run(arguments)
         try:
-            return to_json(result, attached=attached)
+            return to_json(result, attached=attached, limit=MAX_RESULT_CHARS)
         except ValueError as error:
             raise ValueError(f"The tool ran, but its result cannot be used. {error}") from None
 

@@ -102,3 +102,27 @@ def test_work_waits_for_a_node_to_join_and_past_the_queue_is_refused(head_alone,
     wait_until(lambda: ledger.entries() or driver.poll() is not None, 150)
     head_alone.start_worker()
     assert result_of(driver)["ends"] == [WORKER, WORKER, "OverloadedError"]
+
+
+def test_a_node_that_joins_during_a_batch_gets_work_and_its_large_values(head_alone, ledger):
+    source = """
+        import json, os, sys
+        from support import Ledger
+        from teamtape import Team
+
+        TABLE = os.urandom(1_000_000)
+
+        def where(brief):
+            return [os.environ["NODE"], len(TABLE)]
+
+        team, seen = Team([where], protocol="sequential"), []
+        while len(seen) < 2:
+            if (place := team.run("Where?").content) not in seen:
+                seen.append(place)
+                Ledger(sys.argv[1]).open()
+        print(json.dumps({"seen": seen}))
+    """
+    driver = head_alone.start_driver(head_alone.project({"main.py": source}) / "main.py", ledger.folder)
+    wait_until(ledger.is_open)
+    head_alone.start_worker()
+    assert result_of(driver) == {"seen": [[HEAD, 1_000_000], [WORKER, 1_000_000]]}

@@ -1,6 +1,6 @@
 import pytest
 
-from stores.postgres_server import postgres  # noqa: F401
+from stores.postgres_server import pgbouncer, postgres  # noqa: F401
 from stores.stored import team_on
 from teamtape import SqliteDb
 

@@ -99,3 +99,29 @@ def postgres():
         pytest.skip("PostgreSQL's server programs (initdb, postgres) are not installed")
     with PostgresServer() as server:
         yield server
+
+
+@pytest.fixture
+def pgbouncer(postgres):
+    """Its address. It has two server connections, and passes them around after each transaction."""
+    if (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")) is None:
+        pytest.skip("pgbouncer is not installed")
+    folder, port = postgres._folder, free_port()
+    settings = {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": "", "auth_file": folder / "users"}
+    settings |= {
+        "auth_type": "scram-sha-256",
+        "pool_mode": "transaction",
+        "default_pool_size": 2,
+        "server_round_robin": 1,
+    }
+    lines = ["[databases]", f"postgres = host=127.0.0.1 port={postgres.port}", "[pgbouncer]"]
+    (folder / "pgbouncer.ini").write_text("\n".join(lines + [f"{name} = {value}" for name, value in settings.items()]))
+    (folder / "users").write_text(f'"tape" "{PASSWORD}"\n')
+    with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=folder, **postgres._user) as process:
+        try:
+            wait_until(
+                lambda: postgres._run("pg_isready", "-h", "127.0.0.1", "-p", str(port), check=False).returncode == 0
+            )
+            yield postgres.url.replace(str(postgres.port), str(port))
+        finally:
+            process.kill()

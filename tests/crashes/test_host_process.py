@@ -47,7 +47,8 @@ def test_a_forked_child_is_told_the_fix_both_sides_exit_and_rays_death_is_surviv
             known, running = len(ledger.entries()), asyncio.create_task(agent.arun("wait"))
             while len(ledger.entries()) == known:
                 await asyncio.sleep(0.01)
-            next(each for each in psutil.Process().children() if each.name() == name and each.status() != "zombie").kill()
+            living = [each for each in psutil.Process().children() if each.status() != "zombie"]
+            next(each for each in living if each.name() == name).kill()
             [error] = await asyncio.gather(running, return_exceptions=True)
             print(type(error).__name__, name in str(error), (await agent.arun("Again.")).content)
 
@@ -65,7 +66,8 @@ def test_inline_a_forked_child_runs_inline_but_not_on_a_file_that_was_open(tmp_p
 
         def ask(file):
             try:
-                print(teamtape.Agent(model=ScriptedModel(["Hi."]), db=teamtape.SqliteDb(file)).run("x").content, "ray" in sys.modules)
+                agent = teamtape.Agent(model=ScriptedModel(["Hi."]), db=teamtape.SqliteDb(file))
+                print(agent.run("x").content, "ray" in sys.modules)
             except teamtape.StorageError as error:
                 print("disconnect()" in str(error))
             sys.stdout.flush()

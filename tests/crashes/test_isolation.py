@@ -79,7 +79,7 @@ async def test_a_slow_tool_is_left_alone_until_its_run_is_cancelled(on_ray, db, 
 async def test_a_caller_who_gives_up_cancels_a_run_whose_actor_is_blocked(on_ray, db, ledger):
     async def work(what: str) -> str:
         ledger.add(what)
-        time.sleep(3600 * (what == "bad"))  # noqa: ASYNC251
+        time.sleep(3600 * (what == "bad"))
         return "Done."
 
     agent = agent_with(work, db)

@@ -136,7 +136,8 @@ def test_with_few_descriptors_calls_queue_and_running_out_is_named(server, tmp_p
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (150, 150))
         teamtape.connect(inline=True)
-        agent = teamtape.Agent(model=teamtape.OpenAIChat("m", base_url=sys.argv[1], retries=0), db=teamtape.SqliteDb("a.db", retry_seconds=0))
+        model = teamtape.OpenAIChat("m", base_url=sys.argv[1], retries=0)
+        agent = teamtape.Agent(model=model, db=teamtape.SqliteDb("a.db", retry_seconds=0))
 
         async def main():
             runs = await asyncio.gather(*(agent.arun("x") for _ in range(300)))

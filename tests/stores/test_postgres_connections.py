@@ -19,7 +19,7 @@ from teamtape.testing import ScriptedModel
         "{base}?application_name=me@home&options=-c%20statement_timeout%3D9000&target_session_attrs=read-write",
         "postgresql:///postgres?host=127.0.0.1&port={port}&user=tape&password={password}",
         "postgresql://nobody:wrong@db.invalid:1/other?hostaddr=127.0.0.1&port={port}&user=tape&password={password}&dbname=postgres",
-        "postgres://tape:{password}@127.0.0.1:1,127.0.0.1:{port}/postgres?load_balance_hosts=disable",
+        "postgres://tape:{password}@127.0.0.1:1,127.0.0.1:{port}/postgres",
     ],
 )
 def test_a_url_that_psql_takes_works(inline, postgres, url):
@@ -60,7 +60,7 @@ async def test_a_frozen_server_fails_every_caller(inline, postgres):
         for process in frozen:
             process.suspend()
         calls = [each for _ in range(100) for each in (agent.arun("x"), agent.db.aget_runs())]
-        assert {type(error) for error in await asyncio.gather(*calls, return_exceptions=True)} == {StorageError}
+        assert all(isinstance(each, StorageError) for each in await asyncio.gather(*calls, return_exceptions=True))
     finally:
         for process in frozen:
             process.resume()

@@ -30,6 +30,7 @@ _MAX_INTEGER_BITS = 14_000
 MAX_ITEMS = MAX_RESULT_CHARS // 2
 # Objects that all refer to each other have more paths between them than could ever be walked.
 _MAX_OBJECTS = 100_000
+_PLAIN = (list, dict, tuple)
 
 
 def to_json(
@@ -46,7 +47,26 @@ def to_json(
     `lenient` is for what is stored and compared by digest. An odd object becomes its text, and rows and arrays are
     lists without their labels, as in tapes that exist already.
     """
+    if limit and type(value) in _PLAIN and _least_chars(value, {}, 0) > 2 * limit:
+        raise _too_large(limit)
     return valid_json(_Conversion(lenient, attached, limit).convert(value, ()))
+
+
+def _least_chars(value: Any, known: dict[int, int], depth: int) -> int:
+    """It goes through each list and dict once, however often it is referred to."""
+    if id(value) not in known:
+        known[id(value)] = total = 2
+        for item in value.values() if type(value) is dict else value:
+            if (kind := type(item)) in _PLAIN and depth < MAX_DEPTH:
+                total += _least_chars(item, known, depth + 1)
+            else:
+                total += len(item) if kind is str else 1
+        known[id(value)] = total
+    return known[id(value)]
+
+
+def _too_large(limit: int) -> "TooLarge":
+    return TooLarge(f"It has more than {limit:,} characters, which is the limit.")
 
 
 VALIDATED_TWICE = (
@@ -97,7 +117,7 @@ class _Conversion:
         if self.limit:
             self.chars += len(value) if type(value) is str else 1
             if self.chars > 2 * self.limit:  # Twice, since a model's fields are gone through twice.
-                raise TooLarge(f"It has more than {self.limit:,} characters, which is the limit.")
+                raise _too_large(self.limit)
         if value is None or type(value) in (str, bool):
             return value
         if isinstance(value, enum.Enum):

@@ -14,6 +14,7 @@ import psutil
 
 LEAD = "Delegate weather to weather-agent and population to population-agent, and sum up in one sentence."
 ROLES = {"weather-agent": "Answers weather questions.", "population-agent": "Answers population questions."}
+LONG_PREAMBLE = "Follow the house style in every answer that you give. " * 370
 PARTS = {"::TeamActor": "team", "::MemberActor": "members", "::SessionActor": "session", "postgres": "PostgreSQL"}
 
 
@@ -39,13 +40,15 @@ def check(number, answer):
         sys.exit(f"Wrong answer for City{number}: {answer!r}")
 
 
-def travel_team(url, db, tools=TOOLS, **options):
+def travel_team(url, db, tools=TOOLS, preamble="", **options):
     from teamtape import Agent, OpenAIChat, SqliteDb, Team
 
-    members = [Agent(name=name, role=role, tools=[tools[name]]) for name, role in ROLES.items()]
+    members = [
+        Agent(name=name, role=role, instructions=preamble or None, tools=[tools[name]]) for name, role in ROLES.items()
+    ]
     model = OpenAIChat(id="m", base_url=url)
     db = SqliteDb(db) if isinstance(db, str | Path) else db
-    return Team(members, name="travel-team", instructions=LEAD, model=model, db=db, **options)
+    return Team(members, name="travel-team", instructions=preamble + LEAD, model=model, db=db, **options)
 
 
 def allow_many_files():
@@ -54,9 +57,9 @@ def allow_many_files():
 
 
 @contextlib.contextmanager
-def model_server(latency=0.0):
+def model_server(latency=0.0, tokens=0):
     allow_many_files()
-    command = [sys.executable, str(Path(__file__).with_name("instant_server.py")), str(latency)]
+    command = [sys.executable, str(Path(__file__).with_name("instant_server.py")), str(latency), str(tokens)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().strip()

@@ -1,7 +1,8 @@
 """A Chat Completions server that plays the travel team for any framework, at as little cost as it can.
 
-    instant_server.py [SECONDS_PER_CALL]
+    instant_server.py [SECONDS_PER_CALL [TOKENS]]
 
+With TOKENS, a streamed answer is that long, and each token is a write of its own, spread over the call's seconds.
 It prints its address. `GET /calls` says how many calls it has answered.
 """
 
@@ -9,6 +10,7 @@ import asyncio
 import json
 import re
 import sys
+from collections import deque
 
 MEMBERS = ("weather-agent", "population-agent")
 CITY = re.compile(r"City\d+")
@@ -30,7 +32,7 @@ def answer(request, number):
         text = message.get("content") or ""
         text = text if isinstance(text, str) else " ".join(part.get("text", "") for part in text)
         if message["role"] == "tool":
-            results.insert(0, text)
+            results.insert(0, text.replace("word ", ""))
         elif message["role"] == "user" and (named := CITY.search(text)):
             city = named[0]
             break
@@ -46,16 +48,23 @@ def completion(body, number):
     choice = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
     reply = {"id": "c", "created": 0, "model": request["model"], "usage": usage}
     if request.get("stream"):
+        for index, call in enumerate(message.get("tool_calls", ())):
+            call["index"] = index
         chunk = reply | {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]}
-        return "text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
-    return "application/json", json.dumps(
-        reply | {"object": "chat.completion", "choices": [choice | {"message": message}]}
-    )
+        return "text/event-stream", [*padding(chunk, message), f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"]
+    whole = reply | {"object": "chat.completion", "choices": [choice | {"message": message}]}
+    return "application/json", [json.dumps(whole)]
+
+
+def padding(chunk, message):
+    token = chunk | {"usage": None, "choices": [{"index": 0, "delta": {"role": "assistant", "content": "word "}}]}
+    return [f"data: {json.dumps(token)}\n\n"] * Connection.tokens if message["content"] else []
 
 
 class Connection(asyncio.Protocol):
     calls = 0
     latency = 0.0
+    tokens = 0
 
     def connection_made(self, transport):
         self.transport, self.received = transport, b""
@@ -68,23 +77,27 @@ class Connection(asyncio.Protocol):
             return
         self.received = b""
         if head.startswith(b"GET"):
-            self.send("application/json", str(Connection.calls))
+            self.send("application/json", [str(Connection.calls)], 0)
             return
         Connection.calls += 1
-        reply = completion(body, Connection.calls)
-        if self.latency:
-            asyncio.get_running_loop().call_later(self.latency, self.send, *reply)
-        else:
-            self.send(*reply)
+        self.send(*completion(body, Connection.calls), self.latency)
 
-    def send(self, kind, text):
-        if not self.transport.is_closing():
-            head = f"HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {len(text)}\r\n\r\n"
-            self.transport.write((head + text).encode())
+    def send(self, kind, pieces, seconds):
+        head = f"HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {sum(map(len, pieces))}\r\n\r\n"
+        loop, waiting = asyncio.get_running_loop(), deque([head + pieces[0], *pieces[1:]])
+
+        def write():
+            if not self.transport.is_closing():
+                self.transport.write(waiting.popleft().encode())
+                if waiting:
+                    loop.call_later(seconds / len(pieces), write)
+
+        loop.call_later(seconds / len(pieces), write) if seconds else write()
 
 
 async def main():
     Connection.latency = float(sys.argv[1]) if len(sys.argv) > 1 else 0
+    Connection.tokens = int(sys.argv[2]) if len(sys.argv) > 2 else 0
     server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=8192)
     print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
     await server.serve_forever()

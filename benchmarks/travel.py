@@ -18,25 +18,28 @@ from peers import SYSTEMS
 
 # Runs in all, runs in flight, and seconds a call.
 LOADS = {"instant": (400, 200, 0), "slow": (500, 500, 0.5), "single": (40, 1, 0), "crowd": (5000, 5000, 2)}
+LOADS["long"] = (80, 20, 3)
+LONG_TOKENS = 300
+"""At 3 s a call, that is 100 a second. Each of the 20 in flight is a session of four turns."""
 WARM_UP = 10
 
 
-async def measure(ask, url, runs, in_flight):
+async def measure(ask, url, runs, in_flight, long=False):
     numbers, waits = iter(range(runs)), []
 
-    async def one(number):
+    async def one(number, session=None):
         began = time.perf_counter()
-        common.check(number, await ask(common.question(number), f"session{number}"))
+        common.check(number, await ask(common.question(number), session or f"session{number}"))
         return time.perf_counter() - began
 
-    async def worker():
+    async def worker(own):
         for number in numbers:
-            waits.append(await one(number))
+            waits.append(await one(number, f"worker{own}" if long else None))
 
     await one(runs)
     await asyncio.gather(*(one(runs + 1 + number) for number in range(WARM_UP)))
     calls, cpu, memory, began = common.calls_answered(url), common.cpu_by_part(), 0, time.perf_counter()
-    working = asyncio.gather(*(worker() for _ in range(in_flight)))
+    working = asyncio.gather(*(worker(own) for own in range(in_flight)))
     while not (await asyncio.wait([working], timeout=1 if in_flight > 1000 else None))[0]:
         memory = max(memory, await asyncio.to_thread(common.memory_mb))
     await working
@@ -62,9 +65,10 @@ def summary_of(rounds):
 
 async def one_round(system, load, runs):
     count, in_flight, latency = LOADS[load]
-    with common.model_server(latency) as url, tempfile.TemporaryDirectory() as folder:
-        async with SYSTEMS[system](url, f"{folder}/runs.db") as ask:
-            print(json.dumps(await measure(ask, url, runs or count, in_flight)))
+    long = load == "long"
+    with common.model_server(latency, LONG_TOKENS * long) as url, tempfile.TemporaryDirectory() as folder:
+        async with SYSTEMS[system](url, f"{folder}/runs.db", long) as ask:
+            print(json.dumps(await measure(ask, url, runs or count, in_flight, long)))
 
 
 def compare(load, systems, rounds):
@@ -87,9 +91,11 @@ def compare(load, systems, rounds):
         common.judge("peak GB", ours["MB"] / 1000, at_most=2)
     elif medians and load == "single":
         common.judge("median time, to the best peer's", ratio("median ms", min), at_most=2)
+    elif medians and load == "long":
+        common.judge("CPU a run, to the best peer's", ratio("CPU ms a run", min), at_most=0.33)
     elif medians:
-        common.judge("runs/s, to the best peer's", ratio("runs/s", max), at_least=2.5)
-        common.judge("CPU a run, to the best peer's", ratio("CPU ms a run", min), at_most=0.55)
+        common.judge("runs/s, to the best peer's", ratio("runs/s", max), at_least=4)
+        common.judge("CPU a run, to the best peer's", ratio("CPU ms a run", min), at_most=0.45)
 
 
 if __name__ == "__main__":

@@ -95,9 +95,8 @@ async def main(url, folder, runs):
     await asyncio.sleep(10)  # For the last restarts.
     doubled = sum(count > 1 for count in Counter(effects.read_text().split()).values())
     print(f"{seconds:.0f} s. Bystanders: {len(waits)}, {dict(counts)}; doubled effects: {doubled}")
-    print(
-        f"their seconds: median {statistics.median(waits):.1f}, 99th centile {statistics.quantiles(waits, n=100)[-1]:.1f}"
-    )
+    centiles = statistics.quantiles(waits, n=100)
+    print(f"their seconds: median {centiles[49]:.1f}, 99th centile {centiles[98]:.1f}")
     print(f"the others: {dict(sorted(ends.items()))}\nMB at each fifth: {[*memory, round(common.memory_mb())]}")
     is_rare = common.judge("share of their calls repeated", counts["calls repeated"] / 6 / len(waits), at_most=0.1)
     return is_rare and counts["completed"] == len(waits) and not doubled
@@ -107,5 +106,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5000)
     logging.getLogger("teamtape").setLevel(logging.ERROR)
-    with common.model_server(SECONDS_PER_CALL) as url, tempfile.TemporaryDirectory() as folder:
+    with common.model_server(SECONDS_PER_CALL, spread=0.5) as url, tempfile.TemporaryDirectory() as folder:
         sys.exit(0 if asyncio.run(main(url, Path(folder), parser.parse_args().runs)) else 1)

@@ -57,9 +57,9 @@ def allow_many_files():
 
 
 @contextlib.contextmanager
-def model_server(latency=0.0, tokens=0):
+def model_server(latency=0.0, tokens=0, spread=0.0):
     allow_many_files()
-    command = [sys.executable, str(Path(__file__).with_name("instant_server.py")), str(latency), str(tokens)]
+    command = [sys.executable, str(Path(__file__).with_name("instant_server.py")), *map(str, (latency, tokens, spread))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().strip()

@@ -1,13 +1,16 @@
 """A Chat Completions server that plays the travel team for any framework, at as little cost as it can.
 
-    instant_server.py [SECONDS_PER_CALL [TOKENS]]
+    instant_server.py [SECONDS_PER_CALL [TOKENS [SPREAD]]]
 
 With TOKENS, a streamed answer is that long, and each token is a write of its own, spread over the call's seconds.
+A call's seconds vary by up to the share SPREAD.
+
 It prints its address. `GET /calls` says how many calls it has answered.
 """
 
 import asyncio
 import json
+import random
 import re
 import sys
 from collections import deque
@@ -63,7 +66,7 @@ def padding(chunk, message):
 
 class Connection(asyncio.Protocol):
     calls = 0
-    latency = 0.0
+    latency = spread = 0.0
     tokens = 0
 
     def connection_made(self, transport):
@@ -80,7 +83,7 @@ class Connection(asyncio.Protocol):
             self.send("application/json", [str(Connection.calls)], 0)
             return
         Connection.calls += 1
-        self.send(*completion(body, Connection.calls), self.latency)
+        self.send(*completion(body, Connection.calls), self.latency * random.uniform(1 - self.spread, 1 + self.spread))
 
     def send(self, kind, pieces, seconds):
         head = f"HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {sum(map(len, pieces))}\r\n\r\n"
@@ -98,6 +101,7 @@ class Connection(asyncio.Protocol):
 async def main():
     Connection.latency = float(sys.argv[1]) if len(sys.argv) > 1 else 0
     Connection.tokens = int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    Connection.spread = float(sys.argv[3]) if len(sys.argv) > 3 else 0
     server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=8192)
     print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", flush=True)
     await server.serve_forever()

@@ -18,9 +18,9 @@ from peers import SYSTEMS
 
 # Runs in all, runs in flight, and seconds a call.
 LOADS = {"instant": (400, 200, 0), "slow": (500, 500, 0.5), "single": (40, 1, 0), "crowd": (5000, 5000, 2)}
-LOADS["long"] = (80, 20, 3)
+LOADS["long"] = (300, 100, 3)
 LONG_TOKENS = 300
-"""At 3 s a call, that is 100 a second. Each of the 20 in flight is a session of four turns."""
+"""At 3 s a call, that is 100 a second. Each of the 100 in flight is a session of three turns."""
 WARM_UP = 10
 
 

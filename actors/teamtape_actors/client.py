@@ -78,7 +78,7 @@ class Client:
             placed = await self._placed(call.tree, call.only)
             packed = self.runtime.pack(dependencies) if call.dependencies else None
             scope = m.Scope(
-                session_actor=pick(session_actors, command.session_id),
+                session_actor=pick(session_actors, command.run_id),
                 limiter=session_actors[0],
                 db=call.db,
                 session_id=command.session_id,

@@ -24,6 +24,7 @@ from teamtape.tools import (
     as_tools,
     fingerprint,
 )
+from teamtape.tools.resources import RunResources
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("shop_server.py"))]
 TOKEN = "open-sesame-42"
@@ -64,7 +65,9 @@ async def pool():
 async def call(pool, tool, arguments=""):
     """What the engine does with a tool in an actor."""
     tool = cloudpickle.loads(cloudpickle.dumps(tool))
-    return await tool.call(tool.check(arguments), RunContext(dependencies=await pool.resolve(tool.resources)))
+    return await tool.call(
+        tool.check(arguments), RunContext(dependencies=await RunResources(pool).resolve(tool.resources))
+    )
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
@@ -88,7 +91,7 @@ async def test_a_process_that_dies_is_restarted_and_only_a_death_mid_call_is_unk
         await call(pool, tools["crash"])
 
     idle = int(await call(pool, tools["server_pid"]))
-    [connection] = (await pool.resolve(tools["add"].resources)).values()
+    [connection] = (await RunResources(pool).resolve(tools["add"].resources)).values()
     link = await connection._link()
     os.kill(idle, signal.SIGKILL)
     while link.is_alive():

@@ -8,6 +8,7 @@ from ray import cloudpickle
 
 from teamtape.schema.errors import ConfigurationError
 from teamtape.tools import Resource, ResourcePool
+from teamtape.tools.resources import RunResources
 
 OPENED = []
 
@@ -25,7 +26,7 @@ async def test_a_resource_built_again_for_each_request_is_opened_once():
     OPENED.clear()
     pool = ResourcePool()
     for address in ["a", "a", "b", "a"]:
-        assert await pool.resolve({"db": resource_for(address), "n": 1}) == {"db": address, "n": 1}
+        assert await RunResources(pool).resolve({"db": resource_for(address), "n": 1}) == {"db": address, "n": 1}
     await pool.close()
     assert OPENED == ["a", "b"]
 
@@ -48,7 +49,7 @@ async def test_it_opens_once_and_in_one_task_though_its_first_caller_is_cancelle
         tasks.append(asyncio.current_task())
 
     pool = ResourcePool()
-    first, *others = [asyncio.create_task(pool.resolve({"db": Resource(open_pool)})) for _ in range(4)]
+    first, *others = [asyncio.create_task(RunResources(pool).resolve({"db": Resource(open_pool)})) for _ in range(4)]
     await opening.wait()
     first.cancel()
     may_open.set()
@@ -70,8 +71,8 @@ async def test_a_failed_open_is_tried_again():
     pool, dependencies = ResourcePool(), {"db": Resource(flaky)}
     for expected in (OSError, RuntimeError):
         with pytest.raises(expected):
-            await pool.resolve(dependencies)
-    assert await pool.resolve(dependencies) == {"db": "up"}
+            await RunResources(pool).resolve(dependencies)
+    assert await RunResources(pool).resolve(dependencies) == {"db": "up"}
     await pool.close()
 
 
@@ -84,7 +85,7 @@ async def test_closing_goes_newest_first_and_past_a_failure(caplog):
         raise OSError("password=hunter2")
 
     pool = ResourcePool()
-    await pool.resolve({name: Resource(functools.partial(manager, name)) for name in "ab"})
+    await RunResources(pool).resolve({name: Resource(functools.partial(manager, name)) for name in "ab"})
     await pool.close()
     assert closed == ["b", "a"]
     assert "OSError" in caplog.text
@@ -95,7 +96,7 @@ async def test_mistaken_factories_are_explained():
     with pytest.raises(ConfigurationError, match=r"not Resource\(open_pool\(\)\)"):
         Resource(contextlib.contextmanager(connect)("a"))
     with pytest.raises(ConfigurationError, match="returned a dict"):
-        await ResourcePool().resolve({"db": Resource(dict)})
+        await RunResources(ResourcePool()).resolve({"db": Resource(dict)})
 
 
 async def test_only_so_many_resources_of_objects_made_for_one_request_stay_open():
@@ -105,9 +106,10 @@ async def test_only_so_many_resources_of_objects_made_for_one_request_stay_open(
         yield box
         closed.append(box)
 
-    pool, kept = ResourcePool(), {"box": Resource(functools.partial(manager, ["kept"]))}
-    await pool.resolve(kept)
+    pool, kept = ResourcePool(in_driver=True), {"box": Resource(functools.partial(manager, ["kept"]))}
+    await RunResources(pool).resolve(kept)
     for number in range(100):
-        await pool.resolve({"box": Resource(functools.partial(manager, [number]))})
+        await (run := RunResources(pool)).resolve({"box": Resource(functools.partial(manager, [number]))})
+        await run.close()
     assert closed == [[number] for number in range(35)]
     await pool.close()

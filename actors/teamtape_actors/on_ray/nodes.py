@@ -100,7 +100,11 @@ class Nodes:
         fitting = [node for node in self._nodes.values() if node.room_for(demand) > 0] if demand else self._workers()
         if not fitting:
             return None
-        node = min(_usable(fitting), key=lambda node: (node.actors[group] / max(1, node.cpus), node.actors.total()))
+        # Without a demand, each group takes the nodes in the same order.
+        node = min(
+            _usable(fitting),
+            key=lambda node: (node.actors[group] / max(1, node.cpus), bool(demand) and node.actors.total()),
+        )
         node.actors[group] += 1
         node.hold(demand)
         return node

@@ -132,11 +132,13 @@ class RayRuntime(RayPlatform):
         if "runtime_env" in group.options:
             await self._see_started(handles)
         self._adopt(group, handles)
+        if not (
+            self._embedded or request.local or demand or self._settings.replicas or request.options.get("replicas")
+        ):
+            self._growing.append(group)
+            self._following = self._following or asyncio.create_task(self._follow_nodes())
         if request.role != "session":
             self._releasing = self._releasing or asyncio.create_task(self._release_copies())
-            if not (self._embedded or demand or self._settings.replicas or request.options.get("replicas")):
-                self._growing.append(group)
-                self._following = self._following or asyncio.create_task(self._follow_nodes())
         elif self._store is None and not self._setup.detached:  # What a driver stores ends with it.
             self._store = Store(addresses[0], partial(self._tell_holder, addresses[0]))
         return addresses
@@ -160,7 +162,7 @@ class RayRuntime(RayPlatform):
             with suppress(ClusterError, RayError):
                 await self._nodes.survey()
                 for group in self._growing:
-                    numbers = range(len(self._placed.get(group.name, ())), self._nodes.replicas())
+                    numbers = range(len(self._placed.get(group.name, ())), self._replicas(group.request, False))
                     if numbers and group.name in self._placed:
                         added = [f"{group.name}-{number}" for number in numbers]
                         self._adopt(group, {address: self._create(group, address) for address in added})

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from teamtape.core.ids import split_id
 from teamtape.engine.platform import Platform
 from teamtape.mail.sender import Crashed, Sender
 from teamtape.schema.errors import PayloadMissing, Suspect
@@ -59,7 +60,8 @@ class Dispatcher:
         self._retiring: set[asyncio.Task[None]] = set()
 
     async def send(self, message: RunRequest[R], task: Task, payloads: Mapping[str, str], listener: Notify) -> R:
-        home = pick(task.placement.addresses, message.run_id)
+        # Replicas of one number share a node, so a run's mail stays there. Those with resources share out its steps.
+        home = pick(task.placement.addresses, message.run_id if task.placement.options else split_id(message.run_id)[0])
         if home == HERE and self.here:
             reply: R = await self.here(_with(message, task, payloads), listener)
             return reply

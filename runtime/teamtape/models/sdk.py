@@ -23,6 +23,7 @@ from teamtape.lazy import lazy_sdk_types
 from teamtape.models.credentials import without_secrets
 from teamtape.models.faults import Complaint, quoted
 from teamtape.models.http_options import Route, trust
+from teamtape.models.pacing import Paced
 from teamtape.models.replies import SHAPE_ERRORS, CutShort, ReplyReader, TooLarge, Unreadable
 from teamtape.schema.base import MAX_REPLY_CHARS, Json, as_text, json_bytes, json_or, read_json
 from teamtape.schema.chat import ModelReply
@@ -49,6 +50,7 @@ _MAX_CLIENTS = 64
 _Clients = dict[object, tuple[openai.AsyncOpenAI, object]]
 """With each goes its factory, so that no other object gets the id that is its key."""
 _clients: dict[asyncio.AbstractEventLoop, tuple[_Clients, AsyncGenerator[None, None]]] = {}
+_received: ContextVar[aiohttp.ClientResponse] = ContextVar("received")
 _sending: ContextVar[Route | None] = ContextVar("sending", default=None)
 
 
@@ -201,6 +203,7 @@ async def _adapt(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     if route := _sending.get():  # The SDK refuses a header that is not ASCII.
         request.headers.update({name: value for name, value in route.headers.items() if not value.isascii()})
     response = await send(request)
+    _received.set(response)
     response.reason = ""  # The SDK fails on one that is not UTF-8.
     # llama.cpp hangs up after a stream without saying so, and a prompt next request would be lost.
     hangs_up = response.headers.get("Server") == "llama.cpp" and response.content_type == "text/event-stream"
@@ -214,13 +217,15 @@ class Refused(openai.APIStatusError):
 
 
 async def _check_response(response: httpx2.Response) -> None:
-    """The SDK would read an error to its end, however long."""
+    """The SDK would read an error to its end, however long, and a stream token by token."""
     try:
         response.raise_for_status()
     except httpx2.HTTPStatusError:
         async with aclosing(response.aiter_bytes()) as pieces:
             text = (await _read_up_to(_MAX_ERROR_BYTES, pieces)).decode(errors="replace")
         raise Refused("", response=response, body=text) from None
+    if (received := _received.get()).content_type == "text/event-stream":
+        response.stream = Paced(cast(httpx2.AsyncByteStream, response.stream), received)
 
 
 async def _read_up_to(limit: int, pieces: AsyncIterator[bytes]) -> bytes:

@@ -1,7 +1,9 @@
 """Streams of a run's events: from the mail for a run that we started, and from the tape for any other."""
 
 import asyncio
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from teamtape.blocking import at_home
@@ -31,15 +33,24 @@ def detach(work: Coroutine[Any, Any, RunOutput]) -> "asyncio.Task[RunOutput]":
     return task
 
 
+def _wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 class _Listener:
-    """Hears a run's notifications, and withdraws the text of any call whose end it did not hear."""
+    """Hears a run's notifications, and withdraws the text of any call whose end it did not hear.
+
+    It hears on the home loop, and is read from any. A trip there and back for each token would cost more than the rest.
+    """
 
     def __init__(self, run: Callable[[Notify], Coroutine[Any, Any, RunOutput]]) -> None:
         self._run = run
         self._backlog: Backlog[LiveEvent] = Backlog(_MAX_BACKLOG_CHARS)
         self._latest: dict[str, LiveEvent] = {}
         """Of each run that has not ended."""
-        self._ready = asyncio.Event()
+        self._lock = threading.Lock()
+        self._waiter: asyncio.Future[None] | None = None
         self.task: asyncio.Task[RunOutput] | None = None
         self.abandoned = False
 
@@ -52,11 +63,19 @@ class _Listener:
             self._withdraw(latest, "The run was interrupted, and goes on.")
         if not isinstance(event, RunEnded):
             self._latest[event.run_id] = event
-        self._backlog.put_event(0, event)
-        self._ready.set()
+        self._put(event)
+
+    def _put(self, event: LiveEvent | None) -> None:
+        with self._lock:
+            if event:
+                self._backlog.put_event(0, event)
+            waiter, self._waiter = self._waiter, None
+        if waiter:
+            with suppress(RuntimeError):  # Its loop has closed.
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
     def _withdraw(self, latest: LiveEvent, reason: str) -> None:
-        self._backlog.put_event(0, TextDiscarded(run_id=latest.run_id, member=latest.member, reason=reason))
+        self._put(TextDiscarded(run_id=latest.run_id, member=latest.member, reason=reason))
 
     async def _listen(self) -> RunOutput:
         output = await self._run(self._hear)
@@ -65,19 +84,31 @@ class _Listener:
                 self._withdraw(latest, "The stream did not hear the end of this run. The run's output has it.")
         return output
 
-    async def take(self) -> list[LiveEvent | RunOutput]:
-        if self.task is None:
-            self.task = detach(self._listen())
-            self.task.add_done_callback(lambda _: self._ready.set())
-        try:
-            while not (self._backlog or self.task.done()):
-                self._ready.clear()
-                await self._ready.wait()
-        except asyncio.CancelledError:
+    async def _start(self) -> None:
+        self.task = detach(self._listen())
+        self.task.add_done_callback(lambda _: self._put(None))
+
+    async def _cancel(self) -> None:
+        if self.task:
             self.task.cancel()
             await asyncio.wait([self.task])
+
+    async def take(self) -> list[LiveEvent | RunOutput]:
+        try:
+            if self.task is None:
+                await at_home(self._start())
+            assert self.task is not None
+            while True:
+                with self._lock:
+                    if self._backlog:
+                        return [event for _, event in self._backlog.take()]
+                    if self.task.done():
+                        return [self.task.result()]
+                    waiter = self._waiter = asyncio.get_running_loop().create_future()
+                await waiter
+        except asyncio.CancelledError:
+            await at_home(self._cancel())
             raise
-        return [event for _, event in self._backlog.take()] or [self.task.result()]
 
 
 async def stream(
@@ -87,7 +118,7 @@ async def stream(
     listener = _Listener(run)
     try:
         while True:
-            for item in await at_home(listener.take()):
+            for item in await listener.take():
                 yield item
                 if isinstance(item, RunOutput):
                     return

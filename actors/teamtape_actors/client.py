@@ -63,6 +63,7 @@ class Client:
     def __init__(self, runtime: Runtime, settings: Settings) -> None:
         self.runtime, self.settings = runtime, settings
         self.sender = Sender(runtime, self._is_cancelled)
+        self.sender.load = lambda: self.calls
         self._dispatcher = Dispatcher(runtime, self.sender)
         self._places = asyncio.Semaphore(settings.max_in_flight)
         self._session_addresses: set[str] = set()

@@ -41,6 +41,7 @@ class Worker(Actor):
         super().__init__(process)
         self.services = Services(self.process)
         self.services.dispatcher.here = self.handle
+        self.services.sender.load = self.mailbox.count_requests
         self._writers = itertools.count()
         self._closed = False
 

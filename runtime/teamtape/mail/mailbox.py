@@ -154,6 +154,9 @@ class Mailbox:
             return token, ""
         return token, peer.take()
 
+    def count_requests(self) -> int:
+        return len(self._tasks)
+
     def count_senders(self) -> int:
         """Those that it has work for. Any thread may ask."""
         return sum(bool(peer.handlers) for peer in list(self._peers.values()))

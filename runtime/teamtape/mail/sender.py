@@ -34,6 +34,8 @@ from teamtape.schema.messages import (
 
 CONNECT_SECONDS = 120
 _OPEN_CALLS = 2
+_BUSY_RUNS, _LINGER_PER_RUN, _LONGEST_LINGER = 16, 0.00012, 0.012
+"""A busy process waits this many seconds between calls, so that each call and each commit carries more."""
 _LOADING_SECONDS = 60
 _SESSION_PATIENCE = 4
 """A session actor runs none of the user's code, so what keeps it busy is more likely to end."""
@@ -91,6 +93,8 @@ class Sender:
     def __init__(self, transport: Transport, is_cancelled: IsCancelled | None = None) -> None:
         """`is_cancelled` is asked about a message whose receiver has stopped answering, and so cannot find out."""
         self.id = secrets.token_hex(6)
+        self.load: Callable[[], int] = lambda: 0
+        """How many runs its process is working on."""
         self._transport, self._is_cancelled = transport, is_cancelled
         self._links: dict[str, _Link] = {}
         self._numbers = itertools.count()
@@ -103,7 +107,7 @@ class Sender:
         Cancelling the caller withdraws the request, which cancels its handler.
         """
         if (link := self._links.get(address)) is None:
-            link = self._links[address] = _Link(self._transport, address, self.id, self._is_cancelled)
+            link = self._links[address] = _Link(self._transport, address, self.id, self._is_cancelled, self.load)
         number = next(self._numbers)
         request = _Request(message, f"[{number},{encode(message)[1]}]", asyncio.Future(), listener, resend)
         link.send(number, request)
@@ -126,7 +130,10 @@ class Sender:
 
 
 class _Link:
-    def __init__(self, transport: Transport, address: str, sender: str, is_cancelled: IsCancelled | None) -> None:
+    def __init__(
+        self, transport: Transport, address: str, sender: str, is_cancelled: IsCancelled | None, load: Callable[[], int]
+    ) -> None:
+        self._load = load
         self._transport, self._address, self._sender = transport, address, sender
         self._pending: dict[int, _Request] = {}
         self._outbox: dict[int, str] = {}
@@ -277,7 +284,8 @@ class _Link:
                     self._deliver(mail)
                 # Those who just got replies mostly have more to send. Let them, rather than call with nothing.
                 await asyncio.sleep(0)
-                await asyncio.sleep(0)
+                load = self._load()
+                await asyncio.sleep(min(load * _LINGER_PER_RUN, _LONGEST_LINGER) if load >= _BUSY_RUNS else 0)
         except Unreachable:
             self._connected = False
         finally:

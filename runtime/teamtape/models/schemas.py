@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, json_bytes
 from teamtape.schema.chat import Message, Text, ToolSpec
 
 Schema = dict[str, Json]
@@ -51,13 +51,13 @@ def _referent(root: Schema, reference: Json) -> Schema:
 
 def sendable_tool(tool: ToolSpec) -> dict[str, Json]:
     """Ollama drops a `$ref`, and OpenAI refuses an array without `items`."""
-    text = json.dumps(tool.parameters)
-    parameters = _plain_parameters(text) if '"$ref"' in text or '"array"' in text else tool.parameters
+    text = json_bytes(tool.parameters)
+    parameters = _plain_parameters(text) if b'"$ref"' in text or b'"array"' in text else tool.parameters
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
 @lru_cache(maxsize=256)
-def _plain_parameters(text: str) -> Schema:
+def _plain_parameters(text: bytes) -> Schema:
     schema = json.loads(text)
     with suppress(_Unfit):  # One that is recursive, or that would grow too much, keeps its references.
         schema = _inlined(schema)

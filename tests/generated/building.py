@@ -20,6 +20,7 @@ from teamtape import (
     Model,
     ModelError,
     OutputCheckError,
+    Resource,
     RunContext,
     SqliteDb,
     Team,
@@ -52,6 +53,15 @@ def build(program: p.Program, db: SqliteDb, log: str) -> Agent | Team:
     top = _member(program.top, log, _plain(program))
     top.db, top.session_state, top.dependencies = db, behaviour.DEFAULT_STATE, {"region": behaviour.REGION}
     return top
+
+
+def dependency(program: p.Program, value: str) -> Any:
+    def opened() -> Iterator[str]:
+        yield value
+
+    if program.dependency_as in ("resource", "run_resource"):
+        return Resource(opened, scope="actor" if program.dependency_as == "resource" else "run")
+    return value.ljust(150_000) if program.dependency_as else value
 
 
 def as_shown(messages: Sequence[Message]) -> p.Shown:
@@ -214,7 +224,7 @@ def _tool_function(effect: str, name: str, owner: str, log: str) -> Code:
 
     def look_up(amount: int, run_context: RunContext, unit: str = "cents") -> str:
         _record(log, "tool", owner, name, amount)
-        return f"{run_context.dependencies['tenant']} {run_context.dependencies['region']}"
+        return f"{run_context.dependencies['tenant'].strip()} {run_context.dependencies['region']}"
 
     def write(amount: int, run_context: RunContext, unit: str = "cents") -> str:
         _record(log, "tool", owner, name, amount)

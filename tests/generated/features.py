@@ -48,6 +48,10 @@ def features_used(program: p.Program) -> Iterator[str]:
             continue
         yield type(part).__name__
         for name, value in p.chosen(part).items():
+            if name == "dependency_as" and not any(
+                "lookup" in entry[1] for each in outcomes for entry in each.tools_run
+            ):
+                continue
             yield from (name, f"{name}={value}" if isinstance(value, str) else name)
         if isinstance(part, p.Team) and part is not program.top:
             yield "nested team"

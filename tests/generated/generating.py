@@ -30,7 +30,8 @@ def generate(seed: int) -> p.Program:
     actions = _Actions(program).all()
     # Once usage is reported, a limit on model calls also holds up members and tools, which the model does not know.
     is_limited = any(isinstance(part, p.Limit) and part.name == "max_model_calls" for part in p.parts(actions))
-    return replace(program, actions=actions, functions_report=not is_limited and draw.chance(0.5))
+    program = replace(program, actions=actions, functions_report=not is_limited and draw.chance(0.5))
+    return replace(program, dependency_as=draw.maybe(0.5, "resource", "run_resource", "large"))
 
 
 class _Dice(random.Random):

@@ -172,6 +172,8 @@ class Program:
     """Models that think do so in a field of the reply, and not between tags."""
     functions_report: bool = False
     """Each function member reports one token of usage."""
+    dependency_as: Literal["resource", "run_resource", "large"] | None = None
+    """How each call gives its dependency, if not as a short text."""
     actions: tuple[Action, ...] = ()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from generated import behaviour, program as p
-from generated.building import Answer, as_shown, build
+from generated.building import Answer, as_shown, build, dependency
 from teamtape import File, Requirement, RunOutput, RunStatus, SqliteDb
 from teamtape.events import TextDelta, TextDiscarded
 
@@ -65,7 +65,7 @@ class Runner:
         top, run_id, texts = self._top, self._id(action.run), {}
         options = {"session_id": self._id(action.session), "stream": action.stream}
         if action.gives_dependency:
-            options["dependencies"] = {"tenant": f"#tenant.{action.session}"}
+            options["dependencies"] = {"tenant": dependency(self._program, f"#tenant.{action.session}")}
         if isinstance(action, p.Ask):
             started = top.arun(f"#{action.run}", run_id=run_id, **options, **self._ask_options(action))
         elif isinstance(action, p.Resume):

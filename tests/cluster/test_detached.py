@@ -92,9 +92,9 @@ def test_detached_actors_serve_one_driver_after_another(cluster, ledger, tmp_pat
     assert recovered["recovered"] == ["Hello orphan"]
     assert recovered["actors"].keys() == actors.keys()
 
-    # Other code of the same name gets a team actor of its own, and shares the session actor.
+    # Other code of the same name gets an actor of its own, and shares the session actor.
     (project / "wording.py").write_text("GREETING = 'Good morning'")
     ended = drive("end.py")
     assert ended["answer"] == "Good morning new"
-    assert sorted(name.partition("-")[0] for name in ended["actors"]) == ["session", "team", "team"]
+    assert sorted(name.partition("-")[0] for name in ended["actors"]) == ["agent", "agent", "session"]
     wait_until(lambda: not any(map(is_running, ended["actors"].values())))

@@ -10,7 +10,7 @@ import pkgutil
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,40 +44,45 @@ def embedded() -> Iterator[dict[str, Any]]:
         undo.callback(_restore, {name: os.environ.get(name) for name in variables})
         os.environ.update(variables)
         # It would print a page of stack at SIGTERM.
-        _replace(undo, "ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", lambda _: True)
+        _replace(undo, "ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
         # They would end the cluster at a forked child's exit. We end it ourselves.
-        _replace(undo, "node:Node", "_register_shutdown_hooks", lambda _: _nothing)
-        _replace(undo, "ray_constants", "ENABLE_RAY_CLUSTER", lambda _: False, for_loopback=True)
+        _replace(undo, "node:Node", "_register_shutdown_hooks", _nothing)
+        _replace(undo, "ray_constants", "ENABLE_RAY_CLUSTER", False, for_loopback=True)
         # The dashboard's process asks the cloud metadata addresses where it is, even when switched off.
-        _replace(undo, "node:Node", "start_api_server", lambda _: _nothing, for_loopback=True)
+        _replace(undo, "node:Node", "start_api_server", _nothing, for_loopback=True)
         # Under `uv run`, Ray would copy the working folder and start each worker through uv.
-        _replace(undo, "ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", lambda _: False)
+        _replace(undo, "ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         # As if ray[default] were not installed, which spares the driver importing the dashboard's libraries.
-        _replace(undo, "utils", "get_dashboard_dependency_error", lambda _: ImportError)
+        _replace(undo, "utils", "get_dashboard_dependency_error", ImportError)
         # One node has nothing to autoscale.
-        _replace(undo, "node:Node", "start_monitor", lambda _: _nothing)
-        _replace(undo, "services", "start_ray_process", lambda start: partial(_start_process, start, vital))
+        _replace(undo, "node:Node", "start_monitor", _nothing)
+        if start := _find("services", "start_ray_process"):
+            _replace(undo, "services", "start_ray_process", partial(_start_process, start, vital))
         # Ray hands this one to its logging thread, which keeps it, and looks it up again when it shuts down.
-        _replace(None, "worker", "print_to_stdstream", _unless_raylet)
+        if print_message := _find("worker", "print_to_stdstream"):
+            _replace(None, "worker", "print_to_stdstream", _unless_raylet(print_message))
         yield vital
 
 
-def _replace(
-    undo: contextlib.ExitStack | None, place: str, name: str, make: Callable[[Any], Any], for_loopback: bool = False
-) -> None:
+def _find(place: str, name: str = "") -> Any:
     try:
         owner = pkgutil.resolve_name(f"ray._private.{place}")
-        original = getattr(owner, name)
+        return getattr(owner, name) if name else owner
     except (ImportError, AttributeError):
-        if for_loopback:
-            raise ClusterError(
-                f"Ray {ray.__version__} has no {name}, without which teamtape cannot keep it on loopback. Install a "
-                "version of Ray that teamtape declares, or start Ray yourself and call ray.init() first."
-            ) from None
-        return
-    setattr(owner, name, make(original))
-    if undo:
-        undo.callback(setattr, owner, name, original)
+        return None
+
+
+def _replace(undo: contextlib.ExitStack | None, place: str, name: str, value: Any, for_loopback: bool = False) -> None:
+    original = _find(place, name)
+    if original is None and for_loopback:
+        raise ClusterError(
+            f"Ray {ray.__version__} has no {name}, without which teamtape cannot keep it on loopback. Install a "
+            "version of Ray that teamtape declares, or start Ray yourself and call ray.init() first."
+        )
+    if owner := _find(place):
+        setattr(owner, name, value)
+        if undo and original is not None:
+            undo.callback(setattr, owner, name, original)
 
 
 def _restore(variables: dict[str, str | None]) -> None:

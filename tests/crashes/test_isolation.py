@@ -11,8 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import teamtape
-from support import await_until
+from support import await_until, wait_until
 from teamtape import Agent, RunStatus, Team, tool
+from teamtape.events import TextDelta, TextDiscarded
 from teamtape.testing import ScriptedModel, call
 
 
@@ -130,6 +131,46 @@ async def test_a_thread_that_spins_after_its_timeout_is_got_rid_of(on_ray, db, l
 
     assert "did not finish" in (await agent_with(work, db).arun("x")).content
     assert (await Agent(model=ScriptedModel(until_restarted), tools=[work], db=db).arun("x")).content == "Done."
+
+
+async def test_a_slow_write_beside_it_is_let_finish(on_ray, db, ledger):
+    @tool(idempotent=True, timeout=0.1)
+    def work(what: str) -> str:
+        while True:
+            pass
+
+    def write(what: str) -> str:
+        until = time.process_time() + 7  # The other thread's CPU passes the limit meanwhile.
+        wait_until(lambda: time.process_time() > until, 60)
+        return "Written."
+
+    await agent_with(work, db).arun("x")
+    assert (await Agent(model=asking_for("write"), tools=[write], db=db).arun("x")).content == "Written."
+    await asyncio.to_thread(teamtape.disconnect)
+
+
+async def test_a_stream_that_missed_text_gets_it_whole(on_ray, db, ledger):
+    async def writer(brief):
+        yield "One. "
+        await ledger.await_at()
+        yield "Two."
+
+    team, heard = Team([writer], protocol="sequential", db=db), {"first": [], "joiner": []}
+
+    async def listen(texts):
+        async for event in team.arun("x", run_id="shared", stream=True):
+            if isinstance(event, TextDiscarded):
+                texts.clear()
+            elif isinstance(event, TextDelta):
+                texts.append(event.content)
+
+    first = asyncio.create_task(listen(heard["first"]))
+    await await_until(lambda: heard["first"])
+    os.kill((await asyncio.to_thread(teamtape.actor_processes))["team-0"], signal.SIGKILL)
+    ledger.open()
+    await first
+    await listen(heard["joiner"])
+    assert ["".join(texts) for texts in heard.values()] == ["One. Two."] * 2
 
 
 async def test_a_death_is_noticed_though_a_tools_child_lives_on(on_ray, db, ledger):

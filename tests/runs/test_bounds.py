@@ -5,13 +5,26 @@ import contextlib
 import functools
 import os
 import sqlite3
+import tempfile
 
 import psutil
 import pytest
 
 import teamtape
 from support import await_until, run_script, wait_until
-from teamtape import Agent, ConfigurationError, Resource, RunContext, SqliteDb, StorageError, Team, tool
+from teamtape import (
+    Agent,
+    ConfigurationError,
+    Resource,
+    RunContext,
+    RunStatus,
+    SqliteDb,
+    StopRun,
+    StorageError,
+    Team,
+    TeamtapeError,
+    tool,
+)
 from teamtape.mail import sender
 from teamtape.stores import sqlite
 from teamtape.testing import ScriptedModel, call
@@ -89,6 +102,66 @@ def test_it_stays_open_for_a_tool_that_outlasts_its_timeout(runtime, ledger):
     ).is_paused
     ledger.open()
     wait_until(lambda: ledger.entries() == ["open a", "used", "close a"])
+
+
+def transaction(ledger, commits=True):
+    try:
+        yield "saved"
+    except TeamtapeError:
+        ledger.add("rollback")
+        raise
+    if not commits:
+        raise sqlite3.IntegrityError("password=secret")
+    ledger.add("commit")
+
+
+def test_a_run_that_fails_rolls_its_resource_back_and_says_so_on_going_on(runtime, ledger):
+    def refuse_once(run_output):
+        if not ledger.entries():
+            raise StopRun("No.")
+
+    resource = Resource(functools.partial(transaction, ledger), scope="run")
+    agent = echoing(use, dependencies={"db": resource}, post_hooks=[refuse_once])
+    stopped = agent.run("x")
+    assert (stopped.stop_reason, ledger.entries()) == ("aborted", ["rollback"])
+    [warning] = agent.continue_run(stopped).warnings
+    assert "'db' did not close normally" in warning and "what use had done" in warning
+    assert (agent.run("x").warnings, ledger.entries()) == ([], ["rollback", "commit"])
+
+
+def test_a_resource_that_fails_to_close_fails_its_run(runtime, ledger):
+    resource = Resource(functools.partial(transaction, ledger, commits=False), scope="run")
+    run = echoing(use, dependencies={"db": resource}).run("x")
+    assert run.status is RunStatus.error and "'db' ended with IntegrityError" in run.error
+    assert "secret" not in run.error
+
+
+def test_a_pause_closes_it_in_good_order_and_a_crash_is_told(on_ray, ledger):
+    @tool(requires_confirmation=True, idempotent=True)
+    def pay(crash: bool) -> str:
+        ledger.add("pay", "calls")
+        if crash and len(ledger.entries("calls")) == 2:
+            os._exit(1)
+        return "Paid."
+
+    dependencies = {"db": Resource(functools.partial(transaction, ledger), scope="run")}
+    gated = Agent(model=ScriptedModel([call("use"), call("pay", crash=False), "Done."]), tools=[use, pay])
+    paused = gated.run("x", dependencies=dependencies)
+    paused.requirements[0].confirm()
+    assert (gated.continue_run(paused, dependencies=dependencies).warnings, ledger.entries()) == ([], ["commit"])
+
+    model = ScriptedModel([call("use"), call("pay", crash=True), "Done."])
+    crashing = Agent(model=model, tools=[use, tool(pay, requires_confirmation=False)], dependencies=dependencies)
+    run = crashing.run("x")
+    assert run.content == "Done." and "'db' did not close normally" in run.warnings[0]
+
+
+def test_two_resources_of_one_run_are_two_though_their_factory_is_one(runtime):
+    def folders(run_context: RunContext) -> int:
+        return len(set(run_context.dependencies.values()))
+
+    dependencies = {name: Resource(tempfile.TemporaryDirectory, scope="run") for name in "ab"}
+    assert echoing(folders, dependencies=dependencies).run("x").content == "2"
 
 
 async def test_all_who_wait_share_one_poll(inline, db, ledger, monkeypatch):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from teamtape_actors.worker import Worker
 
 
+_PATIENCE_FOR_WRITES = 15
 _OUR_OPTIONS = {"name", "namespace", "lifetime", "get_if_exists"}
 _RESERVATIONS = {"num_cpus", "num_gpus", "memory", "resources", "accelerator_type"}
 _ALIVE = 2
@@ -209,7 +210,8 @@ class WorkerProcess(Process, RayPlatform):
     def tick(self) -> None:
         """A thread cannot be stopped, and one that spins takes turns at the GIL with every other run here."""
         super().tick()
-        if (limit := self.max_stall_seconds) and threads.abandoned_cpu() > limit and self._mailbox.count_senders():
+        limit = (self.max_stall_seconds or 0) * (_PATIENCE_FOR_WRITES if self._actor.services.open_writes else 1)
+        if limit and threads.abandoned_cpu() > limit and self._mailbox.count_senders():
             logger.warning("Blocking code is still using the CPU long after its run gave up. Its actor is restarted.")
             os._exit(1)
 

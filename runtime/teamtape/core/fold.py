@@ -41,7 +41,9 @@ def apply(run: RunState, event: Event, at: float) -> None:
             run.steps[event.step].exchanges[-1].discarded = event
             run.steps[event.step].discards += 1
         case ev.ToolStarted() | ev.ToolEnded() | ev.ToolHeld() | ev.Settled():
-            _apply_to_call(run.steps[event.step].calls[event.call], event, at)
+            _apply_to_call(call := run.steps[event.step].calls[event.call], event, at)
+            if isinstance(event, ev.ToolEnded) and event.attempt and not run.ended:
+                run.tools_since_pause |= {call.call.name}
         case ev.Answered():
             run.steps[event.step].settle(event)
         case ev.Reused():
@@ -59,6 +61,8 @@ def apply(run: RunState, event: Event, at: float) -> None:
             run.elapsed = run.duration if event.duration is None else event.duration
             run.ended = event
             run.stops.append((len(run.steps), event))
+            if event.status in (ev.RunStatus.paused, ev.RunStatus.completed):
+                run.tools_since_pause = frozenset()
         case ev.Resumed():
             _resume(run, event, at)
 

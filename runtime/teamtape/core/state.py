@@ -183,6 +183,8 @@ class RunState:
     warnings: list[str] = field(default_factory=list)
     reported: tuple[ev.UsageReported, ...] = ()
     """By its function or its hooks. A tool's reports are with its call."""
+    tools_since_pause: frozenset[str] = frozenset()
+    """Those that have run since its own resources were last closed in good order."""
     checks: dict[str, ev.Checked] = field(default_factory=dict)
     finishing: ev.Finishing | None = None
     ended: ev.Ended | None = None

@@ -27,6 +27,7 @@ async def drive(run: Run) -> Ended:
     seconds = run.state.terms.limits.get("timeout_seconds")
     spec = run.spec
     code = (spec.function, spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
+    ended: Ended | None = None
     try:
         with inside_run(Caller(code, frozenset(run.scope.permissions))):
             async with run.watch.limit(seconds, run.state.path):
@@ -43,8 +44,12 @@ async def drive(run: Run) -> Ended:
         logger.exception("Unexpected error in run %s", run.state.run_id)
         ended = unfinished("error", f"Internal error: {describe(error)}")
     finally:
-        await run.release_resources()
+        unclosed = await run.release_resources(ended)
     assert ended is not None
+    if unclosed and ended.status is RunStatus.completed:
+        ended = unfinished("error", unclosed)
+    elif unclosed:
+        run.warnings.append(unclosed)
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}
     if ended.status is RunStatus.completed and run.spec.function is None:
         closing["state"] = _changes(run)
@@ -67,6 +72,8 @@ def _changes(run: Run) -> Delta:
 async def _work(run: Run) -> Ended:
     if run.spec.function:
         return await call_function(run)
+    if run.state.tools_since_pause:
+        await run.warn_of_lost_resources()
     if refused := await check_input(run):
         return refused
     state, journal, rules = run.state, run.journal, _rules(run)

@@ -5,6 +5,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ from teamtape.models.base import Listing, Model
 from teamtape.models.prices import listed_cost
 from teamtape.schema.base import Json
 from teamtape.schema.chat import History, ToolSpec
-from teamtape.schema.errors import ForgottenDependency, StopRun, logger
+from teamtape.schema.errors import ForgottenDependency, StopRun, TeamtapeError, logger
 from teamtape.schema.events import Ended, RunStatus, UsageReported
 from teamtape.schema.live import ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.masking import secrets_among, split_masked
@@ -48,6 +49,8 @@ class Services:
         self.model_classes: set[type[Model]] = set()
         self.executions: OrderedDict[str, asyncio.Task[Any]] = OrderedDict()
         """Tool calls that their run stopped waiting for, by idempotency key."""
+        self.open_writes = 0
+        """Tool calls under way that a restart would leave with an unknown outcome."""
         self._background: set[asyncio.Task[Any]] = set()
         self._appends: set[asyncio.Task[Any]] = set()
 
@@ -112,18 +115,9 @@ class Run:
     async def context(
         self, key: str, state: dict[str, Json], extra: dict[str, Resource] | None = None, call: CallState | None = None
     ) -> RunContext:
-        if self._dependencies is None:
-            packed = self.scope.dependencies
-            given = (await self.services.cache.unpack(packed)).value if packed else {}
-            self._dependencies = self.spec.dependencies | given
-            self.journal.dependency_secrets = list(secrets_among(self._dependencies))
-            self.warnings += [
-                f"The dependency {name!r} was not given again, so {self.spec.name} used its own of that name."
-                for name in self.scope.forgotten
-                if name in self._dependencies
-            ]
+        dependencies = await self._load_dependencies()
         self._resources = self._resources or RunResources(self.services.resources)
-        resolved = await self._resources.resolve(self._dependencies | (extra or {}))
+        resolved = await self._resources.resolve(dependencies | (extra or {}))
         context = RunContext(
             run_id=self.state.run_id,
             session_id=self.scope.session_id,
@@ -137,22 +131,48 @@ class Run:
         context.on_usage = _UsageRecorder(self, (call.step, call.number) if call else None)
         return context
 
-    async def release_resources(self) -> None:
-        """At the end of its work. A tool call that is still going on keeps them until it ends."""
-        if (resources := self._resources) is None:
-            return
-        going = [call for call in self.left if not call.done()]
+    async def _load_dependencies(self) -> dict[str, Any]:
+        if self._dependencies is None:
+            packed = self.scope.dependencies
+            given = (await self.services.cache.unpack(packed)).value if packed else {}
+            self._dependencies = self.spec.dependencies | given
+            self.journal.dependency_secrets = list(secrets_among(self._dependencies))
+            self.warnings += [
+                f"The dependency {name!r} was not given again, so {self.spec.name} used its own of that name."
+                for name in self.scope.forgotten
+                if name in self._dependencies
+            ]
+        return self._dependencies
 
-        async def close() -> None:
-            try:
-                if going:
+    async def warn_of_lost_resources(self) -> None:
+        """The tape keeps a tool's result, though a crash or a rollback has taken what it did through the resource."""
+        tools = self.spec.tools
+        used = sorted(name for name in self.state.tools_since_pause if name in tools and tools[name].takes_context)
+        if used:
+            self.warnings += [
+                f"The resource {name!r} did not close normally before {self.spec.name} went on, so what "
+                f"{', '.join(used)} had done through it may be lost."
+                for name, value in (await self._load_dependencies()).items()
+                if isinstance(value, Resource) and value.scope == "run"
+            ]
+
+    async def release_resources(self, ended: Ended | None) -> str | None:
+        """Says if one failed to close. A tool call that is still going on keeps them until it ends."""
+        if (resources := self._resources) is None:
+            return None
+        going = [call for call in self.left if not call.done()]
+        error = None
+        if ended is None or ended.status not in (RunStatus.completed, RunStatus.paused):
+            error = TeamtapeError(f"The run did not complete. {ended.error if ended else 'It was interrupted.'}")
+
+        async def close() -> str | None:
+            if going:
+                with suppress(asyncio.CancelledError):  # Its actor is closing.
                     await asyncio.wait(going)
-            finally:
-                await resources.close()
+            return await resources.close(error)
 
         closing = self.services.keep(asyncio.create_task(close()))
-        if not going:
-            await asyncio.shield(closing)
+        return None if going else await asyncio.shield(closing)
 
     def has_hung(self, tool: Tool) -> bool:
         """Whether a call of this tool that is still open from before had passed its timeout."""

@@ -102,11 +102,13 @@ async def _execute(run: Run, step: StepState, call: CallState, tool: Tool, argum
             return _close(run, call, error=describe(error))
     if tool.timeout is not None:
         run.notify(Deadline(key=call.idempotency_key, seconds=tool.timeout))  # It leaves while the intent is stored.
+    run.services.open_writes += not tool.idempotent
     try:
         await run.journal.request(ToolStarted(step=step.id, call=call.number, executor=run.journal.writer))
         execution = asyncio.create_task(_call(run, step, call, tool, arguments, context))
         return await _await_outcome(run, call, tool, arguments, execution)
     finally:
+        run.services.open_writes -= not tool.idempotent
         if tool.timeout is not None:
             run.notify(Deadline(key=call.idempotency_key))
 

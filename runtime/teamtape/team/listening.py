@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +38,12 @@ def _wake(waiter: "asyncio.Future[None]") -> None:
         waiter.set_result(None)
 
 
+def _members_first(output: RunOutput) -> Iterator[RunOutput]:
+    for member in getattr(output, "member_responses", ()):
+        yield from _members_first(member)
+    yield output
+
+
 class _Listener:
     """Hears a run's notifications, and withdraws the text of any call whose end it did not hear.
 
@@ -49,6 +55,7 @@ class _Listener:
         self._backlog: Backlog[LiveEvent] = Backlog(_MAX_BACKLOG_CHARS)
         self._latest: dict[str, LiveEvent] = {}
         """Of each run that has not ended."""
+        self._has_heard = False
         self._lock = threading.Lock()
         self._waiter: asyncio.Future[None] | None = None
         self.task: asyncio.Task[RunOutput] | None = None
@@ -57,7 +64,7 @@ class _Listener:
     def _hear(self, notification: Notification) -> None:
         if not isinstance(notification, Streamed) or self.abandoned:
             return
-        event = notification.event
+        event, self._has_heard = notification.event, True
         latest = self._latest.pop(event.run_id, None)
         if isinstance(event, RunStarted) and isinstance(latest, TextDelta | ReasoningDelta):
             self._withdraw(latest, "The run was interrupted, and goes on.")
@@ -82,6 +89,10 @@ class _Listener:
         for latest in self._latest.values():
             if isinstance(latest, TextDelta | ReasoningDelta) or output.status is ev.RunStatus.completed:
                 self._withdraw(latest, "The stream did not hear the end of this run. The run's output has it.")
+        unheard = self._latest.keys() if self._has_heard else {output.run_id}
+        for run in _members_first(output) if unheard else ():
+            if run.run_id in unheard and run.status is ev.RunStatus.completed and isinstance(run.content, str):
+                self._put(TextDelta(run_id=run.run_id, member=run.name, content=run.content))
         return output
 
     async def _start(self) -> None:

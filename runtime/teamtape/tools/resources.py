@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import math
 import time
@@ -33,7 +34,7 @@ class Resource:
 
     `factory` takes no arguments and returns a context manager, sync or async, or is a generator function that
     yields once. It is called on the event loop; a sync manager is entered and left on a thread.
-    With `scope="run"`, each run that needs it opens its own, which is closed when that run's work ends.
+    With `scope="run"`, each run that needs it opens its own, and works as if inside a `with` block of it.
     """
 
     scope = "actor"
@@ -70,7 +71,7 @@ def living_resources() -> tuple[int, set[str]]:
 
 
 class ResourcePool:
-    """The resources that are open on one event loop, for an actor or for one run."""
+    """The resources that are open on one event loop, and shared by its runs."""
 
     def __init__(self, in_driver: bool = False) -> None:
         self._holders: dict[str, Holder] = {}
@@ -134,24 +135,38 @@ class RunResources:
     """Those that one run uses."""
 
     def __init__(self, shared: ResourcePool) -> None:
-        self._shared, self._own = shared, ResourcePool()
+        self._shared = shared
+        self._own: dict[str, Holder] = {}
         self._used: set[str] = set()
 
     async def resolve(self, dependencies: Mapping[str, Any]) -> dict[str, Any]:
         """The dependencies, with what each `Resource` opened in its place."""
         resolved = dict(dependencies)
         for name, resource in dependencies.items():
-            if isinstance(resource, Resource):
-                if resource.scope == "actor" and resource.key not in self._used:
-                    self._used.add(resource.key)
-                    self._shared.use(resource.key)
-                resolved[name] = await (self._shared if resource.scope == "actor" else self._own).open(resource)
+            if not isinstance(resource, Resource):
+                continue
+            if resource.scope == "run":
+                if name not in self._own or self._own[name].ended:
+                    self._own[name] = Holder(resource.factory)
+                resolved[name] = await self._own[name].value()
+                continue
+            if resource.key not in self._used:
+                self._used.add(resource.key)
+                self._shared.use(resource.key)
+            resolved[name] = await self._shared.open(resource)
         return resolved
 
-    async def close(self) -> None:
+    async def close(self, error: Exception | None) -> str | None:
+        """Leave its own, with the error that ended the run if any, as nested blocks would. Says if one failed."""
         while self._used:
             self._shared.release(self._used.pop())
-        await self._own.close()
+        failure = None
+        while self._own:
+            name, holder = self._own.popitem()
+            if problem := await holder.close(error):
+                failure = failure or f"The resource {name!r} {problem}, so what was done through it may be lost."
+                error = error or TeamtapeError(failure)
+        return failure
 
 
 class Holder:
@@ -161,6 +176,7 @@ class Holder:
         self._factory = factory
         self._value: Any = None
         self._failure: Exception | None = None
+        self._thrown: Exception | None = None
         self._settled = asyncio.Event()
         self._closing = asyncio.Event()
         # It outlives the run that happened to need it first, so it takes none of that run's context.
@@ -178,18 +194,24 @@ class Holder:
             raise self._failure or TeamtapeError(f"The resource {name_of(self._factory)} closed before it was open.")
         return self._value
 
-    async def close(self) -> None:
+    async def close(self, error: Exception | None = None) -> str | None:
+        """`error` is raised inside the manager. Returns what went wrong in leaving it, if anything."""
+        self._thrown = error
         self._closing.set()
         if not self._is_open:
             self._task.cancel()
         await asyncio.wait([self._task], timeout=_CLOSE_SECONDS)
         if self._task.cancel():
             logger.warning("The resource %s did not close within %d s.", name_of(self._factory), _CLOSE_SECONDS)
+            return f"did not close within {_CLOSE_SECONDS} s"
+        return f"ended with {type(self._failure).__name__}" if self._is_open and self._failure else None
 
     async def _hold(self) -> None:
         try:
             await call_user(self._open_until_closed)
         except Exception as error:
+            if error is self._thrown:
+                return
             self._failure = error
             if self._is_open:
                 # The error's text may hold a connection string.
@@ -203,10 +225,12 @@ class Holder:
             else:
                 # In a list, because `call_user` would await a value that happens to be awaitable.
                 [self._value] = await call_user(lambda: [manager.__enter__()])
-                stack.push_async_callback(call_user, manager.__exit__, None, None, None)
+                stack.push_async_exit(functools.partial(call_user, manager.__exit__))
             self._is_open = True
             self._settled.set()
             await self._closing.wait()
+            if self._thrown:
+                raise self._thrown
 
 
 def _is_manager(value: Any) -> bool:

@@ -10,6 +10,7 @@ import pkgutil
 import secrets
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ _ENVIRONMENT = {
     "RAY_enable_metrics_collection": "0",
     "RAY_worker_niceness": "0",  # At Ray's default of 15, any busy process on the machine starves the actors.
 }
+_REGISTER_SECONDS = 5
 # One for the life of the process, since Ray remembers the first that it reads.
 _TOKEN = secrets.token_hex(32)
 # Asks Linux for SIGKILL when the parent dies, and then becomes the command that follows.
@@ -58,6 +60,8 @@ def embedded() -> Iterator[dict[str, Any]]:
         _replace(undo, "node:Node", "start_monitor", _nothing)
         if start := _find("services", "start_ray_process"):
             _replace(undo, "services", "start_ray_process", partial(_start_process, start, vital))
+        if get_node := _find("services", "get_node"):
+            _replace(undo, "services", "get_node", partial(_once_registered, get_node, vital))
         # Ray hands this one to its logging thread, which keeps it, and looks it up again when it shuts down.
         if print_message := _find("worker", "print_to_stdstream"):
             _replace(None, "worker", "print_to_stdstream", _unless_raylet(print_message))
@@ -109,6 +113,16 @@ def _start_process(start: Any, vital: dict[str, Any], command: list[str], *argum
     if (name := Path(command[0]).stem) in ("gcs_server", "raylet"):
         vital[name] = started.process
     return started
+
+
+def _once_registered(get_node: Any, vital: dict[str, Any], gcs_address: str, *arguments: Any, **options: Any) -> Any:
+    """Ray looks for its new node only once a second."""
+    give_up = time.monotonic() + _REGISTER_SECONDS
+    with contextlib.suppress(Exception):  # Ray's own wait follows, and reports what is wrong.
+        client = pkgutil.resolve_name("ray._raylet:GcsClient")(address=gcs_address)
+        while not client.get_all_node_info(timeout=1) and vital["raylet"].poll() is None and time.monotonic() < give_up:
+            time.sleep(0.02)
+    return get_node(gcs_address, *arguments, **options)
 
 
 def _own_token() -> dict[str, str]:

@@ -33,6 +33,7 @@ _REGISTER_SECONDS = 5
 _TOKEN = secrets.token_hex(32)
 # Asks Linux for SIGKILL when the parent dies, and then becomes the command that follows.
 _DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+_IDLE = "import signal; signal.pause()"
 
 
 @contextlib.contextmanager
@@ -102,17 +103,28 @@ def _nothing(*arguments: object, **options: object) -> None:
 
 
 def _start_process(start: Any, vital: dict[str, Any], command: list[str], *arguments: Any, **options: Any) -> Any:
-    """The raylet's two agents would outlive a killed driver by a minute."""
-    changed = []
-    for part in command:
-        flag, _, agent = part.partition("=")
-        if flag.endswith("_agent_command") and sys.platform == "linux":
-            part = f"{flag}={subprocess.list2cmdline([sys.executable, '-Sc', _DIE_WITH_PARENT])} {agent}"
-        changed.append(part)
-    started = start(changed, *arguments, **options)
+    is_raylet = Path(command[0]).stem == "raylet" and sys.platform == "linux"
+    started = start(_with_lighter_agents(command) if is_raylet else command, *arguments, **options)
     if (name := Path(command[0]).stem) in ("gcs_server", "raylet"):
         vital[name] = started.process
     return started
+
+
+def _with_lighter_agents(command: list[str]) -> list[str]:
+    """The raylet insists on two agents, which would outlive a killed driver by a minute.
+
+    With no dashboard, that one's agent only costs start-up time, so an idle process takes its place. A port of -1 is
+    Ray's word for a service that is not in use.
+    """
+    python, changed = [sys.executable, "-Sc"], []
+    for part in command:
+        flag, _, agent = part.partition("=")
+        if flag == "--dashboard_agent_command":
+            agent = subprocess.list2cmdline([*python, _IDLE])
+        if flag.endswith("_agent_command"):
+            part = f"{flag}={subprocess.list2cmdline([*python, _DIE_WITH_PARENT])} {agent}"
+        changed.append(part)
+    return [*changed, "--metrics-agent-port=-1", "--metrics_export_port=-1", "--dashboard_agent_listen_port=-1"]
 
 
 def _once_registered(get_node: Any, vital: dict[str, Any], gcs_address: str, *arguments: Any, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """What 1,000 calls of `wait_run` and `watch` cost their process while nothing happens."""
 
 import asyncio
+import contextlib
 import tempfile
 import time
 
@@ -24,6 +25,8 @@ async def main(url, folder):
         await asyncio.sleep(SECONDS)
         common.judge(f"{name}, % of a core", 100 * (time.process_time() - began) / SECONDS, at_most=5)
         waiting.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await waiting
 
 
 if __name__ == "__main__":

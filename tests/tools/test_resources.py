@@ -110,6 +110,6 @@ async def test_only_so_many_resources_of_objects_made_for_one_request_stay_open(
     await RunResources(pool).resolve(kept)
     for number in range(100):
         await (run := RunResources(pool)).resolve({"box": Resource(functools.partial(manager, [number]))})
-        await run.close()
+        await run.close(None)
     assert closed == [[number] for number in range(35)]
     await pool.close()

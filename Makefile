@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Tests start hundreds of Python processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-cluster test-model lint simulate generate
+.PHONY: install demo test test-slow test-cluster test-model lint simulate generate
 
 install: .venv/installed
 
@@ -17,7 +17,10 @@ demo: install
 	$(BIN)/python examples/regenerate.py
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not local_model and not two_nodes" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow and not local_model and not two_nodes" $(PYTEST_ARGS)
+
+test-slow: install
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(PYTEST_ARGS)
 
 # Needs PostgreSQL's programs and `unshare --mount`.
 test-cluster: install

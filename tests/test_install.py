@@ -14,6 +14,8 @@ import pytest
 
 from support import ROOT, run_script
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 
 

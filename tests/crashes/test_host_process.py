@@ -8,8 +8,12 @@ import textwrap
 import urllib.request
 from contextlib import suppress
 
+import pytest
+
 from stores.postgres_server import free_port
 from support import run_script, start_script, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_forked_child_is_told_the_fix_both_sides_exit_and_rays_death_is_survived(tmp_path):

@@ -16,6 +16,8 @@ from teamtape import Agent, RunStatus, Team, tool
 from teamtape.events import TextDelta, TextDiscarded
 from teamtape.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.slow
+
 
 def hold_the_gil(seconds=3600):
     """As a regular expression that backtracks does, without using a core."""

@@ -28,6 +28,8 @@ from support import (
 from teamtape import Agent, Decision, Hierarchical, Limits, RunContext, RunStatus, Team, tool
 from teamtape.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.slow
+
 ANSWER = f"{WEATHER} {POPULATION}"
 
 

@@ -64,6 +64,7 @@ def replies_on_tape(db):
     return sum(message.role == "assistant" for run in runs for message in run.messages)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_killed_three_times_it_repeats_only_the_calls_in_flight(on_ray, db, tmp_path):
     answered, in_flight = [], 0

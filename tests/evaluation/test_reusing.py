@@ -15,6 +15,7 @@ def callers_since(server, count):
     return Counter(map(speaker, server.requests[count:]))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_thousand_items_cost_six_thousand_calls_and_then_only_what_changed(on_ray, server, db):
     team, options = travel_team(http_model(server), db), TRAVEL | {"concurrency": 200}

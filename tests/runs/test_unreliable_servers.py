@@ -13,6 +13,7 @@ from teamtape.schema.chat import Message, ModelReply
 from teamtape.testing import ModelServer, ScriptedModel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", [OpenAIChat, OpenAIResponses])
 async def test_200_runs_finish_though_a_third_of_requests_fail(runtime, server, db, api):
     chance, default, failures = random.Random(7), ScriptedModel(), itertools.count()

@@ -15,6 +15,7 @@ from support import await_until, run_script, wait_until
 from teamtape import (
     Agent,
     ConfigurationError,
+    Limits,
     Resource,
     RunContext,
     RunStatus,
@@ -127,6 +128,38 @@ def test_a_run_that_fails_rolls_its_resource_back_and_says_so_on_going_on(runtim
     [warning] = agent.continue_run(stopped).warnings
     assert "'db' did not close normally" in warning and "what use had done" in warning
     assert (agent.run("x").warnings, ledger.entries()) == ([], ["rollback", "commit"])
+
+
+@pytest.mark.parametrize("limit", ["max_model_calls", "max_tool_calls"])
+def test_a_stop_at_a_budget_keeps_what_was_done_through_it(runtime, ledger, limit):
+    worker = Agent(name="worker", model=ScriptedModel([call("use"), call("use"), "Done."]), tools=[use])
+    resource = Resource(functools.partial(transaction, ledger), scope="run")
+    team = Team([worker], protocol="sequential", dependencies={"db": resource}, limits=Limits(**{limit: 1}))
+    stopped = team.run("x")
+    assert (stopped.stop_reason, ledger.entries()) == (limit, ["commit"])
+    run = team.continue_run(stopped, extend_limits=Limits(**{limit: 5}))
+    assert (run.content, run.warnings, ledger.entries()) == ("Done.", [], ["commit", "commit"])
+
+
+def test_waiting_for_a_dependency_keeps_what_was_done_through_it(runtime, ledger):
+    @tool(requires_confirmation=True)
+    def begin() -> str:
+        return "Begun."
+
+    def bill(run_context: RunContext) -> str:
+        return run_context.dependencies["tenant"]
+
+    agent = Agent(
+        model=ScriptedModel([call("begin"), call("use"), call("bill"), "Done."]),
+        tools=[begin, use, bill],
+        dependencies={"db": Resource(functools.partial(transaction, ledger), scope="run")},
+    )
+    paused = agent.run("x", dependencies={"tenant": "a"})
+    paused.requirements[0].confirm()
+    waiting = agent.continue_run(paused)
+    assert "'tenant'" in waiting.error and ledger.entries() == ["commit"]
+    run = agent.continue_run(waiting, dependencies={"tenant": "a"})
+    assert (run.content, run.warnings, ledger.entries()) == ("Done.", [], ["commit", "commit"])
 
 
 def test_a_resource_that_fails_to_close_fails_its_run(runtime, ledger):

@@ -1,7 +1,7 @@
 """From events to state. Live runs and stored ones go through the same `apply`."""
 
 from teamtape.core import forks
-from teamtape.core.state import CallState, Exchange, Origin, RunState, StepState
+from teamtape.core.state import CallState, Exchange, Origin, RunState, StepState, is_orderly
 from teamtape.schema import events as ev
 from teamtape.schema.events import Event, Started, read_definition
 
@@ -61,7 +61,7 @@ def apply(run: RunState, event: Event, at: float) -> None:
             run.elapsed = run.duration if event.duration is None else event.duration
             run.ended = event
             run.stops.append((len(run.steps), event))
-            if event.status in (ev.RunStatus.paused, ev.RunStatus.completed):
+            if is_orderly(event):
                 run.tools_since_pause = frozenset()
         case ev.Resumed():
             _resume(run, event, at)

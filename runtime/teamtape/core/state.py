@@ -273,6 +273,13 @@ class RunState:
         return applied(self.starting_state(), combined([changes, *extra]) if extra else changes)
 
 
+def is_orderly(ended: ev.Ended) -> bool:
+    """It completed, or waits between calls for a person, a larger budget or a dependency. Its work so far stands."""
+    if ended.status in (ev.RunStatus.completed, ev.RunStatus.paused):
+        return True
+    return ended.holder is not None and ended.stop_reason not in ("timeout", "cancelled")
+
+
 def unfinished(reason: StopReason, error: str, holder: str | None = None, fatal: bool = False) -> ev.Ended:
     status = {"error": ev.RunStatus.error, "cancelled": ev.RunStatus.cancelled}.get(reason, ev.RunStatus.stopped)
     return ev.Ended(status=status, stop_reason=reason, error=error, holder=holder, fatal=fatal)

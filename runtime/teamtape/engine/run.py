@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from teamtape.core.state import CallState, RunState, unfinished
+from teamtape.core.state import CallState, RunState, is_orderly, unfinished
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.dispatch import Dispatcher
 from teamtape.engine.journal import Denied, Journal
@@ -162,7 +162,7 @@ class Run:
             return None
         going = [call for call in self.left if not call.done()]
         error = None
-        if ended is None or ended.status not in (RunStatus.completed, RunStatus.paused):
+        if ended is None or not is_orderly(ended):
             error = TeamtapeError(f"The run did not complete. {ended.error if ended else 'It was interrupted.'}")
 
         async def close() -> str | None:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from teamtape.core.fold import begin
+from teamtape.core.fold import apply, begin
 from teamtape.core.forks import member_fork
+from teamtape.core.history import merged
 from teamtape.core.prompts import prompt
 from teamtape.core.replay import ReplayedRuns, family
 from teamtape.core.structured import OutputSchema
@@ -22,7 +23,7 @@ from teamtape.engine.platform import Platform
 from teamtape.engine.run import Run
 from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema.codec import Location, decode_specs, json_text
-from teamtape.schema.events import Ended, Resumed, RunStatus, Started, Terms
+from teamtape.schema.events import Ended, Resumed, RunStatus, Sent, Started, Terms
 from teamtape.schema.messages import AskMember, Claim, Notify, Outcome, ReadHistory, StepRequest
 from teamtape.schema.steps import Verdict
 from teamtape_actors.worker import LoadedTask, Worker, this_task
@@ -82,7 +83,8 @@ class MemberActor(Worker):
         if (state := replay.find(ask.run_id)) is None:
             return await self._start(loaded, ask, writer, replay)
         if ended := state.ended:
-            reopened = ask.attempt > state.terms.attempt and ended.status is not RunStatus.completed
+            completed = ended.status is RunStatus.completed
+            reopened = len(ask.messages) > len(state.taken) if completed else ask.attempt > state.terms.attempt
             if not (reopened or is_held_up(ended, state.path, in_batch=scope.batch is not None)):
                 return ended
         run = self.new_run(loaded, scope, state, writer)
@@ -101,6 +103,7 @@ class MemberActor(Worker):
             files=brief.files,
             state=json_text(spec.session_state | brief.session_state),
             terms=_terms(loaded, ask),
+            in_conversation=bool(ask.conversation.turns),
         )
         if replay and spec.function is None:
             started, base = member_fork(started, ask, replay)
@@ -122,6 +125,10 @@ async def _drive(run: Run, ask: StepRequest) -> Ended:
         run.output_schema = OutputSchema.of(Verdict)
     elif ask.output_schema:
         run.output_schema = OutputSchema(ask.output_schema, enforce=ask.enforce)
+    run.history = ask.conversation
     if window := run.spec.window:
-        run.history = (await run.journal.ask(ReadHistory, name=run.spec.name, window=window)).history
+        own = await run.journal.ask(ReadHistory, name=run.spec.name, window=window)
+        run.history = merged(ask.conversation, own.history)
+    for number, text in enumerate(ask.messages):
+        apply(run.state, Sent(id=str(number), text=text), time.time())  # The top run's tape has them already.
     return await drive(run)

@@ -1,8 +1,8 @@
 """The session actor owns the tape: it alone writes runs, computes checkpoints, forks, and grants budgets.
 
-It takes `StartRun`, `ResumeRun` and `ForkRun` from team actors; `Append`, `Claim`, `ReadRun`, `ReadHistory` and `Renew`
-from whoever drives a run; `Cancel`, `Select` and `ForkSession` from drivers; and `Acquire` and `RateLimited` about
-model endpoints. It never calls a model or the user's code. A reply is sent once its transaction is durable.
+It takes `StartRun`, `ResumeRun` and `ForkRun` from team actors; `Append`, `Claim`, `Renew` and the reads from whoever
+drives a run; `Send`, `Cancel`, `Select` and `ForkSession` from drivers; and `Acquire` and `RateLimited` about model
+endpoints. It never calls a model or the user's code. A reply is sent once its transaction is durable.
 """
 
 import asyncio
@@ -63,6 +63,14 @@ class SessionActor(Actor):
     @m.ReadHistory.handler
     async def read_history(self, message: m.ReadHistory, notify: m.Notify) -> m.HistoryRead:
         return await self._tape(message).commit(message, sessions.read_history)
+
+    @m.ReadResult.handler
+    async def read_result(self, message: m.ReadResult, notify: m.Notify) -> m.ResultRead:
+        return await self._tape(message).commit(message, sessions.read_result)
+
+    @m.Send.handler
+    async def send(self, message: m.Send, notify: m.Notify) -> m.Done:
+        return await self._tape(message).commit(message, sessions.send)
 
     @m.Renew.handler
     async def renew(self, message: m.Renew, notify: m.Notify) -> m.Renewed:

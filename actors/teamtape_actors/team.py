@@ -24,6 +24,8 @@ from teamtape_actors.worker import LoadedTask, this_task
 
 _ALIVE_SECONDS = 4
 """How long another owner must go on renewing to count as alive. Actors outlast their killed driver by a moment."""
+_RECOVERY_SECONDS = 15
+"""How long a queued run waits for someone to recover the runs ahead of it, once those have no owner."""
 
 
 class TeamActor(MemberActor):
@@ -79,7 +81,6 @@ class TeamActor(MemberActor):
             definition=loaded.spec.definition,
             limits=loaded.spec.limits.caps(),
             defaults=loaded.spec.session_state,
-            window=loaded.spec.window,
         )
         self._calls[command.call_id] = this_task()
         try:
@@ -96,6 +97,8 @@ class TeamActor(MemberActor):
             opened = await self.services.sender.request(scope.session_actor, request)
             if command.acknowledge and not request.joined:
                 loaded.notify(m.Accepted())
+            if opened.behind:
+                opened = await self._queue(loaded, request, opened)
             if opened.epoch is not None:
                 if snapshot := await self._drive(loaded, request, opened):
                     return snapshot
@@ -111,6 +114,31 @@ class TeamActor(MemberActor):
                 await asyncio.sleep(pause := min(2 * pause, 0.3))
             request = request.model_copy(update={"joined": True})
 
+    async def _queue(self, loaded: LoadedTask, request: m.Open, opened: m.Opened) -> m.Opened:
+        """Keep the run's lease, and ask again until the runs ahead of it have ended, or it has."""
+        scope, clock = loaded.task.scope.model_copy(update={"epoch": opened.epoch}), asyncio.get_running_loop().time
+
+        async def wait(opened: m.Opened) -> m.Opened:
+            pause, moved_at = 0.01, clock()
+            while opened.behind:
+                pause, moved_at = min(2 * pause, 0.3), moved_at if opened.stuck else clock()
+                if ahead := self._leases.drive_of(scope.db, opened.behind):
+                    await asyncio.wait([ahead])
+                else:
+                    await asyncio.sleep(pause)
+                again = {"joined": True, "overtake": opened.stuck and clock() - moved_at > _RECOVERY_SECONDS}
+                opened = await self.services.sender.request(scope.session_actor, request.model_copy(update=again))
+            return opened
+
+        waiting = asyncio.create_task(wait(opened))
+        with self._leases.holding(scope, request.command.run_id, waiting):
+            try:
+                return await waiting
+            except asyncio.CancelledError:
+                if this_task().cancelling():
+                    raise
+        return await self.services.sender.request(scope.session_actor, request.model_copy(update={"joined": True}))
+
     async def _drive(self, loaded: LoadedTask, request: m.Open, opened: m.Opened) -> Snapshot | None:
         """The finished run, or None if it was cancelled or taken over."""
         assert opened.snapshot is not None
@@ -121,7 +149,7 @@ class TeamActor(MemberActor):
         shared["forgotten"] = tuple(set(state.terms.dependencies).difference(request.command.dependencies))
         scope = loaded.task.scope.model_copy(update=shared | {"epoch": opened.epoch, "batch": turn.batch})
         run = self.new_run(loaded, scope, state, request.writer)
-        run.history = opened.history
+        run.history, run.new_dependencies = opened.history, bool(request.command.dependencies)
         if loaded.task.deaths:
             check_suspicion(run, loaded.task, family(replay, state))
         if scope.stream:

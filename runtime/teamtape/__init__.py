@@ -6,6 +6,7 @@ from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
     from teamtape.agent import Agent as Agent
+    from teamtape.engine.spec import Compaction as Compaction
     from teamtape.evaluation import (
         aevaluate as aevaluate,
         compare as compare,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         RunFailedError as RunFailedError,
         RunNotContinuableError as RunNotContinuableError,
         RunNotFoundError as RunNotFoundError,
+        SessionBusyError as SessionBusyError,
         SessionNotFoundError as SessionNotFoundError,
         StopRun as StopRun,
         StorageError as StorageError,

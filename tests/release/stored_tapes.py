@@ -3,18 +3,20 @@
 Until a format is released, a new kind of event joins it: delete its folder, and run this again.
 """
 
+import asyncio
 import contextlib
 import sqlite3
 from pathlib import Path
 
 import teamtape
-from teamtape import Agent, Limits, ModelError, RunContext, Sequential, SqliteDb, Team, evaluate, tool
+from teamtape import Agent, Compaction, Limits, ModelError, RunContext, Sequential, SqliteDb, Team, evaluate, tool
 from teamtape.schema.events import FORMAT_VERSION
 from teamtape.testing import ScriptedModel, call
 
 TAPES = Path(__file__).with_name("tapes")
 QUESTION = "What's the weather and population of Paris?"
-SESSIONS = ("travel", "forked", "refunds", "desk")
+SESSIONS = ("travel", "forked", "refunds", "desk", "chat")
+"""Format 1 has the first four."""
 ROWS = [{"question": f"How is {city}?", "answer": city} for city in ("Paris", "Tokyo")]
 
 
@@ -67,6 +69,23 @@ def reader(db):
     return Agent(name="reader", model=ScriptedModel([call("scan"), "<think>Short.</think>Read."]), tools=[scan], db=db)
 
 
+def chat(db):
+    """It fills its context, and is sent a message while it answers a queued question."""
+    sent = []
+
+    async def script(request):
+        if request.messages[-1].content == "Queued." and not sent:
+            sent.append(await agent.asend("queued", "And this."))
+        while request.messages[-1].content == "First." and await db.aget_run("queued") is None:
+            await asyncio.sleep(0.01)
+        return "Word. " * 100
+
+    agent = Agent(name="chat", model=ScriptedModel(script), instructions=lambda: "Be kind.", db=db)
+    agent.add_history_to_context, agent.compaction = True, Compaction(150, ScriptedModel(["A summary."]))
+    agent.submit("First.", session_id="chat")
+    agent.continue_run(agent.run("Queued.", session_id="chat", run_id="queued", if_busy="queue"), edit="Edited.")
+
+
 def record(db):
     team = travel_team(db)
     first = team.run(QUESTION, session_id="travel", user_id="u1", run_id="first")
@@ -83,6 +102,7 @@ def record(db):
     clerk(db).continue_run(settled, requirements=[each.reject(note="No.") for each in settled.requirements])
     desk(db).run("Write.", session_id="desk")
     reader(db).run("Read.", session_id="desk", files=[teamtape.File(content=b"%PDF-1.4", name="a.pdf")])
+    chat(db)
     team.run(QUESTION, session_id="deleted")
     team.fork_session("deleted", new_session_id="survivor")
     db.delete_session("deleted")

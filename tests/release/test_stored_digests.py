@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 
@@ -13,7 +14,14 @@ pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="another
 
 
 def test_fingerprints_and_digests_are_those_of_format_1(inline, tmp_path):
-    assert recorded.digests(tmp_path) == json.loads((recorded.FOLDER / "digests.json").read_text())
+    now, then = recorded.digests(tmp_path), json.loads((recorded.FOLDER / "digests.json").read_text())
+    # Format 1 did not show a follow-up's members the turn that it follows, so three requests have changed.
+    requests = [Counter(each["broadcast"].pop("requests")) for each in (now, then)]
+    rows = map(json.loads, (tmp_path / "broadcast.jsonl").read_text().splitlines())
+    events = (event for row in rows if row.get("path") for event in row["events"])
+    told = Counter(event["request"] for event in events if event["t"] == "replied" and event.get("history_turns"))
+    assert (requests[0] - requests[1], (requests[1] - requests[0]).total(), told.total()) == (told, 3, 3)
+    assert now == then
 
 
 def test_moving_a_public_name_changes_no_fingerprint():

@@ -29,7 +29,7 @@ UNUSED = {
     "allowed_protocols has no effect on in": lambda: team_of(team_of(name="in", allowed_protocols=["route"])),
     "tools has no effect on team": lambda: team_of(protocol="sequential", tools=[get_weather]),
     "instructions has no effect on team": lambda: team_of(protocol="handoff", instructions="Be brief."),
-    "add_history_to_context has no effect": lambda: team_of(protocol="sequential", add_history_to_context=True),
+    "max_tool_result_chars has no effect": lambda: Agent(model=ScriptedModel(), max_tool_result_chars=500),
     "it answers with a Verdict": lambda: Team(
         [Agent(name="a"), Agent(name="b", output_schema=Note)], reviewer="b", model=ScriptedModel()
     ),

@@ -108,5 +108,5 @@ def test_failed_attempts_and_dropped_history(site, server, db):
     runs.append(agent.run("One more", session_id="s"))
     paid = assert_shown_as_received(site, server, runs)
     attempts = [(step["history_turns"], step["outcome"]) for step in paid[3:]]
-    assert attempts == [(3, "failed"), (2, "failed"), (1, "done")]
+    assert attempts == [(3, "failed"), (1, "done")]
     assert paid[-1]["dropped_turns"] == 2

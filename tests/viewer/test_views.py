@@ -141,7 +141,7 @@ def test_a_run_whose_process_died_is_interrupted_and_its_lost_call_cut_off(site,
         teamtape.Agent(model=model, db=teamtape.SqliteDb(sys.argv[1])).run("Hi", run_id="r")
     """
     assert start_script(tmp_path, source, db.db_file).communicate() == ("", "")
-    for module in ("viewer.sessions", "session.opening"):
+    for module in ("viewer.sessions", "session.busy"):
         monkeypatch.setattr(f"teamtape.{module}.LEASE_SECONDS", 0.1)
     wait_until(lambda: site.read("run", id="r")["status"] == "interrupted")
     assert [step["outcome"] for step in site.steps(db.get_run("r"), "model")] == ["cut off"]

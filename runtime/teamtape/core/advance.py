@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from teamtape.core.state import RunState, unfinished
+from teamtape.core.state import RunState, StepState, unfinished
 from teamtape.core.structured import Mismatch, OutputSchema
-from teamtape.core.transcript import ENGINE
+from teamtape.core.transcript import ENGINE, NEW_MESSAGE
 from teamtape.protocols.interface import Abort, Ask, Finish, Refuse, Roster, View, is_work, verdict_on
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.codec import encode_specs
-from teamtape.schema.events import Decided, Ended, Finishing, Plan
+from teamtape.schema.events import Decided, Ended, Finishing, Plan, Reopened
 from teamtape.schema.steps import SELF, SUPERVISOR, Step, StopReason, Verdict
 
-Next = Decided | Finishing | Ended
+Next = Decided | Finishing | Reopened | Ended
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,8 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
         task = run.steering or rules.summary_instructions
         return _engine_asks(run, member=SELF, summary=True, task=task, reason="The answer is regenerated.")
     assert chosen is not None
+    if run.steps[chosen].heard < len(run.heard) and steps[chosen].ok:
+        return _answer_again(run, run.steps[chosen])
     steering = run.steering if run.steers_transcript else None
     if rules.summary_instructions and not summarised:
         task = "\n\n".join(filter(None, [rules.summary_instructions, steering]))
@@ -146,6 +148,19 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
                 return unfinished("error", f"The answer does not fit the output_schema: {mismatch}.")
             return _engine_asks(run, member=SELF, summary=True, reason="The answer does not fit the output_schema.")
     return _review(run, rules.roster, steps, chosen) or _verdict(rules.roster, steps, chosen, output, _author(run))
+
+
+def _answer_again(run: RunState, step: StepState) -> Next:
+    """Whoever gave the answer had not seen the user's latest message."""
+    if step is run.steps[-1] and step.group == step.id:
+        return Reopened(step=step.id)
+    # Later steps have used that answer, so it stays on the tape as it is.
+    if not step.is_member:
+        return _engine_asks(
+            run, step.plan.task if step.plan.summary else None, member=SELF, summary=True, reason=NEW_MESSAGE
+        )
+    again = {"resumes": step.id, "amends": True, "answers": None, "offers": None, "round": run.round}
+    return Decided(plans=(step.plan.model_copy(update=again | {"reason": NEW_MESSAGE}),))
 
 
 def _author(run: RunState) -> str | None:

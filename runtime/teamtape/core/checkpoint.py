@@ -38,10 +38,21 @@ def before_answer(source: RunState) -> tuple[int, Cut]:
     return len(transcript.preamble(source)) + index, cut
 
 
+def heard_before(source: RunState, index: int) -> int:
+    """How many of the user's later messages are among so many messages."""
+    return sum(entry.heard for entry in transcript.entries(source)[: index - len(transcript.preamble(source))])
+
+
+def _after_last_user(source: RunState, places: dict[int, Cut]) -> int:
+    first = min(places)
+    after = max((first + index for index, entry in enumerate(transcript.entries(source), 1) if entry.heard), default=0)
+    return min((place for place in places if place >= after), default=max(places))
+
+
 def at_index(source: RunState, at: int | str) -> tuple[int, Cut]:
     places = cuts(source)
     first, length = min(places), len(transcript.messages(source))
-    wanted = first if isinstance(at, str) else at
+    wanted = _after_last_user(source, places) if isinstance(at, str) else at
     if not first <= wanted <= length:
         earlier = " To go further back, fork the run that it follows up." if source.prelude and wanted < first else ""
         allowed = f"{at} is out of range: this run allows {first} to {length}.{earlier}"

@@ -1,9 +1,11 @@
 """From events to state. Live runs and stored ones go through the same `apply`."""
 
 from teamtape.core import forks
-from teamtape.core.state import CallState, Exchange, Origin, RunState, StepState, is_orderly
+from teamtape.core.state import CallState, Exchange, Origin, RunState, StepState, UserMessage, is_orderly
+from teamtape.core.transcript import ENGINE
 from teamtape.schema import events as ev
 from teamtape.schema.events import Event, Started, read_definition
+from teamtape.schema.steps import SELF
 
 
 def begin(run_id: str, started: Started, at: float, base: RunState | None) -> RunState:
@@ -24,17 +26,17 @@ def begin(run_id: str, started: Started, at: float, base: RunState | None) -> Ru
 
 
 def apply(run: RunState, event: Event, at: float) -> None:
-    if isinstance(event, ev.ToolEnded | ev.Checked | ev.Ended | ev.Selected):
+    if isinstance(event, ev.ToolEnded | ev.Checked | ev.Heard | ev.Ended | ev.Selected):
         run.warnings += event.warnings
     match event:
         case ev.Decided():
             group = len(run.steps)
             for number, plan in enumerate(event.plans, group):
-                run.steps.append(StepState(number, group, plan, Origin(run.run_id, number)))
+                run.steps.append(StepState(number, group, plan, Origin(run.run_id, number), heard=len(run.heard)))
         case ev.Granted():
-            run.steps[event.step].attempts += 1
+            run.step(event.step).attempts += 1
         case ev.Replied():
-            _reply(run, run.steps[event.step], event)
+            _reply(run, run.step(event.step), event)
         case ev.UsageReported():
             (run.steps[event.by[0]].calls[event.by[1]] if event.by else run).reported += (event,)
         case ev.Discarded():
@@ -45,13 +47,15 @@ def apply(run: RunState, event: Event, at: float) -> None:
             if isinstance(event, ev.ToolEnded) and event.attempt and not run.ended:
                 run.tools_since_pause |= {call.call.name}
         case ev.Answered():
-            run.steps[event.step].settle(event)
+            run.step(event.step).settle(event)
+            if event.corrected:
+                run.steps[event.step].heard = len(run.heard)
         case ev.Reused():
             assert run.looks_up is not None
             fork, base, _ = run.looks_up
             step, source = run.steps[event.step], base.steps[event.source]
             step.origin, step.exchanges = source.origin.pinned(fork), source.exchanges
-            step.reused_from = event.source
+            step.reused_from, step.heard = event.source, source.heard
             step.settle(source.result)
         case ev.Finishing():
             run.finishing = event
@@ -65,6 +69,41 @@ def apply(run: RunState, event: Event, at: float) -> None:
                 run.tools_since_pause = frozenset()
         case ev.Resumed():
             _resume(run, event, at)
+        case ev.Sent() if event.id not in run.taken:
+            run.inbox[event.id] = event.text
+        case ev.Heard():
+            _hear(run, event)
+        case ev.Reopened():
+            forks.reopen_answer(run, event.step)
+        case ev.Instructed():
+            run.instructed = event
+        case ev.Compacting():
+            number = -1 - len(run.compactions)
+            plan = ev.Plan(member=SELF, round=run.round, decided_by=ENGINE, reason="The conversation is too long.")
+            run.compactions.append(StepState(number, len(run.steps), plan, Origin(run.run_id, number), covers=event))
+        case ev.Admitted():
+            _admit(run, event, at)
+
+
+def _hear(run: RunState, event: ev.Heard) -> None:
+    run.inbox.pop(event.id, None)
+    run.taken |= {event.id}
+    if event.text is None:
+        return
+    steps = run.outstanding() if event.step is None else [run.steps[event.step]]
+    speaker = next((step for step in steps if not step.is_member), None)
+    run.heard.append(UserMessage(event.text, (speaker.id, len(speaker.exchanges)) if speaker else (len(run.steps), 0)))
+    for step in steps:
+        if step.is_member:
+            step.heard = len(run.heard)
+    run.checks.pop("post", None)  # They passed an answer that is now written again.
+
+
+def _admit(run: RunState, event: ev.Admitted, at: float) -> None:
+    assert run.started.turn is not None
+    turn = run.started.turn.model_copy(update={"history": event.history, "previous": event.previous, "queued": False})
+    run.started = run.started.model_copy(update={"turn": turn, "state": event.state})
+    run.elapsed, run.active_since, run.last_active = 0, at, at
 
 
 def _reply(run: RunState, step: StepState, replied: ev.Replied) -> None:
@@ -73,7 +112,7 @@ def _reply(run: RunState, step: StepState, replied: ev.Replied) -> None:
         for number, call in enumerate(replied.message.tool_calls, len(step.calls))
     ]
     step.exchanges.append(Exchange(replied, run.run_id, step.attempts, calls))
-    step.attempts = 0
+    step.attempts, step.heard = 0, len(run.heard)
 
 
 def _apply_to_call(call: CallState, event: ev.ToolStarted | ev.ToolEnded | ev.ToolHeld | ev.Settled, at: float) -> None:

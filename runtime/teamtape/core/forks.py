@@ -8,6 +8,7 @@ folding the fork folds its base first, and `inherit` then takes what this kind o
 | regenerate | the steps before the answer    | only the summary runs                    | the summary            |
 | branch     | the steps up to a checkpoint   | the protocol goes on                     | the transcript         |
 | follow_up  | the conversation               | a new turn starts                        |                        |
+| edit       | the turn's place and history   | the turn starts with another question    | the transcript         |
 | rerun      | results, looked up by origin   | the protocol decides from the start      | the members named      |
 | reuse      | results, looked up by content  | the same, in a session of its own        |                        |
 """
@@ -21,7 +22,7 @@ from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
 from teamtape.schema.base import Json
 from teamtape.schema.errors import Advice, RunNotContinuableError, nearest
-from teamtape.schema.events import Cut, Fork, RunStatus, Started
+from teamtape.schema.events import Cut, Discarded, Fork, Place, RunStatus, Started
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 if TYPE_CHECKING:  # Reading a tape needs no messages.
@@ -37,20 +38,29 @@ class Runs(Protocol):
 # Making a fork.
 
 
-def fork_for(command: "Regenerate | Branch", source: RunState, position: int, owner_lives: bool) -> Fork:
-    """Raises if the source cannot be forked so."""
+def fork_for(
+    command: "Regenerate | Branch", source: RunState, position: int, owner_lives: bool, windowed: bool
+) -> Fork:
+    """Raises if the source cannot be forked so. `windowed` says whether the team has a history window."""
     if owner_lives or (command.at == "regenerate" and source.status in (RunStatus.running, RunStatus.paused)):
         raise RunNotContinuableError(
             f"Run {source.run_id} is still {source.status.name}. Let it finish or cancel it, and then go back."
         )
     fork = _regeneration(source, position) if command.at == "regenerate" else _branch(command, source, position)
-    return fork.model_copy(update={"steering": command.steering, "model": command.model})
+    windowed &= fork.mode == "follow_up"
+    return fork.model_copy(update={"steering": command.steering, "model": command.model, "windowed": windowed})
+
+
+def unheard_in(fork: Fork, source: RunState) -> dict[str, str]:
+    """The source's unheard messages that are now the fork's. One that goes back to before them leaves them behind."""
+    goes_back = fork.mode in ("edit", "follow_up") or fork.heard is not None
+    return {} if goes_back else source.inbox
 
 
 def _regeneration(source: RunState, position: int) -> Fork:
     index, cut = checkpoint.before_answer(source)
     fork, changes = only_summary(source, position, cut), dict[str, Any](message_index=index)
-    if (earlier := source.fork) and is_regeneration(earlier):
+    if (earlier := source.fork) and is_regeneration(earlier) and source.base and source.taken == source.base.taken:
         # Regenerating a regeneration keeps nothing of it, so refer past it and let no chain build up.
         changes |= {"source": source.run_id, "base": earlier.base, "position": earlier.position, "cut": earlier.cut}
     return fork.model_copy(update=changes)
@@ -66,9 +76,12 @@ def _branch(command: "Branch", source: RunState, position: int) -> Fork:
         _check_members(source, [*command.rerun, *command.outputs])
         _check_corrections(source, command)
         return Fork(mode="rerun", base=base, position=position, rerun=command.rerun, outputs=command.outputs)
+    if command.at == "edit":
+        return Fork(mode="edit", base=base, position=position, message_index=len(transcript.preamble(source)) - 1)
     if command.at != "end":
         index, cut = checkpoint.at_index(source, command.at)
-        return Fork(mode="branch", base=base, position=position, cut=cut, message_index=index)
+        heard = checkpoint.heard_before(source, index) if source.heard or source.inbox else None
+        return Fork(mode="branch", base=base, position=position, cut=cut, message_index=index, heard=heard)
     end = len(transcript.messages(source)) if completed else None
     if not command.follow_up:
         return Fork(mode="branch", base=base, position=position, cut=Cut(steps=len(source.steps)), message_index=end)
@@ -125,7 +138,9 @@ def request_of(command: "Regenerate | Branch") -> dict[str, Json]:
     """What makes two calls the same. Its digest is stored, so these keys never change."""
     fields = {"source", "at", "steering", "follow_up", "model", "rerun", "outputs", "replace"}
     regeneration: dict[str, Json] = {"at": "regenerate", "follow_up": None, "rerun": [], "outputs": {}}
-    return regeneration | command.model_dump(mode="json", include=fields)
+    # Format 1 took the user's words at a checkpoint as steering, and a call that it stored is still the same call.
+    words = {"steering": message} if (message := getattr(command, "message", None)) else {}
+    return regeneration | command.model_dump(mode="json", include=fields) | words
 
 
 # What a fork is.
@@ -137,6 +152,19 @@ def is_regeneration(fork: Fork | None) -> bool:
 
 def is_follow_up(fork: Fork | None) -> bool:
     return fork is not None and fork.mode == "follow_up"
+
+
+def follow_up_behind(run: RunState) -> Fork | None:
+    """The follow-up with which this run's turn began, if it did."""
+    first: RunState | None = run
+    while first and first.fork and first.fork.mode not in ("follow_up", "reuse"):
+        first = first.base
+    return first.fork if first and is_follow_up(first.fork) else None
+
+
+def asks_the_same(fork: Fork | None) -> bool:
+    """Whether it is another attempt at its base's question."""
+    return fork is not None and fork.mode in ("regenerate", "branch", "rerun")
 
 
 def source_of(fork: Fork | None) -> str | None:
@@ -169,12 +197,29 @@ def steering_for(run: RunState, step: StepState) -> str | None:
 
 def inherit(run: RunState, fork: Fork, base: RunState) -> None:
     run.steering = fork.steering
-    if fork.mode != "reuse":
-        run.prelude = (*base.prelude, transcript.turn_messages(base)) if fork.mode == "follow_up" else base.prelude
+    if fork.mode == "follow_up":
+        run.prelude = (*(() if fork.windowed else base.prelude), transcript.turn_messages(base))
+    elif fork.mode != "reuse":
+        run.prelude = base.prelude
+        _keep_conversation(run, fork, base)
+    if fork.mode == "edit":
+        run.steers_transcript = True
     if fork.mode in ("rerun", "reuse"):
         run.looks_up = Lookup(fork, base, by_content=fork.mode == "reuse")
     elif fork.mode in ("regenerate", "branch"):
         _keep_steps(run, fork, base)
+
+
+def _keep_conversation(run: RunState, fork: Fork, base: RunState) -> None:
+    """The summaries of what it keeps, and the user's later messages. A rerun knows those from its start."""
+    end: Place = transcript.place_of(fork.cut)
+    for step in base.compactions:
+        if step.covers and step.result and step.result.error is None and (step.covers.place or end) <= end:
+            number, group = -1 - len(run.compactions), min(step.group, fork.cut.steps)
+            run.compactions.append(replace(step, id=number, group=group, _public=None))
+    if fork.mode != "edit":
+        run.heard = [each._replace(place=min(each.place, end)) for each in base.heard[: fork.heard]]
+        run.taken = base.taken
 
 
 def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
@@ -193,6 +238,7 @@ def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
             run.steps.append(kept_step)
         else:
             run.steps.append(_taken_up(run, step, origin, kept))
+        run.steps[-1].heard = min(step.heard, len(run.heard))
     if fork.mode == "branch" and cut == Cut(steps=len(base.steps)) and base.ended and run.steps:
         run.finishing = base.finishing if fork.steering is None else None
         if base.ended.stop_reason in ("error", "aborted") and fork.message_index is None:
@@ -204,7 +250,7 @@ def reopen_failures(run: RunState) -> None:
     """Going on after a failure means trying the steps that failed last once more."""
     for step in run.steps[run.steps[-1].group :]:
         # Once the protocol has finished, a member's failure is one that it chose to live with.
-        settled = run.finishing is not None and step.plan.decided_by != transcript.ENGINE
+        settled = run.finishing is not None and step.plan.decided_by != transcript.ENGINE and not step.plan.amends
         if step.result and step.result.error is not None and not settled:
             if step.origin.run_id != run.run_id:
                 run.steps[step.id] = _taken_up(run, step, step.origin, len(step.exchanges))
@@ -213,9 +259,30 @@ def reopen_failures(run: RunState) -> None:
                 step.settle(None)
 
 
+def reopen_answer(run: RunState, number: int) -> None:
+    """The step goes on with the messages that it had not seen, and the protocol then decides again."""
+    step = run.steps[number]
+    # An answer that the user has had, and chose to go on from, stays. Any other is written again, whole.
+    post = run.base.checks.get("post") if run.base else None
+    stays = number < run.inherited and run.fork and run.fork.message_index and not (post and post.replacement)
+    seen = step.heard
+    if step.origin.run_id != run.run_id:
+        step = run.steps[number] = _taken_up(run, step, step.origin, None)
+        run.inherited = min(run.inherited, number)
+    else:
+        step.reopened, step.discards = step.reopened + 1, 0
+        step.settle(None)
+    if step.exchanges and not stays and not step.exchanges[-1].calls:
+        step.exchanges[-1].discarded = Discarded(step=number, reason=transcript.NEW_MESSAGE)
+    run.heard[seen:] = [each._replace(place=(number, len(step.exchanges))) for each in run.heard[seen:]]
+    step.heard = len(run.heard)
+    if not (step.plan.summary or step.plan.amends):
+        run.finishing = None
+
+
 def _taken_up(run: RunState, step: StepState, origin: Origin, exchanges: int | None) -> StepState:
     """An unfinished step as the fork's own. Its waiting calls get new keys, and need new confirmations."""
-    own = StepState(step.id, step.group, step.plan, Origin(run.run_id, step.id))
+    own = StepState(step.id, step.group, step.plan, Origin(run.run_id, step.id), heard=step.heard)
     if step.is_member:
         own.resumes = (origin, *step.resumes)
     for exchange in step.exchanges[:exchanges]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from teamtape.core.state import RunState
+from teamtape.core.transcript import NEW_MESSAGE
 from teamtape.schema import events as ev, live
 from teamtape.schema.base import Json
 from teamtape.schema.steps import SELF
@@ -11,6 +12,10 @@ from teamtape.schema.steps import SELF
 def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
     who: dict[str, Json] = {"run_id": run.run_id, "member": run.name}
     match event:
+        case ev.AttemptFailed() | ev.Answered() if event.step < 0:
+            pass  # A compaction's text is not streamed.
+        case ev.Reopened() if not run.steps[event.step].is_member:
+            yield live.TextDiscarded(**who, reason=NEW_MESSAGE)
         case ev.Started() | ev.Resumed():
             yield live.RunStarted(**who)
         case ev.Decided():

@@ -1,40 +1,56 @@
 """What a run's own model is sent, and what a member is told, as a `Brief` and as a prompt."""
 
-import json
 from collections.abc import Sequence
 
 from teamtape.core import transcript
+from teamtape.core.clipping import clipped_message
 from teamtape.core.forks import steering_for
+from teamtape.core.history import dialogue, shortened, uncovered
 from teamtape.core.state import RunState, StepState
 from teamtape.core.structured import OutputSchema
 from teamtape.protocols.delegation import DELEGATE, delegate_tool
 from teamtape.protocols.interface import is_work
 from teamtape.schema.base import Json, as_text
-from teamtape.schema.chat import Message, ModelRequest, Part, Text, ToolSpec
+from teamtape.schema.chat import Message, ModelRequest, Text, ToolSpec
 from teamtape.schema.codec import decode_specs
-from teamtape.schema.files import File
+from teamtape.schema.history import EarlierTurn, Shortening
 from teamtape.schema.steps import SELF, SUPERVISOR, Brief, Step
 
 CALLED_IN_SUMMARY = "The model called a tool when it was asked only for the answer."
 
 
-def earlier_turns(run: RunState, history: Sequence[Sequence[Message]]) -> list[Sequence[Message]]:
-    return [*history, *run.prelude]
+def kept_turns(earlier: Sequence[EarlierTurn], count: int) -> list[EarlierTurn]:
+    """The latest so many turns, and any summary."""
+    turns = [number for number, turn in enumerate(earlier) if not turn.summary]
+    dropped = set(turns[: max(0, len(turns) - count)])
+    return [turn for number, turn in enumerate(earlier) if number not in dropped]
+
+
+def own_messages(run: RunState, step: StepState) -> list[Message]:
+    """What follows the question, less what a summary covers."""
+    covers = run.compaction.covers if run.compactions and run.compaction else None
+    return [entry.message for entry in uncovered(transcript.entries(run, step), covers.place if covers else None)]
 
 
 def request_for(
     run: RunState,
     step: StepState,
-    earlier: Sequence[Sequence[Message]],
+    earlier: Sequence[EarlierTurn],
     outer_offers: Sequence[ToolSpec] = (),
     output_schema: OutputSchema | None = None,
+    shortening: Shortening | None = None,
 ) -> ModelRequest:
-    system = transcript.system_message(run)
+    system, own = transcript.system_message(run), own_messages(run, step)
+    if shortening:
+        earlier = [
+            shortened(dialogue(turn) if shortening.dialogue_only else turn, shortening.max_chars) for turn in earlier
+        ]
+        own = [clipped_message(each, shortening.max_chars) if each.role == "tool" else each for each in own]
     messages = [
         *([system] if system.content else []),
-        *(message for turn in earlier for message in turn),
+        *(message for turn in earlier for message in turn.messages),
         transcript.question(run),
-        *(entry.message for entry in transcript.entries(run, step)),
+        *own,
     ]
     schema = output_schema.schema if output_schema else None
     if not step.plan.summary:
@@ -49,20 +65,6 @@ def request_for(
     tools = (*run.definition.tools, *_offered_before(run), *outer_offers)
     choice = "none" if tools else "auto"
     return ModelRequest(messages=tuple(messages), tools=tools, tool_choice=choice, output_schema=schema)  # type: ignore[arg-type]
-
-
-def with_files_read(request: ModelRequest) -> ModelRequest:
-    """Each text file becomes text, which every model takes. The files that are left are PDFs."""
-    if not any(isinstance(part, File) for message in request.messages for part in message.parts):
-        return request
-
-    def read(part: Part) -> Part:
-        if isinstance(part, File) and (text := part.text) is not None:
-            return Text(text=f"\n\n<file name={json.dumps(part.name, ensure_ascii=False)}>\n{text}\n</file>")
-        return part
-
-    messages = tuple(each.model_copy(update={"parts": tuple(map(read, each.parts))}) for each in request.messages)
-    return request.model_copy(update={"messages": messages})
 
 
 def _offered_before(run: RunState) -> tuple[ToolSpec, ...]:

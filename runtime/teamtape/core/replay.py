@@ -11,9 +11,13 @@ from teamtape.schema.errors import StorageError
 
 
 class ReplayedRuns:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, until: int | None = None) -> None:
+        """With `until`, the last tape is read only up to that position."""
         self.snapshot = snapshot
         self.rows: dict[str, list[Row]] = {tape.run_id: decode_rows(tape) for tape in snapshot.tapes}
+        if until is not None:
+            last = snapshot.tapes[-1].run_id
+            self.rows[last] = [row for row in self.rows[last] if row.position <= until]
         self._folded: dict[tuple[str, int], RunState | None] = {}
         # Oldest first, so that a long chain of forks needs no deep recursion.
         for run_id in self.rows:
@@ -48,8 +52,10 @@ class ReplayedRuns:
         return self._folded[key]
 
     def begin(self, run_id: str, started: ev.Started, at: float) -> RunState:
-        fork = started.fork
-        return begin(run_id, started, at, self.run(fork.base, fork.position) if fork else None)
+        if (fork := started.fork) is None:
+            return begin(run_id, started, at, None)
+        # A snapshot goes back through one windowed follow-up, so that a long chain costs no more than a short one.
+        return begin(run_id, started, at, (self.find if fork.windowed else self.run)(fork.base, fork.position))
 
     def fold(self, run_id: str, position: int, events: int | None = None) -> RunState | None:
         """The run up to a position, and of the row there, only so many `events`."""
@@ -63,7 +69,7 @@ class ReplayedRuns:
                         run = self.begin(run_id, event, row.at)
                     elif run:
                         apply(run, event, row.at)
-            if run and row.path.startswith(path) and not isinstance(row.events[0], ev.Settled | ev.ToolEnded):
+            if run and row.path.startswith(path) and not isinstance(row.events[0], ev.Settled | ev.ToolEnded | ev.Sent):
                 run.last_active = row.at
         return run
 

@@ -1,7 +1,7 @@
 """A folded run as the output that callers hold."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from teamtape.core import forks, transcript
 from teamtape.core.budget import BATCH
@@ -88,7 +88,22 @@ def _warnings(replay: ReplayedRuns, run: RunState, members: dict[int, out.RunOut
             failed = step.result and step.result.error is not None and step.id not in taken_up
             if failed and (keys := [*child.changes().put, *child.changes().drop]):
                 found.append(f"{child.name} failed, so its changes to session_state are not kept: {keys}.")
-    return list(dict.fromkeys([*found, *run.warnings, *run.changes_by_steps()[1]]))
+    return list(dict.fromkeys([*found, *run.warnings, *run.changes_by_steps()[1], *_losses(run)]))
+
+
+def _losses(run: RunState) -> Iterator[str]:
+    """What the run's model was not shown."""
+    for step in (*run.compactions, *run.steps):
+        if step.covers and step.result and step.result.error is not None:
+            yield f"Compaction failed for {run.name}, so its requests were cut to fit instead. {step.result.error}"
+        own = (each.replied.cut_chars for each in step.exchanges if each.run_id == run.run_id)
+        if cut := max(own, default=0):
+            who = "The summariser" if step.covers else "The model"
+            yield f"{who} of {run.name} was not shown {cut:,} characters of long results or turns, which did not fit."
+    if (run.inbox or run.heard) and not run.path and run.status not in (RunStatus.running, RunStatus.paused):
+        seen = max((step.heard for step in run.steps if step.exchanges or step.result), default=0)
+        if unseen := len(run.inbox) + len(run.heard) - seen:
+            yield f"It ended before it saw {unseen} of the messages sent to it. They are seen if it goes on."
 
 
 def _may_go_on(run: RunState, ended: Ended | None) -> bool:
@@ -157,8 +172,10 @@ def _partial(run: RunState, steps: tuple[Step, ...], members: dict[int, out.RunO
 
 
 def _with_stops(run: RunState, steps: tuple[Step, ...]) -> list[Step]:
+    """And with its compactions, each before the step that needed it."""
     listed = list(steps)
-    for count, ended in reversed(run.stops):
+    extra = [(max(0, step.group - 1), step.public(run.run_id)) for step in run.compactions]
+    for count, ended in run.stops:
         if ended.stop_reason is not None:
             by_protocol = ended.stop_reason in ("finished", "aborted") and not run.regenerating
             reason = ended.error or (run.finishing.reason if run.finishing else "") or ended.stop_reason
@@ -171,7 +188,9 @@ def _with_stops(run: RunState, steps: tuple[Step, ...]) -> list[Step]:
                 output=ended.stop_reason,
                 error=ended.error,
             )
-            listed.insert(count, stop)
+            extra.append((count, stop))
+    for inserted, (count, step) in enumerate(sorted(extra, key=lambda each: each[0])):
+        listed.insert(count + inserted, step)
     return listed
 
 
@@ -238,7 +257,7 @@ def metrics_of(replay: ReplayedRuns, run: RunState) -> out.Metrics:
     reports: dict[int, tuple[str, UsageReported]] = {}
     for each in family(replay, run):
         reports |= {id(report): (each.run_id, report) for report in each.reported}
-        for step in each.steps:
+        for step in (*each.steps, *each.compactions):
             unanswered += step.attempts if is_own(step.origin.run_id) else 0
             for exchange in step.exchanges:
                 exchanges[id(exchange.replied)] = exchange
@@ -297,6 +316,8 @@ def checkpoints_of(replay: ReplayedRuns) -> list[out.Checkpoint]:
             label = f"after the results of {', '.join(dict.fromkeys(new)) or 'the calls'}"
         else:
             label = "after the answer" if last.role == "assistant" else "after the instruction"
+            if last.role == "user" and any(each.text == last.content for each in source.heard):
+                label = "after the user's message"
         reused = metrics_of(replay, kept).reused
         found.append(out.Checkpoint(message_index=index, label=label, reuses=names, reused=reused))
     return found

@@ -82,14 +82,17 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
     seen = run.steps[: step.group] if plan.member == SELF else [run.steps[number] for number in plan.sees]
     asked: tuple[Json, ...]
     asked = plan.task, plan.feedback, plan.output_schema, plan.model, plan.offers, plan.max_chars, plan.summary
+    member = run.definition.outline.members.get(plan.member or "")
+    if member and member.remembers:
+        seen = [*seen, *(other for other in run.steps[: step.group] if other.plan.member == plan.member)]
     if not by_content:
         # A rerun has its source's input and starting state, whatever pre-hooks make of them this time.
         written = run.changes_by_steps(step.group)[0]
         return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
     attached = [*map(content_of, run.started.images + run.started.files)]
     context = (attached, run.input, run.instructions, run.session_state(step.group))
-    member = run.definition.outline.members.get(plan.member or "")
-    asked += (run.terms.permissions,)
+    said = [message.model_dump(mode="json") for message in run.started.messages]
+    asked += (run.terms.permissions, said, [each.text for each in run.heard[: step.heard]])
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
 
 
@@ -135,10 +138,12 @@ def recorded_reply(run: RunState, step: StepState, request: str) -> Replied | No
     """The reused run's reply to this very request. Each is taken once, so repeated requests stay separate samples."""
     if (source := _drawn_on(run, run.name)) is None:
         return None
-    taken = sum(exchange.replied.request == request for own in run.steps for exchange in own.exchanges)
+    taken = sum(
+        exchange.replied.request == request for own in (*run.steps, *run.compactions) for exchange in own.exchanges
+    )
     old = [
         exchange.replied
-        for other in source.base.steps
+        for other in (*source.base.steps, *source.base.compactions)
         for exchange in other.exchanges
         if exchange.replied.request == request and (exchange.discarded is None or exchange.discarded.retort)
     ]

@@ -38,6 +38,13 @@ class Lookup(NamedTuple):
     by_content: bool
 
 
+class UserMessage(NamedTuple):
+    """Words that the user added after the question."""
+
+    text: str
+    place: ev.Place
+
+
 @dataclass(slots=True)
 class CallState:
     """One tool call in a model's reply."""
@@ -115,6 +122,10 @@ class StepState:
     resumes: tuple[Origin, ...] = ()
     """Where it was left unfinished before, latest first. The work of the first member that began is taken up."""
     reused_from: int | None = None
+    heard: int = 0
+    """How many of the user's later messages it has been shown."""
+    covers: ev.Compacting | None = None
+    """Set for a compaction, whose `group` is the number of steps before it."""
     _public: Step | None = None
 
     @property
@@ -146,14 +157,15 @@ class StepState:
             judged = result is not None and result.error is None and plan.reviews is not None
             self._public = Step(
                 **vars(plan),  # It takes those of the plan's fields that it has too.
-                id=self.id,
-                kind="refuse" if plan.member is None else "ask",
+                id=-1 if self.covers else self.id,
+                kind="compact" if self.covers else "refuse" if plan.member is None else "ask",
                 output=result.output if result else None,
                 error=result.error if result else None,
                 moves=result.moves if result else (),
                 verdict=Verdict.model_validate(result.output) if result and judged else None,
                 done=result is not None or plan.member is None,
                 dropped_turns=max((exchange.replied.dropped_turns for exchange in self.exchanges), default=0),
+                cut_chars=max((exchange.replied.cut_chars for exchange in self.exchanges), default=0),
                 reused=self.origin.run_id != run_id,
             )
         return self._public
@@ -172,6 +184,13 @@ class RunState:
     """The run that this one was forked from, as it stood then."""
     prelude: tuple[tuple[Message, ...], ...] = ()
     """The earlier turns that a follow-up goes on from."""
+    compactions: list[StepState] = field(default_factory=list)
+    inbox: dict[str, str] = field(default_factory=dict)
+    """The user's messages that it has yet to hear, by id."""
+    heard: list[UserMessage] = field(default_factory=list)
+    taken: frozenset[str] = frozenset()
+    """The ids of those that it has heard or refused."""
+    instructed: ev.Instructed | None = None
     inherited: int = 0
     """How many steps were kept whole from `base`."""
     regenerating: bool = False
@@ -209,8 +228,20 @@ class RunState:
 
     @property
     def instructions(self) -> str | None:
-        """What its pre-hooks added for every model and member."""
-        return self.checks["pre"].instructions if "pre" in self.checks else None
+        """What the caller's system messages and its pre-hooks added for every model and member."""
+        added = self.checks["pre"].instructions if "pre" in self.checks else None
+        if not self.started.messages:
+            return added
+        given = [message.content for message in self.started.messages if message.role == "system"]
+        return "\n\n".join(filter(None, [*given, added])) or None
+
+    @property
+    def compaction(self) -> StepState | None:
+        """The latest that gave a summary. It covers all that those before it did."""
+        return next((each for each in reversed(self.compactions) if each.result and each.result.error is None), None)
+
+    def step(self, number: int) -> StepState:
+        return self.steps[number] if number >= 0 else self.compactions[-1 - number]
 
     @property
     def status(self) -> ev.RunStatus:
@@ -230,7 +261,13 @@ class RunState:
         for step in reversed(self.steps):
             if step.plan.summary and not step.abandoned:
                 return step.id
-        return self.finishing.step if self.finishing else None
+        if self.finishing is None:
+            return None
+        chosen = self.finishing.step
+        for step in self.steps[chosen:] if self.heard else ():
+            if step.plan.amends and step.plan.resumes == chosen:
+                chosen = step.id
+        return chosen
 
     def outstanding(self) -> list[StepState]:
         return [step for step in self.steps if step.outstanding]

@@ -6,14 +6,16 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
+from teamtape.core.clipping import READ_RESULT, result_id, with_reference
 from teamtape.core.state import CallState, Exchange, RunState, StepState
 from teamtape.protocols.delegation import DELEGATE
 from teamtape.schema.base import as_text, digest
 from teamtape.schema.chat import Message, Text, ToolCall
-from teamtape.schema.events import Cut, RunStatus
+from teamtape.schema.events import Cut, Place, RunStatus
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 ENGINE = "engine"
+NEW_MESSAGE = "The user sent a message that the answer had not seen."
 
 
 class Entry(NamedTuple):
@@ -21,6 +23,18 @@ class Entry(NamedTuple):
     cut: Cut | None = None
     """What a fork keeps to have just the messages before this one, if it can."""
     steering: bool = False
+    place: Place = (0, 0)
+    heard: bool = False
+    """It is a message that the user sent into the run."""
+
+
+def place_of(cut: Cut) -> Place:
+    return (cut.steps, 0) if cut.exchanges is None else (cut.steps - 1, cut.exchanges)
+
+
+def given_messages(run: RunState) -> list[Message]:
+    """The conversation that the caller gave before the question. Its system messages are in `run.instructions`."""
+    return [message for message in run.started.messages if message.role != "system"]
 
 
 def question(run: RunState) -> Message:
@@ -29,7 +43,8 @@ def question(run: RunState) -> Message:
 
 def system_message(run: RunState) -> Message:
     system = run.definition.system
-    return Message.of("system", f"{system}\n\n{run.instructions}") if run.instructions else _system_message(system)
+    added = [text for text in (run.instructed and run.instructed.text, run.instructions) if text]
+    return Message.of("system", "\n\n".join([system, *added])) if added else _system_message(system)
 
 
 @lru_cache(maxsize=256)
@@ -42,12 +57,24 @@ def preamble(run: RunState) -> list[Message]:
     if run.definition.outline.kind == "function":
         return [question(run)]
     earlier = [message for turn in run.prelude for message in turn]
-    return [system_message(run), *earlier, question(run)]
+    return [system_message(run), *earlier, *given_messages(run), question(run)]
 
 
 def entries(run: RunState, speaker: StepState | None = None) -> list[Entry]:
     """What follows the question: all of it, or what the model is sent for the step `speaker`."""
     return _Projection(run, speaker).build()
+
+
+def closed_entries(run: RunState) -> list[Entry]:
+    """Of a run that has no answer: every call gets a result, since a request may hold none without."""
+    return _Projection(run, None, closed=True).build()
+
+
+def whole_result(run: RunState, name: str) -> str | None:
+    """A result that the transcript shows only in part."""
+    projection = _Projection(run, None)
+    projection.build()
+    return projection.clipped.get(name)
 
 
 def messages(run: RunState) -> list[Message]:
@@ -56,18 +83,18 @@ def messages(run: RunState) -> list[Message]:
 
 def turn_messages(run: RunState) -> tuple[Message, ...]:
     """A finished run as later turns see it."""
-    return (question(run), *(entry.message for entry in entries(run) if not entry.steering))
+    return (*given_messages(run), question(run), *(entry.message for entry in entries(run) if not entry.steering))
 
 
 def answer_start(lines: Sequence[Entry]) -> int:
     """Where the trailing replies without calls begin, along with the steering that led to them."""
     index = len(lines)
-    while index and (lines[index - 1].steering or _is_answer(lines[index - 1].message)):
+    while index and (lines[index - 1].steering or is_answer(lines[index - 1].message)):
         index -= 1
     return index
 
 
-def _is_answer(message: Message) -> bool:
+def is_answer(message: Message) -> bool:
     return message.role == "assistant" and not message.tool_calls
 
 
@@ -108,8 +135,8 @@ def _answers_by_call(steps: Sequence[StepState]) -> dict[tuple[int, str], list[S
 
 
 class _Projection:
-    def __init__(self, run: RunState, speaker: StepState | None) -> None:
-        self.run, self.speaker = run, speaker
+    def __init__(self, run: RunState, speaker: StepState | None, closed: bool = False) -> None:
+        self.run, self.speaker, self.closed = run, speaker, closed
         self.steps = run.steps if speaker is None else [*run.steps[: speaker.group], speaker]
         self.answers = _answers_by_call(self.steps)
         self.lines: list[Entry] = []
@@ -117,15 +144,23 @@ class _Projection:
         self.shown: set[int] = set()
         self.last_spoken: int | None = None
         self.steer = run.steering if run.steers_transcript else None
+        self.told = 0  # Of the user's later messages.
+        self.place: Place = (0, 0)
+        self.clipped: dict[str, str] = {}
 
     def build(self) -> list[Entry]:
         for _, members in groupby(self.steps, key=lambda step: step.group):
             group = list(members)
+            self.place = (group[0].id, 0)
+            if not group[0].plan.summary:
+                self._hear(Cut(steps=self.kept))
             self._steer_before(group[0].id, 0)
             self._members([step for step in group if self._is_delegation(step)])
             for step in group:
                 if step.plan.member == SELF:
                     self._own(step, alone=len(group) == 1)
+        self.place = (len(self.run.steps), 0)
+        self._hear(Cut(steps=self.kept))
         self._steer_before(len(self.run.steps), 0)
         if self.speaker is None:
             self._answer()
@@ -136,7 +171,19 @@ class _Projection:
         return step.is_member and not hidden and step.id not in self.shown
 
     def _add(self, message: Message, cut: Cut | None = None, steering: bool = False) -> None:
-        self.lines.append(Entry(message, cut, steering))
+        self.lines.append(Entry(message, cut, steering, self.place))
+
+    def _hear(self, cut: Cut | None) -> None:
+        """Add the user's messages that came before this place."""
+        while self.told < len(self.run.heard) and (heard := self.run.heard[self.told]).place <= self.place:
+            self.lines.append(Entry(Message.of("user", heard.text), cut, place=self.place, heard=True))
+            self.told += 1
+
+    def _shown(self, result: str) -> str:
+        if (most := self.run.definition.max_tool_result_chars) is None or len(result) <= most:
+            return result
+        self.clipped[name := result_id(result)] = result
+        return with_reference(result, most, name)
 
     def _enter(self, step: StepState) -> Cut | None:
         """Count the step's whole batch as kept, and return the cut before it."""
@@ -150,8 +197,7 @@ class _Projection:
     def _steer_before(self, step: int, exchange: int) -> None:
         if self.steer is not None:
             cut = _steering_cut(self.run)
-            place = (cut.steps, 0) if cut.exchanges is None else (cut.steps - 1, cut.exchanges)
-            if (step, exchange) >= place:
+            if (step, exchange) >= place_of(cut):
                 self._add(Message.of("user", self.steer), cut, steering=True)
                 self.steer = None
 
@@ -169,23 +215,28 @@ class _Projection:
         )
         self._add(Message(role="assistant", tool_calls=calls), self._enter(steps[0]))
         for call, step in zip(calls, steps, strict=True):
-            if not step.outstanding:
-                self._add(Message.of("tool", step_result(step), call.id))
+            if self.closed or not step.outstanding:
+                self._add(Message.of("tool", self._shown(step_result(step)), call.id))
         self.last_spoken = None
 
     def _own(self, step: StepState, alone: bool) -> None:
         plan, live = step.plan, step is self.speaker
         if plan.summary and not (self.lines and self.lines[-1].steering and not plan.task):
             del self.lines[answer_start(self.lines) :]
+        self.place = (step.id, 0)
+        self._hear(Cut(steps=self.kept) if step.id >= self.kept else None)
         said = "\n\n".join(filter(None, [plan.task, plan.feedback]))
         stale_steering = plan.summary and step.id < self.run.inherited
         if said and not stale_steering:
             self._add(Message.of("user", said), self._enter(step), steering=plan.summary)
         shown = 0  # A fork keeps no discarded reply that came after its last message.
         for number, exchange in enumerate(step.exchanges):
+            self.place = (step.id, number)
+            inside = Cut(steps=step.id + 1, exchanges=shown) if alone else None
+            if self.run.heard:
+                self._hear(Cut(steps=self.kept) if step.id >= self.kept else inside)
             self._steer_before(step.id, number)
             if exchange.discarded is None:
-                inside = Cut(steps=step.id + 1, exchanges=shown) if alone else None
                 shown = number + 1
                 self._add(exchange.replied.message, self._enter(step) or inside)
                 self._results(step, exchange)
@@ -197,6 +248,7 @@ class _Projection:
     def _results(self, step: StepState, exchange: Exchange) -> None:
         for call in exchange.calls:
             if (text := self._result(step, call)) is not None:
+                text = text if call.call.name == READ_RESULT else self._shown(text)
                 if call.edited is not None:
                     text = f"A person changed the arguments of this call to {as_text(call.edited)}.\n{text}"
                 attached = call.ended.images + call.ended.files if call.ended else ()
@@ -205,7 +257,7 @@ class _Projection:
     def _result(self, step: StepState, call: CallState) -> str | None:
         if call.ended:
             return as_text(call.ended.output) if call.ended.error is None else f"Error: {call.ended.error}"
-        if step.outstanding:
+        if step.outstanding and not self.closed:
             return None
         if step.result is None or call.call.id not in {move.id for move in step.result.moves}:
             return "Error: the outcome of this call is unknown." if call.open else "Error: this call was not made."
@@ -213,7 +265,7 @@ class _Projection:
         for answer in answers:
             self.shown.add(answer.id)
             self._enter(answer)
-        if any(answer.outstanding for answer in answers):
+        if not self.closed and any(answer.outstanding for answer in answers):
             return None
         if len(answers) > 1:
             return "\n\n".join(f"{answer.plan.member}: {step_result(answer)}" for answer in answers)
@@ -225,7 +277,7 @@ class _Projection:
         later = self.run.steps[step.id + 1 : step.id + 2]
         if later and later[0].plan.summary and self.run.regenerating:
             return "Error: this call was not made."
-        return "Noted." if later else None
+        return "Noted." if later else "Error: this call was not made." if self.closed else None
 
     def _answer(self) -> None:
         """The transcript ends with the answer, whoever wrote it."""
@@ -233,7 +285,7 @@ class _Projection:
         if ended is None or ended.status is not RunStatus.completed or ended.moves:
             return
         answer = Message.of("assistant", as_text(ended.output))
-        if self.last_spoken == self.run.answer_step and self.lines and _is_answer(self.lines[-1].message):
+        if self.last_spoken == self.run.answer_step and self.lines and is_answer(self.lines[-1].message):
             post = self.run.checks.get("post")
             if post and post.replacement:
                 self.lines[-1] = self.lines[-1]._replace(message=answer)

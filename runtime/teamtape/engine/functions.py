@@ -28,7 +28,12 @@ async def call_function(run: Run) -> Ended:
     assert function is not None and brief is not None
     await run.journal.commit()
     state, context = run.tracked_state(brief.session_state), None
-    brief = brief.model_copy(update={"session_state": state}, deep=True)
+    told: dict[str, Any] = {"session_state": state}
+    if run.history.turns or run.state.heard:
+        told["history"] = tuple(message for turn in run.history.turns for message in turn.messages)
+        added = [brief.instructions, *(each.text for each in run.state.heard)]
+        told["instructions"] = "\n\n".join(filter(None, added)) or None
+    brief = brief.model_copy(update=told, deep=True)
     offered: dict[str, Any] = {brief_parameter(function): brief}
     try:
         if declares(function, "run_context"):

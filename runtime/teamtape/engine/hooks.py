@@ -1,4 +1,4 @@
-"""The hooks before and after a run."""
+"""The user's code around a run: the hooks before and after it, and the functions that give its instructions."""
 
 import copy
 import functools
@@ -8,19 +8,20 @@ from typing import Any
 from pydantic import BaseModel
 
 from teamtape.core.edits import Answer
-from teamtape.core.forks import steers_named_members
+from teamtape.core.forks import asks_the_same, steers_named_members
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
-from teamtape.core.state import RunState, unfinished
+from teamtape.core.state import RunState, StepState, unfinished
 from teamtape.core.structured import Mismatch
 from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.spec import Hook
-from teamtape.schema.base import Json, as_text, digest
+from teamtape.schema.base import MAX_INPUT_CHARS, Json, as_text, digest
 from teamtape.schema.errors import ForgottenDependency, StopRun
-from teamtape.schema.events import Checked, Ended, RunStatus
+from teamtape.schema.events import NO_CHANGE, Checked, Ended, Heard, Instructed, RunStatus
 from teamtape.schema.messages import ReadRun
 from teamtape.schema.outputs import RunInput
 from teamtape.tools import call_by_name, declares, name_of, to_json
+from teamtape.tools.context import TrackedState
 
 HOOK_PARAMETERS = ("run_context", "session_state", "user_id", "metadata")
 
@@ -39,6 +40,7 @@ async def check_input(run: Run) -> Ended | None:
         additional_instructions=state.steering,
         images=state.started.images,
         files=state.started.files,
+        messages=state.started.messages,
     )
     try:
         fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
@@ -58,6 +60,74 @@ def _steering_and_instructions(state: RunState, wanted: str | None) -> tuple[str
     if wanted and steers_named_members(state.fork) and state.steering in wanted:
         return state.steering, wanted.replace(state.steering, "", 1).strip() or None
     return wanted, None
+
+
+async def hear(run: Run, step: StepState | None = None) -> Ended | None:
+    """Take in the user's messages. Each passes the pre-hooks as a question does, or it would be a way around them."""
+    state, number = run.state, step.id if step else None
+    async with run.lock:
+        for name, text in list(state.inbox.items()):
+            run_input, warnings = RunInput(input_content=text), ()
+            if run.spec.pre_hooks:
+                await run.journal.commit()
+                try:
+                    fields = await _call_hooks(
+                        run, run.spec.pre_hooks, state.session_state(), name, run_input=run_input
+                    )
+                    text, warnings = as_text(to_json(run_input.input_content)), fields["warnings"]
+                except (_HookFailed, ValueError) as failure:
+                    return unfinished("error", str(failure))
+                except StopRun:
+                    run.journal.record(Heard(id=name))  # So that the run can go on without it.
+                    raise
+                if fields["state"] is not NO_CHANGE:
+                    warnings += ("What a pre-hook changed in session_state for a later message is not kept.",)
+            run.journal.record(Heard(id=name, text=text, step=number, warnings=warnings))
+    return None
+
+
+async def instruct(run: Run) -> Ended | None:
+    """Call the functions that give instructions, once. Another attempt at the same question sees the same text."""
+    state, spec = run.state, run.spec
+    if not spec.instructions or state.instructed:
+        return None
+    before = state.base.instructed if state.base and asks_the_same(state.fork) else None
+    if before and before.source == spec.instructions_source and not run.new_dependencies:
+        run.journal.record(before)
+        return None
+    await run.journal.commit()
+    texts, tracked = [], run.tracked_state(state.session_state(0))
+    for function in spec.instructions:
+        try:
+            texts.append(
+                _as_instructions(await call_by_name(function, await _offered(run, [function], tracked, "instructions")))
+            )
+            if tracked.changes() is not NO_CHANGE:
+                raise ValueError("it changed session_state, which only tools and hooks may")
+        except (StopRun, ForgottenDependency):
+            raise
+        except Exception as error:
+            return unfinished("error", f"The instructions from {name_of(function)} failed with {describe(error)}")
+    run.journal.record(Instructed(text="\n\n".join(filter(None, texts)), source=spec.instructions_source))
+    return None
+
+
+def _as_instructions(returned: object) -> str:
+    if isinstance(returned, list | tuple) and all(isinstance(line, str) for line in returned):
+        returned = "\n".join(f"- {line}" for line in returned)
+    if not isinstance(returned, str | None):
+        raise TypeError(f"it must return text or a list of texts, and returned a {type(returned).__name__}")
+    if returned and len(returned) > MAX_INPUT_CHARS:
+        raise ValueError(f"it returned {len(returned):,} characters, and the limit is {MAX_INPUT_CHARS:,}")
+    return returned or ""
+
+
+async def _offered(run: Run, functions: Sequence[Hook], state: TrackedState, *key: str) -> dict[str, Any]:
+    offered = {"session_state": state, "user_id": run.scope.user_id, "metadata": run.scope.metadata}
+    if not any(declares(function, "run_context") for function in functions):
+        return offered
+    run.check_dependencies(functions)
+    return offered | {"run_context": await run.context(digest(run.state.run_id, *key), state)}
 
 
 async def check_output(run: Run, ended: Ended) -> Ended:
@@ -95,21 +165,20 @@ async def _post_hooks(run: Run, ended: Ended) -> Ended:
     return ended
 
 
-async def _call_hooks(run: Run, hooks: Sequence[Hook], before: dict[str, Json], **offered: Any) -> dict[str, Any]:
+async def _call_hooks(
+    run: Run, hooks: Sequence[Hook], before: dict[str, Json], *key: str, **offered: Any
+) -> dict[str, Any]:
     """The fields of a `Checked`. A hook that breaks stops the run too: a guardrail must not fail open."""
     [(shown_as, shown)] = offered.items()
-    state, hook, context, warnings = run.tracked_state(before), hooks[0], None, []
+    state, hook, warnings = run.tracked_state(before), hooks[0], []
     try:
-        if any(declares(hook, "run_context") for hook in hooks):
-            run.check_dependencies(hooks)
-            context = offered["run_context"] = await run.context(digest(run.state.run_id, shown_as), state)
-        offered |= {"session_state": state, "user_id": run.scope.user_id, "metadata": run.scope.metadata}
+        offered |= await _offered(run, hooks, state, shown_as, *key)
         for hook in hooks:
             if _looks_meant(await call_by_name(hook, offered), shown, state):
                 warnings.append(
                     f"What the hook {name_of(hook)} returned is ignored. A hook changes {shown_as}, or raises StopRun."
                 )
-            if context:
+            if context := offered.get("run_context"):
                 state.adopt(context)
         change = state.changes()
     except (StopRun, ForgottenDependency):

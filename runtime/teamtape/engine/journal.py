@@ -16,8 +16,8 @@ from teamtape.engine.stopwatch import Stopwatch
 from teamtape.mail.sender import Sender
 from teamtape.schema.base import Json
 from teamtape.schema.codec import Snapshot, encode, json_list
-from teamtape.schema.events import Event, Started, ToolEnded, UsageReported
-from teamtape.schema.limits import Denial
+from teamtape.schema.events import Ended, Event, Started, ToolEnded, UsageReported
+from teamtape.schema.limits import UNHEARD, Denial
 from teamtape.schema.masking import unmasked, with_masked_error
 from teamtape.schema.messages import Append, Appended, Notification, Notify, R, Scope, SessionRequest, Stalled, Streamed
 
@@ -33,6 +33,10 @@ class Superseded(Fenced):
 class Denied(Exception):
     def __init__(self, denial: Denial) -> None:
         self.denial = denial
+
+
+class Unheard(Exception):
+    """Nothing was started, since the user has sent messages. They are in the run's inbox now."""
 
 
 class Journal:
@@ -55,6 +59,7 @@ class Journal:
         self._next: asyncio.Future[Appended | Exception] | None = None
         self._sending: asyncio.Future[Appended | Exception] | None = None
         self._appends = 0
+        self.ending = False
         self._failure: Exception | None = None
         self._waiters: set[Notify] = set()
         self._stall: Stalled | None = None
@@ -79,11 +84,15 @@ class Journal:
         elif self._failure:
             raise self._failure
 
-    async def finish(self) -> None:
-        """Commit the run's end. That starts nothing, so being fenced by now does not matter."""
+    async def finish(self, ended: Ended) -> bool:
+        """Commit the run's end, unless the user has sent a message first. It starts nothing, so fencing lets it by."""
+        self._queued.append((*self._encode(ended), True))
+        self.ending = True
         reply = await self._wait_for(self._next_append())
         if isinstance(reply, Exception) or reply.superseded:
             self._raise_for(reply)
+        self.ending = self.state.ended is not None
+        return self.ending
 
     async def request(self, event: Event) -> None:
         """Something is about to be done. It takes effect only if the session actor agrees, or else raises."""
@@ -91,7 +100,7 @@ class Journal:
         self._queued.append((*self._encode(event), True))
         reply = self._raise_for(await self._wait_for(self._next_append()))
         if denial := reply.denials.get(index):
-            raise Denied(denial)
+            raise Unheard if denial == UNHEARD else Denied(denial)
 
     async def record_late(self, event: ToolEnded | UsageReported) -> None:
         """The outcome or the spend of a call that nobody waits for any more."""
@@ -165,6 +174,8 @@ class Journal:
         reply = await self._send(json_list(text for _, text, _ in queued), self.writer, self._tell_waiters)
         self._appends += 1
         self.snapshot = reply.snapshot
+        for message in reply.messages:
+            apply(self.state, message, time.time())
         for index, (event, _, requested) in enumerate(queued):
             if reply.superseded or index in reply.denials:
                 continue

@@ -1,15 +1,17 @@
 """The one loop that drives every run: fold, decide, append, act."""
 
 import asyncio
+from contextlib import suppress
 
 from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import needs_grant
 from teamtape.core.merge import same
 from teamtape.core.reuse import recorded_result
 from teamtape.core.state import StepState, unfinished
+from teamtape.engine.compaction import compact_for_members
 from teamtape.engine.functions import call_function
-from teamtape.engine.hooks import check_input, check_output
-from teamtape.engine.journal import Fenced
+from teamtape.engine.hooks import check_input, check_output, hear, instruct
+from teamtape.engine.journal import Fenced, Unheard
 from teamtape.engine.member_step import member_step
 from teamtape.engine.model_step import model_step
 from teamtape.engine.run import Run, describe, halting
@@ -24,9 +26,16 @@ from teamtape.tools.gates import Caller, inside_run
 
 async def drive(run: Run) -> Ended:
     """Take the run from wherever its tape stands to an end, and commit that."""
+    while not await run.journal.finish(await _to_an_end(run)):
+        pass  # The user sent a message at the last moment.
+    assert run.state.ended is not None
+    return run.state.ended
+
+
+async def _to_an_end(run: Run) -> Ended:
     seconds = run.state.terms.limits.get("timeout_seconds")
     spec = run.spec
-    code = (spec.function, spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
+    code = (spec.function, spec.pre_hooks, spec.post_hooks, spec.tool_hooks, spec.instructions)
     ended: Ended | None = None
     try:
         with inside_run(Caller(code, frozenset(run.scope.permissions))):
@@ -53,10 +62,7 @@ async def drive(run: Run) -> Ended:
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}
     if ended.status is RunStatus.completed and run.spec.function is None:
         closing["state"] = _changes(run)
-    run.journal.record(ended.model_copy(update=closing))
-    await run.journal.finish()
-    assert run.state.ended is not None
-    return run.state.ended
+    return ended.model_copy(update=closing)
 
 
 def _changes(run: Run) -> Delta:
@@ -71,27 +77,32 @@ def _changes(run: Run) -> Delta:
 
 async def _work(run: Run) -> Ended:
     if run.spec.function:
-        return await call_function(run)
+        return await hear(run) or await call_function(run)
     if run.state.tools_since_pause:
         await run.warn_of_lost_resources()
-    if refused := await check_input(run):
+    if refused := await check_input(run) or await instruct(run):
         return refused
     state, journal, rules = run.state, run.journal, _rules(run)
     if run.brief and (checked := state.checks.get("pre")) and checked.replacement:
         # The hooks saw the whole brief as one text, so what they made of it is all that members may see.
         run.brief = Brief(input=state.input, images=run.brief.images, files=run.brief.files)
     while True:
-        if steps := state.outstanding():
-            if halt := await run.together([_perform(run, step) for step in steps]):
-                return halt
-            continue
-        move = advance(state, rules, run.brief.input if run.brief else state.input)
-        if isinstance(move, Ended):
-            return await check_output(run, move)
-        if needs_grant(move):
-            await journal.request(move)
-        else:
-            journal.record(move)
+        if state.inbox and (halt := await hear(run)):
+            return halt
+        with suppress(Unheard):
+            if steps := state.outstanding():
+                if run.spec.compaction:
+                    await compact_for_members(run, steps)
+                if halt := await run.together([_perform(run, step) for step in steps]):
+                    return halt
+                continue
+            move = advance(state, rules, run.brief.input if run.brief else state.input)
+            if isinstance(move, Ended):
+                return await check_output(run, move)
+            if needs_grant(move):
+                await journal.request(move)
+            else:
+                journal.record(move)
 
 
 async def _perform(run: Run, step: StepState) -> Ended | None:

@@ -1,15 +1,18 @@
 """A member's step: asking it, and what its answer means for the step."""
 
+from teamtape.core.history import conversation_of
 from teamtape.core.prompts import brief_for
 from teamtape.core.reuse import counterpart
 from teamtape.core.state import StepState, unfinished
 from teamtape.engine.dispatch import CrashLoop
 from teamtape.engine.run import PAUSED, Run
 from teamtape.models.base import Model
+from teamtape.protocols.router import Router
 from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.schema.events import Answered, Ended, RunStatus
+from teamtape.schema.history import NO_HISTORY
 from teamtape.schema.messages import AskMember, Supervise, Task
-from teamtape.schema.steps import SUPERVISOR
+from teamtape.schema.steps import SELF, SUPERVISOR
 
 
 async def member_step(run: Run, step: StepState) -> Ended | None:
@@ -37,6 +40,11 @@ def is_held_up(ended: Ended, path: str, in_batch: bool) -> bool:
     return ended.status is RunStatus.paused or ended.holder not in (None, path) or (ended.fatal and in_batch)
 
 
+def joins_conversation(run: Run, step: StepState) -> bool:
+    """A leader that has seen the conversation writes the task, and answers itself. Any other member needs to see it."""
+    return step.is_member and (step.plan.decided_by != SELF or isinstance(run.spec.protocol, Router))
+
+
 def planned_model(run: Run, step: StepState) -> Model | None:
     label = step.plan.model
     if label and label not in run.spec.spare_models:
@@ -61,6 +69,8 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         resumes=tuple((origin.child, origin.position) for origin in resumes),
         reuse=(reuse.child, reuse.position) if reuse else None,
         force=state.fork.rerun if reuse and state.fork else (),
+        conversation=conversation_of(state, run.history) if joins_conversation(run, step) else NO_HISTORY,
+        messages=tuple(each.text for each in state.heard[: step.heard]),
     )
     deaths = 0
     while True:

@@ -20,9 +20,10 @@ from teamtape.mail.sender import Sender
 from teamtape.models.base import Listing, Model
 from teamtape.models.prices import listed_cost
 from teamtape.schema.base import Json
-from teamtape.schema.chat import History, ToolSpec
+from teamtape.schema.chat import ToolSpec
 from teamtape.schema.errors import ForgottenDependency, StopRun, TeamtapeError, logger
 from teamtape.schema.events import Ended, RunStatus, UsageReported
+from teamtape.schema.history import History, no_history
 from teamtape.schema.live import ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.masking import secrets_among, split_masked
 from teamtape.schema.messages import Notify, Placement, Scope, Streamed
@@ -94,11 +95,14 @@ class Run:
     notify: Notify
     model: Model | None
     output_schema: OutputSchema | None
-    history: History = ()
+    history: History = field(default_factory=no_history)
     brief: Brief | None = None
     """What a member's run was told."""
     offers: tuple[ToolSpec, ...] = ()
-    dropped_turns: int = 0
+    new_dependencies: bool = False
+    """Whether the call that it serves gave any."""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Parallel steps hear the user's messages, and compact, one at a time."""
     hung_for: float = 0
     """For how long it alone had kept its actor from answering, if that was then restarted."""
     warnings: list[str] = field(default_factory=list)
@@ -160,6 +164,7 @@ class Run:
         """Says if one failed to close. A tool call that is still going on keeps them until it ends."""
         if (resources := self._resources) is None:
             return None
+        self._resources = None  # A message may yet make the run go on.
         going = [call for call in self.left if not call.done()]
         error = None
         if ended is None or not is_orderly(ended):
@@ -234,9 +239,9 @@ class _UsageRecorder:
             self._loop.call_soon_threadsafe(self._record, report)
 
     def _record(self, report: UsageReported) -> None:
-        if self._run.state.ended and self._by:
+        if self._run.journal.ending and self._by:
             self._run.services.keep(asyncio.create_task(self._run.journal.record_late(report)))
-        elif self._run.state.ended:
+        elif self._run.journal.ending:
             logger.warning("Run %s had ended when usage was reported, so that is not counted.", self._run.state.run_id)
         else:
             self._run.journal.record(report)

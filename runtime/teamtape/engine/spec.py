@@ -13,8 +13,8 @@ from teamtape.engine.platform import PlacementRequest, Platform
 from teamtape.models.base import Model
 from teamtape.protocols.interface import Roster
 from teamtape.schema.base import Json, digest
-from teamtape.schema.chat import Window
-from teamtape.schema.errors import ConfigurationError, PayloadMissing, TeamtapeError
+from teamtape.schema.errors import ConfigurationError, PayloadMissing, TeamtapeError, check_count, check_type
+from teamtape.schema.history import ContextLimit, Window
 from teamtape.schema.limits import Limits
 from teamtape.schema.messages import Placement, Task
 from teamtape.tools import Tool
@@ -23,6 +23,22 @@ Hook = Callable[..., Any]
 
 _MOST_CACHED = 256
 _MOST_CACHED_CHARS = 32_000_000
+
+
+@dataclass(frozen=True)
+class Compaction:
+    """A request that would pass `max_tokens` has its older part summarised first. Tokens are estimated."""
+
+    max_tokens: int
+    model: Model | None = None
+    """The summariser. Without one, the model that the request is for."""
+    instructions: str | None = None
+    """The summariser's system prompt, in place of the usual one."""
+
+    def __post_init__(self) -> None:
+        check_count("max_tokens", self.max_tokens)
+        check_type("model", self.model, Model, "a model, such as OpenAIChat(id=...)")
+        check_type("instructions", self.instructions, str, "text")
 
 
 @dataclass(kw_only=True, repr=False)
@@ -44,6 +60,14 @@ class Spec:
     session_state: dict[str, Json] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     window: Window | None = None
+    compaction: Compaction | None = None
+    members_model: Model | None = None
+    """A member's, with which a team that has none compacts."""
+    context_limits: dict[str, ContextLimit] = field(default_factory=dict)
+    """Those that its runs in this actor have found."""
+    instructions: tuple[Hook, ...] = ()
+    """Functions whose text is added to the system prompt, once a run."""
+    instructions_source: str = ""
     summary_instructions: str | None = None
     retry_unknown: bool = False
     secrets: tuple[str, ...] = ()

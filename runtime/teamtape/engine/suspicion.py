@@ -31,6 +31,8 @@ def _would_repeat(run: Run) -> bool:
     spec, state = run.spec, run.state
     if spec.function or (spec.pre_hooks and "pre" not in state.checks):
         return True
+    if (spec.instructions and not state.instructed) or (spec.pre_hooks and state.inbox):
+        return True
     if spec.post_hooks and state.answer_step is not None and not state.outstanding():
         return True
     return any(

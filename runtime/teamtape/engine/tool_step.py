@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from teamtape import threads
+from teamtape.core.clipping import READ_RESULT, part_of, read_arguments
 from teamtape.core.state import CallState, StepState
+from teamtape.core.transcript import whole_result
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_RESULT_CHARS, Json, as_text
 from teamtape.schema.chat import Image
@@ -15,7 +17,7 @@ from teamtape.schema.errors import ConfigurationError, ForgottenDependency, Stop
 from teamtape.schema.events import NO_CHANGE, Ended, RequirementKind, ToolEnded, ToolHeld, ToolStarted
 from teamtape.schema.files import File
 from teamtape.schema.masking import is_masked, masked
-from teamtape.schema.messages import Deadline
+from teamtape.schema.messages import Deadline, ReadResult
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
 from teamtape.tools.context import TrackedState
 from teamtape.tools.downloads import fetched
@@ -48,6 +50,8 @@ async def _in_order(run: Run, step: StepState, calls: Sequence[CallState], offer
 
 async def _settle(run: Run, step: StepState, call: CallState, offered: set[str]) -> Ended | None:
     close = functools.partial(_close, run, call)
+    if call.call.name == READ_RESULT and (most := run.state.definition.max_tool_result_chars):
+        return await _read_result(run, call, most)
     if (tool := run.spec.tools.get(call.call.name)) is None:
         known = ", ".join([*run.spec.tools, *sorted(offered)]) or "none"
         return close(error=f"there is no tool named {call.call.name!r}. The tools are: {known}.")
@@ -79,6 +83,16 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     if is_masked(as_text(run.journal.unmasked(arguments))):
         return close(error="its arguments held a model's key, which is not stored, and which this run no longer has.")
     return await _execute(run, step, call, tool, arguments)
+
+
+async def _read_result(run: Run, call: CallState, most: int) -> Ended | None:
+    try:
+        name, offset, search = read_arguments(call.arguments)
+    except ArgumentError as error:
+        return _close(run, call, error=str(error))
+    if result := whole_result(run.state, name) or (await run.journal.ask(ReadResult, id=name)).text:
+        return _close(run, call, output=part_of(result, offset, search, most))
+    return _close(run, call, error=f"no recent result has the id {name!r}.")
 
 
 def _close(run: Run, call: CallState, attempt: int = 0, **result: Json) -> Ended | None:

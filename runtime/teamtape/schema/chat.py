@@ -1,6 +1,6 @@
 """What is said to a model, and what it says back, whoever serves it."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -47,6 +47,15 @@ class Message(Record):
     reasoning: str | None = None
     """What the model showed of its thinking, in a field or between think tags. It is no part of `content`."""
 
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, content: str | None = None, **fields: Any) -> None:
+            if content is not None:
+                fields["parts"] = (Text(text=content), *fields.get("parts", ()))
+            super().__init__(**fields)
+
+        __init__.__pydantic_base_init__ = True  # So that reading a stored message does not come through here.
+
     @classmethod
     def of(cls, role: Role, text: str, tool_call_id: str | None = None) -> "Message":
         return cls(role=role, parts=(Text(text=text),), tool_call_id=tool_call_id)
@@ -88,9 +97,9 @@ class ModelRequest(Record):
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: Literal["auto", "none"] = "auto"
     output_schema: dict[str, Json] | None = None
+    """The JSON Schema that a reply without tool calls should follow."""
     needs_schema: bool = False
     """The model is done with tools, and has missed the output schema. Enforcing that now matters more than they do."""
-    """The JSON Schema that a reply without tool calls should follow."""
 
 
 class ModelReply(Record):
@@ -99,13 +108,3 @@ class ModelReply(Record):
     """`stop` is a whole reply, with or without tool calls."""
     usage: Usage | None = None
     """None if the server reported none."""
-
-
-History = tuple[tuple[Message, ...], ...]
-
-
-class Window(Record):
-    """How much history a run is shown."""
-
-    runs: int | None = None
-    tokens: int | None = None

@@ -46,6 +46,10 @@ class OverloadedError(TeamtapeError):
     """Too many runs are in flight and waiting. Nothing was stored; try again later."""
 
 
+class SessionBusyError(TeamtapeError):
+    """Another run is under way in the session, and the call said `if_busy="reject"`. Nothing was stored."""
+
+
 class Suspect(TeamtapeError):
     """The task was in the user's code when its actor died. Its sender moves it away from the other runs."""
 

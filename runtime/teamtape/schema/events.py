@@ -13,6 +13,7 @@ from pydantic import Field
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import Image, Message, ToolSpec, Usage
 from teamtape.schema.files import File
+from teamtape.schema.history import ContextLimit, Shortening, TurnKey, Window
 from teamtape.schema.limits import Caps
 from teamtape.schema.steps import Move, StopReason
 
@@ -63,6 +64,8 @@ class Outline(Record):
     output_schema: str | None = None
     """JSON text."""
     members: dict[str, "Outline"] = Field(default_factory=dict)
+    remembers: bool = False
+    """It is shown history, or one of its members is."""
 
 
 class Definition(Record):
@@ -71,6 +74,10 @@ class Definition(Record):
     tools: tuple[ToolSpec, ...] = ()
     model: dict[str, Json] | None = None
     reviewer: str | None = None
+    window: Window | None = None
+    max_tool_result_chars: int | None = None
+    checks_input: bool = False
+    """It has pre-hooks, so no model may be shown words of the user's that have not passed them."""
 
 
 @lru_cache(maxsize=256)
@@ -88,7 +95,7 @@ class Cut(Record):
 class Fork(Record):
     """Where a run comes from: `base`, folded up to `position`. `core/forks.py` explains each mode."""
 
-    mode: Literal["regenerate", "branch", "follow_up", "rerun", "reuse"]
+    mode: Literal["regenerate", "branch", "follow_up", "edit", "rerun", "reuse"]
     base: str
     position: int
     source: str | None = None
@@ -99,6 +106,10 @@ class Fork(Record):
     model: str | None = None
     rerun: tuple[str, ...] = ()
     outputs: dict[str, Json] = Field(default_factory=dict)
+    heard: int | None = None
+    """How many of the user's later messages it keeps, if not all."""
+    windowed: bool = False
+    """A follow-up that keeps only its source's turn. It reads the turns before that as history."""
 
 
 class Turn(Record):
@@ -120,6 +131,13 @@ class Turn(Record):
     protocol: str | None = None
     """Which of the team's allowed protocols the caller chose."""
     batch: str | None = None
+    queued: bool = False
+    """It waits for the runs that began before it. `Admitted` ends that."""
+
+    @property
+    def follows_up(self) -> bool:
+        """A follow-up takes its `history` from the run that began the chain."""
+        return self.history[0] < self.number
 
 
 def _usual_limits() -> Caps:
@@ -151,6 +169,21 @@ class Started(Record):
     terms: Terms = Field(default_factory=Terms)
     turn: Turn | None = None
     fork: Fork | None = None
+    messages: tuple[Message, ...] = ()
+    """The conversation that the caller gave before the question."""
+    in_conversation: bool = False
+    """A member's run that is shown its team's conversation with the user."""
+
+
+class Admitted(Record):
+    """A queued run's turn has come. It starts from the session as that is now."""
+
+    t: Literal["admitted"] = "admitted"
+    history: tuple[int, int]
+    previous: str | None = None
+    state: str = "{}"
+    """JSON text."""
+    given: tuple[str, ...] = ()
 
 
 class Resumed(Record):
@@ -180,6 +213,8 @@ class Plan(Record):
     reviews: int | None = None
     resumes: int | None = None
     summary: bool = False
+    amends: bool = False
+    """It answers in place of the step that it resumes, which had not seen all the user's messages."""
 
 
 class Decided(Record):
@@ -195,6 +230,58 @@ class Finishing(Record):
     reason: str = ""
 
 
+class Sent(Record):
+    """The user added a message. The session actor writes this, whoever owns the run."""
+
+    t: Literal["sent"] = "sent"
+    id: str
+    text: str
+
+
+class Heard(Record):
+    """The run takes a message into its transcript, as the pre-hooks left it. Without `text` they refused it."""
+
+    t: Literal["heard"] = "heard"
+    id: str
+    text: str | None = None
+    step: int | None = None
+    """The model step that took it between two calls. Otherwise it goes to every outstanding step."""
+    warnings: tuple[str, ...] = ()
+
+
+class Reopened(Record):
+    """The step that gave the answer goes on, since a message came that it has not seen."""
+
+    t: Literal["reopened"] = "reopened"
+    step: int
+
+
+class Instructed(Record):
+    """What the functions that give instructions returned. `source` is their fingerprint."""
+
+    t: Literal["instructed"] = "instructed"
+    text: str
+    source: str
+
+
+Place = tuple[int, int]
+"""In a run's transcript: before this reply of this step."""
+
+
+class Compacting(Record):
+    """A step that summarises the earlier turns up to `through`, and the run's own transcript before `place`.
+
+    Such steps are numbered -1, -2 and so on. Their calls and results are recorded like any step's.
+    """
+
+    t: Literal["compacting"] = "compacting"
+    through: TurnKey = (0, 0)
+    place: Place | None = None
+    instructions: str
+    max_chars: int
+    """Of what the summariser is shown."""
+
+
 class Granted(Record):
     """One attempt at a model call may be made, and this much is reserved for it."""
 
@@ -206,6 +293,7 @@ class Granted(Record):
     """Left out if it is the definition's."""
     history_turns: int = 0
     streamed: bool = False
+    shortening: Shortening | None = None
 
 
 class AttemptFailed(Record):
@@ -228,6 +316,10 @@ class Replied(Record):
     dropped_turns: int = 0
     """How many more were left out because the model found the request too long."""
     reused: bool = False
+    shortening: Shortening | None = None
+    cut_chars: int = 0
+    limit: ContextLimit | None = None
+    """Carried from reply to reply, so that the session's next turn need not find it again."""
 
 
 class UsageReported(Record):
@@ -356,11 +448,16 @@ class Ended(Record):
     withheld: bool = False
     """The answer did not pass the post-hooks, so it is not offered as partial work either."""
     duration: float | None = None
+    interrupted: bool = False
+    """A new question cancelled it. Its finished work stays in the session."""
     warnings: tuple[str, ...] = ()
 
 
 class Selected(Record):
-    """A run becomes its turn's answer: in its slot, or with `only`, in place of all others."""
+    """History shows a run for its turn: in its slot, or with `only`, in place of all others.
+
+    That is the turn's answer, or until there is one, a run that was paused or interrupted.
+    """
 
     t: Literal["selected"] = "selected"
     turn: int
@@ -399,7 +496,13 @@ class SessionDeleted(Record):
 
 Event = Annotated[
     Started
+    | Admitted
     | Resumed
+    | Sent
+    | Heard
+    | Reopened
+    | Instructed
+    | Compacting
     | Decided
     | Finishing
     | Granted

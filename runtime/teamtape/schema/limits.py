@@ -68,3 +68,6 @@ class Denial(Record):
     holder: str
     """The path of the run whose limit this is."""
     message: str
+
+
+UNHEARD = Denial(reason="aborted", holder="", message="The user has sent a message, which the run must hear first.")

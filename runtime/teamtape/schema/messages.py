@@ -16,16 +16,18 @@ from pydantic_core.core_schema import tagged_union_schema
 
 from teamtape.schema import errors
 from teamtape.schema.base import Json, Record
-from teamtape.schema.chat import History, Image, Window
+from teamtape.schema.chat import Image
 from teamtape.schema.codec import Location, Snapshot
-from teamtape.schema.events import Ended, Resolution
+from teamtape.schema.events import Ended, Resolution, Sent
 from teamtape.schema.files import File
+from teamtape.schema.history import History, Window, no_history
 from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.live import LiveEvent
 from teamtape.schema.steps import Brief
 
 A = TypeVar("A")
 R = TypeVar("R", bound=Record)
+IfBusy = Literal["parallel", "queue", "interrupt", "reject"]
 Role = Literal["session", "team", "member", "supervisor", "agent"]
 
 # Notifications.
@@ -83,7 +85,11 @@ class Opened(Record):
     """Set if the sender is to drive the run."""
     lease: float | None = None
     """Set if someone else drives it: when they last renewed their lease."""
-    history: History = ()
+    behind: str | None = None
+    """Set if the run is the sender's, and waits in the queue: the run just ahead of it."""
+    stuck: bool = False
+    """No run ahead of it has a living owner."""
+    history: History = Field(default_factory=no_history)
 
 
 class Appended(Record):
@@ -95,10 +101,16 @@ class Appended(Record):
     finished: bool = False
     """This append ended a top run, whose tape is in `snapshot`."""
     snapshot: Snapshot | None = None
+    messages: tuple[Sent, ...] = ()
+    """From the user. The run starts no step and does not complete until it has heard them."""
 
 
 class HistoryRead(Record):
-    history: History = ()
+    history: History = Field(default_factory=no_history)
+
+
+class ResultRead(Record):
+    text: str | None = None
 
 
 class Renewed(Record):
@@ -235,6 +247,7 @@ class Start(Command):
     """A run whose results this one may take, wherever definition and content are the same."""
     force: tuple[str, ...] = ()
     """Members that run again all the same."""
+    if_busy: IfBusy = "parallel"
 
 
 class Resume(Command):
@@ -260,10 +273,13 @@ class Regenerate(ForkCommand):
 
 
 class Branch(ForkCommand):
-    """Any other way of going back: to a checkpoint, to a member, or to a follow-up."""
+    """Any other way of going back: to a checkpoint, to a member, to another question, or to a follow-up."""
 
-    at: Literal["rerun", "last_user", "end"] | int
+    at: Literal["rerun", "edit", "last_user", "end"] | int
     follow_up: tuple[Json] | None = None
+    """The question of a follow-up or an edit."""
+    message: str | None = None
+    """The user's words at the checkpoint."""
     rerun: tuple[str, ...] = ()
     outputs: dict[str, Json] = Field(default_factory=dict)
 
@@ -295,6 +311,10 @@ class StepRequest(RunRequest[Outcome]):
     """Runs, each with a position on its tape. This one takes up the work of the first that exists."""
     reuse: tuple[str, int | None] | None = None
     force: tuple[str, ...] = ()
+    conversation: History = Field(default_factory=no_history)
+    """What the user and the team said before the question."""
+    messages: tuple[str, ...] = ()
+    """What the user has added since."""
 
 
 class AskMember(StepRequest):
@@ -325,7 +345,8 @@ class Open(SessionRequest[Opened]):
     definition: str
     limits: Caps
     defaults: dict[str, Json] = Field(default_factory=dict)
-    window: Window | None = None
+    overtake: bool = False
+    """Wait no longer for queued or running runs that have no living owner."""
     joined: bool = False
     """This command has already found the run in other hands."""
 
@@ -373,6 +394,21 @@ class ReadHistory(SessionRequest[HistoryRead]):
     window: Window
 
 
+class ReadResult(SessionRequest[ResultRead]):
+    """A long tool result of an earlier run, whole."""
+
+    run_id: str
+    id: str
+
+
+class Send(SessionRequest[Done]):
+    """Put the user's message on the tape. The run's team actor gets it in the reply to its next append."""
+
+    run_id: str
+    message: Sent
+    user_id: str | None = None
+
+
 class Cancel(SessionRequest[Done]):
     run_id: str
     user_id: str | None = None
@@ -390,6 +426,7 @@ class ForkSession(SessionRequest[Done]):
     named: bool = False
     """The caller chose the new id, so finding it taken is a clash."""
     up_to_run_id: str | None = None
+    before_run_id: str | None = None
     user_id: str | None = None
 
 

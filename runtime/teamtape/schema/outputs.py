@@ -103,9 +103,11 @@ class RunInput(Output):
     additional_instructions: str | None = None
     images: tuple[Image, ...] = Field(default=(), frozen=True)
     files: tuple[File, ...] = Field(default=(), frozen=True)
+    messages: tuple[Message, ...] = Field(default=(), frozen=True)
+    """The conversation that the caller gave before the question."""
 
     def __fingerprint_state__(self) -> dict[str, Json]:
-        return as_released(self, "images", "files")
+        return as_released(self, "images", "files", "messages")
 
 
 class RunOutput(Output):

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, model_validator
 
 from teamtape.schema.base import Json, Record, as_released
-from teamtape.schema.chat import Image
+from teamtape.schema.chat import Image, Message
 from teamtape.schema.files import File
 
 SELF = "self"
@@ -59,11 +59,11 @@ class Move(Record):
 
 
 class Step(Record):
-    """One ask, refusal or stop, and what came of it."""
+    """One ask, refusal, compaction or stop, and what came of it."""
 
     id: int
-    """Its place among the run's asks and refusals, from 0. A stop has -1."""
-    kind: Literal["ask", "refuse", "stop"] = "ask"
+    """Its place among the run's asks and refusals, from 0. A compaction or a stop has -1."""
+    kind: Literal["ask", "refuse", "compact", "stop"] = "ask"
     member: str | None = None
     decided_by: str = "protocol"
     reason: str = ""
@@ -82,6 +82,11 @@ class Step(Record):
     reused: bool = False
     dropped_turns: int = 0
     """How many turns of history were left out, because the model found the request too long."""
+    cut_chars: int = 0
+    """How many characters of tool results and earlier turns were left out, to make a request fit."""
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "cut_chars")
 
     @property
     def ok(self) -> bool:
@@ -106,13 +111,15 @@ class Brief(Record):
     steps: tuple[Step, ...] = ()
     round: int = 1
     instructions: str | None = None
-    """What the user added when going back."""
+    """What the user added when going back. A function also finds here the messages sent into the run."""
     offers: tuple[str, ...] = ()
     """The names of the moves that the member may make."""
     images: tuple[Image, ...] = ()
     files: tuple[File, ...] = ()
     session_state: dict[str, Json] = Field(default_factory=dict)
     """A function member may change it. The changes are kept if it returns."""
+    history: tuple[Message, ...] = ()
+    """For a function: the team's conversation with the user before this question."""
 
     def __fingerprint_state__(self) -> dict[str, Json]:
-        return as_released(self, "files")
+        return as_released(self, "files", "history")

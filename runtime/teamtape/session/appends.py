@@ -9,7 +9,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.codec import decode_events, encode, json_list
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import Delta, Ended, Event, RunStatus, Selected
-from teamtape.schema.limits import Denial
+from teamtape.schema.limits import UNHEARD, Denial
 from teamtape.schema.messages import Append, Appended, Claim, Opened
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
@@ -49,6 +49,10 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
         tapes.changed(run)
     denials = {int(index): Denial(**denial) for index, denial in record.denials.items()}
     finished = not path and run.status != RunStatus.running
+    if not finished and UNHEARD in denials.values():
+        inbox = ReplayedRuns(await tapes.snapshot(session, run)).top.inbox
+        messages = tuple(ev.Sent(id=name, text=text) for name, text in inbox.items())
+        return Appended(denials=denials, fenced=fenced, messages=messages)
     return Appended(finished=True) if finished else Appended(denials=denials, fenced=fenced)
 
 
@@ -62,6 +66,9 @@ async def _admit(
     """Store what has happened, and of what is about to, only what the epoch and the budgets allow."""
     kept, denials = [], {}
     for index, event in enumerate(events):
+        if run.unheard and not path and not fenced and _must_hear_first(event):
+            denials[str(index)] = UNHEARD.model_dump()
+            continue
         if needs_grant(event) and (denial := _FENCED if fenced else await _refusal(tapes, run, path, event)):
             denials[str(index)] = denial.model_dump()
             continue
@@ -78,6 +85,12 @@ async def _admit(
     if kept:
         tapes.store(session, run, path, text, now)
     return dict(denials)
+
+
+def _must_hear_first(event: Event) -> bool:
+    if isinstance(event, ev.Ended):
+        return event.status is RunStatus.completed
+    return needs_grant(event) and not isinstance(event, ev.ToolStarted)
 
 
 _FENCED = Denial(reason="cancelled", holder="", message="The run has ended, or has another owner.")
@@ -116,6 +129,9 @@ async def selection(tapes: Tapes, session: SessionRow, run: RunRow, ended: Ended
     answers = await tapes.answers(session, run.turn)
     replaced = await tapes.run(answers.get(run.slot) or answers[max(answers)]) if answers else None
     known = ReplayedRuns(await tapes.snapshot(session, replaced or run)).top
+    if replaced and not (known.ended and (known.status is RunStatus.completed or known.ended.interrupted)):
+        # History showed it for want of an answer, and its changes never became the session's.
+        replaced, known = None, ReplayedRuns(await tapes.snapshot(session, run)).top
     expected = known.session_state() if replaced else known.starting_state()
     current, writers = session.current_state(), session.writers()
     skipped, warnings = set(), []

@@ -10,7 +10,13 @@ from teamtape.core.ids import split_id
 from teamtape.schema import messages
 from teamtape.schema.base import Record
 from teamtape.schema.codec import Location
-from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError, StorageError
+from teamtape.schema.errors import (
+    OverloadedError,
+    RunNotFoundError,
+    SessionBusyError,
+    SessionNotFoundError,
+    StorageError,
+)
 from teamtape.schema.messages import R, SessionRequest
 from teamtape.session.appends import owned_rows
 from teamtape.stores.connect import Connect, connect, with_retries
@@ -24,7 +30,7 @@ M = TypeVar("M", bound=SessionRequest[Any])
 _MAX_GROUP = 500
 _IDLE_SECONDS = 30
 # Only runs that are under way send these.
-_FROM_RUNS = (messages.Append, messages.Claim, messages.ReadHistory, messages.Renew)
+_FROM_RUNS = (messages.Append, messages.Claim, messages.ReadHistory, messages.ReadResult, messages.Renew)
 
 
 @dataclass(slots=True)
@@ -190,7 +196,7 @@ class GroupCommit:
                 if isinstance(reply, messages.Appended) and reply.finished:
                     ended[len(replies)] = await owned_rows(tapes, request.session_id, _run_id(request) or "")
                 replies.append(reply)
-            except (RunNotFoundError, SessionNotFoundError, ValueError) as refusal:
+            except (OverloadedError, RunNotFoundError, SessionBusyError, SessionNotFoundError, ValueError) as refusal:
                 if tapes.writes != writes:
                     raise
                 replies.append(refusal)

@@ -1,27 +1,29 @@
 """Starting, forking and going on with top runs, and deciding who owns each."""
 
+import json
 import random
 import time
 
 from teamtape.core import forks
 from teamtape.core.changes import obstacles
+from teamtape.core.conversation import opening_of
 from teamtape.core.fold import begin
 from teamtape.core.replay import ReplayedRuns, family, requirements_of
 from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
-from teamtape.schema.base import digest
+from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import content_of
 from teamtape.schema.codec import json_text
-from teamtape.schema.errors import Advice, RunNotContinuableError
+from teamtape.schema.errors import Advice, RunNotContinuableError, SessionBusyError
 from teamtape.schema.events import RunStatus, read_definition
 from teamtape.schema.limits import Caps, extended, tightened
 from teamtape.schema.messages import Branch, ForkRun, Open, Opened, Regenerate, Resume, ResumeRun, Start, StartRun
+from teamtape.session import busy
 from teamtape.session.appends import session_deleted
 from teamtape.stores import reading
+from teamtape.stores.history import history
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
-
-LEASE_SECONDS = 10
 
 _last_key = 0
 
@@ -52,6 +54,7 @@ class _Opening:
 
     def __init__(self, tapes: Tapes, request: Open, now: float) -> None:
         self.tapes, self.request, self.command, self.now = tapes, request, request.command, now
+        self.definition = read_definition(request.definition)
 
     async def repeated(self) -> Opened | None:
         """A run id is an idempotency key: the same call joins the first."""
@@ -69,7 +72,7 @@ class _Opening:
         raise ValueError(f"The run id {row.run_id!r} was already used for another request. Use a new one.")
 
     def _digest(self) -> str:
-        command, name = self.command, read_definition(self.request.definition).outline.name
+        command, name = self.command, self.definition.outline.name
         if isinstance(command, Regenerate | Branch):
             return digest(name, forks.request_of(command))
         assert isinstance(command, Start)
@@ -97,40 +100,67 @@ class _Opening:
             raise reading.no_session(command.session_id)
         if command.reuse and (reused := await tapes.run(command.reuse)):
             fork = forks.reusing(command.reuse, await tapes.end_of(reused), command.force)
+        opening, queued = opening_of(command.input), False
+        if session and command.if_busy != "parallel":
+            queued = await self._make_way(session, command)
         if session is None:
             opened = ev.SessionOpened(session_id=command.session_id, user_id=command.user_id)
             session = tapes.open_session(new_session_key(), opened, self.now)
-        before = await tapes.turns(session, session.turns + 1, limit=1)
+        previous = await self._previous(session, session.turns + 1)
         turn = ev.Turn(
             run_id=command.run_id,
             number=session.turns + 1,
             history=(session.turns + 1, session.position),
-            previous=before[0].member if before else None,
+            previous=previous,
             user_id=session.user_id,
             metadata=command.metadata,
             given=tuple(command.state),
             request=self._digest(),
             protocol=command.protocol,
             batch=command.batch,
+            queued=queued,
         )
         started = ev.Started(
             definition=self.request.definition,
-            input=command.input,
-            images=command.images,
-            files=command.files,
-            state=json_text(self.request.defaults | session.current_state() | command.state),
+            input=opening["input"],
+            messages=opening["messages"],
+            images=opening["images"] + command.images,
+            files=opening["files"] + command.files,
+            state=self._state(session, command.state),
             terms=self._terms(self.request.limits),
             turn=turn,
             fork=fork,
         )
         return await self._begin(session, started)
 
+    async def _make_way(self, session: SessionRow, command: Start) -> bool:
+        """Returns whether the run must queue."""
+        running = await busy.running_in(self.tapes, session)
+        for row in running:
+            if command.if_busy == "interrupt":
+                await busy.interrupt(self.tapes, session, row, command.run_id, self.now)
+            elif command.if_busy == "reject" and await self._live_lease(row) is not None:
+                raise SessionBusyError(f"Run {row.run_id} is under way in session {command.session_id!r}.")
+        return command.if_busy == "queue" and bool(running)
+
+    async def _previous(self, session: SessionRow, number: int) -> str | None:
+        """The member who answered the turn before. By then, history shows the turns that have no answer too."""
+        if number > 1 and self.definition.outline.remembers:
+            await busy.keep_unanswered(self.tapes, session, number, self.now)
+        before = await self.tapes.turns(session, number, limit=1)
+        return before[0].member if before else None
+
+    def _state(self, session: SessionRow, given: dict[str, Json]) -> str:
+        return json_text(self.request.defaults | session.current_state() | given)
+
     async def fork(self, command: Regenerate | Branch) -> Opened:
         session, row, replay = await self._find(command.source)
         source = replay.top
         under_way = source.status in reading.UNDER_WAY
         owner_lives = under_way and await self._live_lease(row) is not None
-        fork = forks.fork_for(command, source, replay.position(source.run_id), owner_lives)
+        fork = forks.fork_for(
+            command, source, replay.position(source.run_id), owner_lives, bool(self.definition.window)
+        )
         started = self._forked(session, source, fork, command, await self._slot(session, row, source, command))
         base = replay.run(fork.base, fork.position)
         if forks.needs_same_team(fork):
@@ -139,8 +169,12 @@ class _Opening:
         waiting = under_way or any(call.holds and not call.ended for call in calls)
         if waiting and row.session == session.key and source.status not in (RunStatus.completed, RunStatus.cancelled):
             # Or else source and fork could both be approved, and both act.
-            await end_run(self.tapes, session, row, unfinished("cancelled", f"Forked as {command.run_id}."), self.now)
-        return await self._begin(session, started)
+            ended = unfinished("cancelled", f"Forked as {command.run_id}.")
+            await busy.end_run(self.tapes, session, row, [ended], self.now)
+        messages = dict(forks.unheard_in(fork, source))
+        if isinstance(command, Branch) and command.message:
+            messages[command.run_id] = command.message
+        return await self._begin(session, started, *(ev.Sent(id=name, text=text) for name, text in messages.items()))
 
     async def _slot(self, session: SessionRow, row: RunRow, source: RunState, command: Regenerate | Branch) -> int:
         if not command.replace:
@@ -155,23 +189,21 @@ class _Opening:
     ) -> ev.Started:
         assert source.started.turn is not None
         turn: dict[str, object] = {"run_id": command.run_id, "request": self._digest(), "batch": command.batch}
-        turn["given"] = ()
-        changes = {"definition": self.request.definition, "fork": fork}
+        turn |= {"given": (), "queued": False}
+        changes: dict[str, object] = {"definition": self.request.definition, "fork": fork}
         changes["terms"] = self._terms(self.request.limits, source.terms)
-        if isinstance(command, Branch) and command.follow_up:
+        opening = opening_of(command.follow_up[0]) if isinstance(command, Branch) and command.follow_up else {}
+        if forks.is_follow_up(fork):
             turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
-            changes |= {
-                "input": command.follow_up[0],
-                "images": (),
-                "files": (),
-                "state": json_text(source.session_state()),
-            }
+            changes |= opening | {"state": json_text(source.session_state())}
         else:
             turn["slot"] = slot
+            # An edit changes the words, and keeps whatever else it does not give anew.
+            changes |= {name: value for name, value in opening.items() if name == "input" or value}
         return source.started.model_copy(update=changes | {"turn": source.started.turn.model_copy(update=turn)})
 
-    async def _begin(self, session: SessionRow, started: ev.Started) -> Opened:
-        row = await self.tapes.append(session, None, "", [started], self.now)
+    async def _begin(self, session: SessionRow, started: ev.Started, *messages: ev.Sent) -> Opened:
+        row = await self.tapes.append(session, None, "", [started, *messages], self.now)
         assert row is not None
         self._own(row)
         return await self._hand_over(session, row, started)
@@ -234,38 +266,51 @@ class _Opening:
         self._own(row)
         return await self._hand_over(session, row, run.started)
 
-    async def _live_lease(self, row: RunRow) -> float | None:
-        renewed = await self.tapes.lease(row.owner) if row.owner and row.status == RunStatus.running else None
-        return renewed if renewed is not None and self.now - renewed < LEASE_SECONDS else None
-
     def _own(self, row: RunRow) -> None:
         row.owner = self.request.owner
         row.writer_record("").take(self.request.writer, (row.epoch, 0))
         self.tapes.renew(self.request.owner, self.now)
 
     async def _hand_over(self, session: SessionRow, row: RunRow, started: ev.Started) -> Opened:
-        assert started.turn is not None
-        window = self.request.window
-        history = await reading.history(self.tapes, session, started.turn.history, window) if window else ()
+        turn = started.turn
+        assert turn is not None
+        if turn.queued:
+            ahead = await busy.running_in(self.tapes, session, before=row)
+            stuck = not [other for other in ahead if await self._live_lease(other) is not None]
+            if ahead and not (stuck and self.request.overtake):
+                return Opened(epoch=row.epoch, behind=ahead[-1].run_id, stuck=stuck)
+            turn = await self._admit(session, row, started, turn)
         snapshot = self.tapes.unflushed_snapshot(session, row) or await self.tapes.snapshot(session, row)
-        return Opened(snapshot=snapshot, epoch=row.epoch, history=history)
+        replay = ReplayedRuns(snapshot) if turn.follows_up else None
+        earlier = await history(self.tapes, session, turn, self.definition.window, replay)
+        return Opened(snapshot=snapshot, epoch=row.epoch, history=earlier)
+
+    async def _admit(self, session: SessionRow, row: RunRow, started: ev.Started, turn: ev.Turn) -> ev.Turn:
+        given = {name: value for name, value in json.loads(started.state).items() if name in turn.given}
+        previous = await self._previous(session, turn.number)
+        seen = (turn.number, session.position)
+        admitted = ev.Admitted(history=seen, previous=previous, state=self._state(session, given), given=turn.given)
+        await self.tapes.append(session, row, "", [admitted], self.now)
+        return turn.model_copy(update={"history": seen})
+
+    async def _live_lease(self, row: RunRow) -> float | None:
+        return await busy.live_lease(self.tapes, row, self.now)
 
     async def _find(self, run_id: str) -> reading.Found:
         found = await reading.run_or_raise(self.tapes, run_id, self.command.session_id, self.command.user_id)
-        if (maker := found.replay.top.name) != (name := read_definition(self.request.definition).outline.name):
+        if (maker := found.replay.top.name) != (name := self.definition.outline.name):
             raise RunNotContinuableError(f"Run {run_id} was made by {maker!r}, and this is {name!r}.")
         return found
 
     def _check_definition(self, replay: ReplayedRuns, run: RunState, recorded: RunState) -> None:
-        now = read_definition(self.request.definition)
-        if found := list(obstacles(replay, run, recorded.definition.outline, now.outline)):
+        if found := list(obstacles(replay, run, recorded.definition.outline, self.definition.outline)):
             raise RunNotContinuableError(
                 f"Run {recorded.run_id} cannot go on, because {'; '.join(found)}. Restore that, or start a new run."
             )
 
     def _check_model(self, run: RunState) -> None:
         wanted = run.fork.model if run.fork else None
-        own = (read_definition(self.request.definition).model or {}).get("id")
+        own = (self.definition.model or {}).get("id")
         if wanted and wanted != own and not self.command.model:
             problem = f"Run {run.run_id} was forked with the model {wanted!r}. Give it again:"
             command = "teamtape resume --model NAME, by its name in the team's file."
@@ -274,9 +319,3 @@ class _Opening:
 
 def _decided(resolution: ev.Resolution) -> object:
     return resolution.decision, resolution.result, resolution.tool_args
-
-
-async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, ended: ev.Ended, now: float) -> None:
-    """End a run over its owner's head."""
-    await tapes.append(session, row, "", [ended], now)
-    row.writer_record("").writer = ""

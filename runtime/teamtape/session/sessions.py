@@ -5,12 +5,15 @@ import json
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import unfinished
 from teamtape.schema import events as ev, messages as m
+from teamtape.schema.base import MAX_INPUT_CHARS, Json
 from teamtape.schema.codec import json_text
-from teamtape.schema.errors import RunNotContinuableError
+from teamtape.schema.errors import OverloadedError, RunNotContinuableError
 from teamtape.schema.events import RunStatus
 from teamtape.session.appends import owned_rows, selection
-from teamtape.session.opening import end_run, new_session_key
-from teamtape.stores import reading
+from teamtape.session.busy import end_run
+from teamtape.session.opening import new_session_key
+from teamtape.stores import history, reading
+from teamtape.stores.rows import SessionRow
 from teamtape.stores.tapes import Tapes
 
 _FORGET_LEASE_SECONDS = 3600
@@ -21,8 +24,21 @@ async def cancel(tapes: Tapes, request: m.Cancel, now: float) -> m.Done:
     if row.session != session.key or replay.top.status not in reading.UNDER_WAY:
         return m.Done(changed=False, snapshot=replay.snapshot)
     ended = unfinished("error", request.error) if request.error else unfinished("cancelled", "The caller cancelled it.")
-    await end_run(tapes, session, row, ended, now)
+    await end_run(tapes, session, row, [ended], now)
     return m.Done(snapshot=await tapes.snapshot(session, row))
+
+
+async def send(tapes: Tapes, request: m.Send, now: float) -> m.Done:
+    session, row, replay = await reading.run_or_raise(tapes, request.run_id, request.session_id, request.user_id)
+    run, message = replay.top, request.message
+    if message.id in run.inbox or message.id in run.taken:
+        return m.Done()  # This request has come twice.
+    if row.session != session.key or run.status not in reading.UNDER_WAY:
+        return m.Done(changed=False)
+    if len(message.text) + sum(map(len, run.inbox.values())) > MAX_INPUT_CHARS:
+        raise OverloadedError(f"More than {MAX_INPUT_CHARS:,} characters of messages would wait for run {run.run_id}.")
+    await tapes.append(session, row, "", [message], now)
+    return m.Done()
 
 
 async def select(tapes: Tapes, request: m.Select, now: float) -> m.Done:
@@ -45,8 +61,11 @@ async def fork_session(tapes: Tapes, request: m.ForkSession, now: float) -> m.Do
                 f"Run {row.run_id} is still {replay.top.status.name}, so a fork cannot take it."
             )
         position, turn, run = replay.position(row.run_id), row.turn, replay.top
-        # Only a completed run's changes are the session's.
-        state = run.session_state() if run.status is RunStatus.completed else json.loads(run.started.state)
+        is_kept = run.status is RunStatus.completed or (run.ended and run.ended.interrupted)
+        state = run.session_state() if is_kept else json.loads(run.started.state)
+    elif request.before_run_id:
+        _, row, _ = await reading.run_or_raise(tapes, request.before_run_id, request.session_id, request.user_id)
+        turn, (position, state) = row.turn - 1, await _before_turn(tapes, source, row.turn)
     if existing := await tapes.session(request.new_session_id):
         if existing.parent == source.key and not request.named:
             return m.Done(changed=False)  # This request has come twice.
@@ -62,6 +81,25 @@ async def fork_session(tapes: Tapes, request: m.ForkSession, now: float) -> m.Do
     return m.Done()
 
 
+async def _before_turn(tapes: Tapes, session: SessionRow, number: int) -> tuple[int, dict[str, Json]]:
+    """The session's position and state when the turn began."""
+    row = (await reading.rows_of_turns(tapes, session, number, number))[0]
+    first = ReplayedRuns(await tapes.snapshot(session, row)).top
+    turn = first.started.turn
+    assert turn is not None
+    position, state = max(row.top - 1, turn.history[1]), first.starting_state()
+    if not (turn.follows_up or turn.given):
+        return position, state
+    # The run started from more than the session had, so the turn before says what that was.
+    answered = await tapes.turns(session, number, limit=1, position=position)
+    last = await tapes.run(answered[0].run_ids()[-1]) if answered else None
+    before = ReplayedRuns(await tapes.snapshot(session, last), until=position).top.session_state() if last else {}
+    if turn.follows_up:
+        return position, before
+    own = {name: value for name, value in state.items() if name not in turn.given}
+    return position, own | {name: before[name] for name in turn.given if name in before}
+
+
 async def read_run(tapes: Tapes, request: m.ReadRun, now: float) -> m.Done:
     return m.Done(snapshot=await tapes.snapshot(*await owned_rows(tapes, request.session_id, request.run_id)))
 
@@ -69,10 +107,14 @@ async def read_run(tapes: Tapes, request: m.ReadRun, now: float) -> m.Done:
 async def read_history(tapes: Tapes, request: m.ReadHistory, now: float) -> m.HistoryRead:
     session, row = await owned_rows(tapes, request.session_id, request.run_id)
     replay = ReplayedRuns(await tapes.snapshot(session, row))
-    turn = replay.top.started.turn
-    assert turn is not None
-    history = await reading.history(tapes, session, turn.history, request.window, (request.name, replay))
-    return m.HistoryRead(history=history)
+    own = await history.member_history(tapes, session, replay, request.run_id, request.name, request.window)
+    return m.HistoryRead(history=own)
+
+
+async def read_result(tapes: Tapes, request: m.ReadResult, now: float) -> m.ResultRead:
+    session, row = await owned_rows(tapes, request.session_id, request.run_id)
+    replay = ReplayedRuns(await tapes.snapshot(session, row))
+    return m.ResultRead(text=await history.whole_result(tapes, session, replay, request.id))
 
 
 async def renew(tapes: Tapes, request: m.Renew, now: float) -> m.Renewed:

@@ -69,6 +69,7 @@ ITEM_COLUMNS_OF_FORMAT_2 = ("cached_tokens", "reasoning_tokens", "reused_cached_
 _FORMAT_2 = (
     "ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT 1",
     "{refuse_format_1}",
+    "CREATE INDEX {t}_runs_under_way ON {t}_runs (session) WHERE status IN ('RUNNING', 'PAUSED')",
     *_EVALUATIONS,
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
 )

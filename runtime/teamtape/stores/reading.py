@@ -1,17 +1,12 @@
-"""Finding sessions, turns, runs and history, and reading them by folding. It takes no user code and no Ray."""
+"""Finding sessions, turns and runs, and reading them by folding. It takes no user code and no Ray."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from teamtape.core import transcript
-from teamtape.core.budget import estimate_tokens
-from teamtape.core.forks import is_follow_up
 from teamtape.core.ids import split_id
-from teamtape.core.replay import ReplayedRuns, family
+from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
-from teamtape.core.state import RunState
-from teamtape.schema.chat import History, Message, Window
 from teamtape.schema.errors import RunNotFoundError, SessionNotFoundError
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn, TeamRunOutput
@@ -19,9 +14,6 @@ from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRo
 from teamtape.stores.tapes import Tapes, session_by_key, sessions_where
 
 UNDER_WAY = (RunStatus.running, RunStatus.paused)
-MEMBER_LOOKBACK = 50
-"""How many turns are searched for a member's own earlier runs."""
-_PAGE = 16
 _SNAPSHOTS_AT_ONCE = 200
 
 
@@ -64,65 +56,6 @@ async def run_or_raise(tapes: Tapes, run_id: str, session_id: str | None, user_i
         if is_shown(session, run, replay) and replay.find(run_id):
             return Found(session, run, replay)
     raise no_run(run_id, session_id)
-
-
-Member = tuple[str, ReplayedRuns]
-"""A member's name, and the tape of the top run that it works for."""
-
-
-async def history(
-    tapes: Tapes, session: SessionRow, seen: tuple[int, int], window: Window, member: Member | None = None
-) -> History:
-    """The latest whole turns that fit the window, oldest first, or a `member`'s own runs in them."""
-    kept: list[tuple[Message, ...]] = []
-    tokens = 0
-    async for run in _latest_runs(tapes, session, seen, min(_PAGE, window.runs or _PAGE), member):
-        turn = transcript.turn_messages(run)
-        if window.tokens is not None and (tokens := tokens + estimate_tokens(turn)) > window.tokens:
-            break
-        kept.append(turn)
-        if len(kept) == window.runs:
-            break
-    return tuple(reversed(kept))
-
-
-async def _latest_runs(
-    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, member: Member | None
-) -> AsyncIterator[RunState]:
-    if member is None:
-        async for replay in _answers(tapes, session, seen, page, None):
-            yield replay.top
-        return
-    name, current = member
-    fork: RunState | None = current.top
-    while fork and fork.prelude:  # A follow-up's members also remember the turns that it goes on from.
-        if is_follow_up(fork.fork) and fork.base:
-            for run in _runs_of(name, current, fork.base):
-                yield run
-        fork = fork.base
-    async for replay in _answers(tapes, session, seen, page, MEMBER_LOOKBACK):
-        for run in _runs_of(name, replay, replay.top):
-            yield run
-
-
-def _runs_of(member: str, replay: ReplayedRuns, top: RunState) -> list[RunState]:
-    below = list(family(replay, top))[1:]
-    return [run for run in reversed(below) if run.name == member and run.status is RunStatus.completed]
-
-
-async def _answers(
-    tapes: Tapes, session: SessionRow, seen: tuple[int, int], page: int, most: int | None
-) -> AsyncIterator[ReplayedRuns]:
-    """The runs that history keeps, latest first."""
-    before, position = seen
-    searched = 0
-    while (most is None or searched < most) and (turns := await tapes.turns(session, before, page, position)):
-        run_ids = [run_id for turn in turns for run_id in reversed(turn.run_ids())]
-        await tapes.prefetch(run_ids=run_ids)
-        rows = [row for run_id in run_ids if (row := await tapes.run(run_id))]
-        for snapshot in await tapes.snapshots([(session, row) for row in rows]):
-            yield ReplayedRuns(snapshot)
-        before, searched = turns[-1].turn, searched + len(turns)
 
 
 # Outputs.
@@ -208,7 +141,8 @@ async def read_turns(
     turns = []
     for number, group in groupby(runs, key=lambda run: run.turn or 0):
         attempts = list(group)
-        current = next((run for run in attempts if run.run_id == chosen.get(number)), attempts[-1])
+        answers = (run for run in attempts if run.run_id == chosen.get(number) and run.status is RunStatus.completed)
+        current = next(answers, attempts[-1])
         others = [run for run in attempts if run is not current]
         turns.append(SessionTurn(number=number, input=current.input, current=current, alternatives=others))
     return turns

@@ -91,11 +91,15 @@ class SessionRow:
 
     def start_turn(self, started: ev.Started, turn: ev.Turn) -> None:
         self.turns = max(self.turns, turn.number)
-        if started.state != "{}" and source_of(started.fork) is None:
-            state = json.loads(started.state)
-            known = json.loads(self.state)
+        if source_of(started.fork) is None and not turn.queued:
+            self.take_state(started.state, turn.given, turn.number)
+
+    def take_state(self, starting: str, given: tuple[str, ...], turn: int) -> None:
+        """The defaults that are new to the session, and what the caller set."""
+        if starting != "{}":
+            state, known = json.loads(starting), json.loads(self.state)
             self.change_state(Delta(put={name: state[name] for name in state if name not in known}), turn=0)
-            self.change_state(Delta(put={name: state[name] for name in turn.given}), turn.number)
+            self.change_state(Delta(put={name: state[name] for name in given}), turn)
 
 
 @dataclass(slots=True)
@@ -139,6 +143,10 @@ class RunRow:
     command: str = ""
     batch_limits: Caps = field(default_factory=dict)
     writer_records: dict[str, WriterRecord] = field(default_factory=dict)
+    windowed: bool = False
+    """It is a follow-up that can be folded without the turns before its source."""
+    unheard: int = 0
+    """How many of the user's messages wait for it."""
 
     @classmethod
     def started(cls, session: SessionRow, event: ev.Started, position: int, at: float) -> Self:
@@ -154,12 +162,14 @@ class RunRow:
             needs=event.fork.base if event.fork else None,
             batch=event.turn.batch,
             created_at=at,
+            windowed=bool(event.fork and event.fork.windowed),
         )
 
     @classmethod
     def read(cls, values: tuple[Any, ...]) -> Self:
         row = cls(*values[:-1])
-        row.command, row.batch_limits, writer_records = read_json(values[-1])
+        row.command, row.batch_limits, writer_records, *more = read_json(values[-1])
+        row.windowed, row.unheard = more or (False, 0)
         for path, (writer, rank, appends, denials, limits, spent, reserved) in writer_records.items():
             account = Account(_renamed(limits, _LONG), _renamed(spent, _LONG), reserved)
             row.writer_records[path] = WriterRecord(account, writer, tuple(rank), appends, denials)
@@ -167,7 +177,8 @@ class RunRow:
 
     def values(self) -> tuple[Any, ...]:
         writer_records = {path: writer_record.values() for path, writer_record in self.writer_records.items()}
-        control = json_bytes((self.command, self.batch_limits, writer_records)).decode()
+        more = (self.windowed, self.unheard) if self.windowed or self.unheard else ()
+        control = json_bytes((self.command, self.batch_limits, writer_records, *more)).decode()
         return (
             *(self.run_id, self.session, self.top, self.name, self.user_id, self.turn, self.slot, self.needs),
             *(self.batch, self.created_at, self.status, self.epoch, self.owner, control),

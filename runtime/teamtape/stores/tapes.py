@@ -35,6 +35,7 @@ _READ_TURNS = """SELECT session, turn, position, answers, member FROM {t}_turns 
     WHERE session = ? AND turn < ? AND turn >= ? AND position <= ? AND NOT EXISTS (SELECT 1 FROM {t}_turns later
         WHERE later.session = t.session AND later.turn = t.turn AND later.position > t.position AND later.position <= ?)
     ORDER BY turn DESC LIMIT ?"""
+_ANSWERED = (RunStatus.completed, RunStatus.regenerated)
 
 
 class Tapes:
@@ -114,11 +115,28 @@ class Tapes:
         rows = await self.turns(session, before=turn + 1, limit=1, first=turn)
         return rows[0].slots() if rows else {}
 
+    async def has_changed(self, session: SessionRow, turn: int, after: int, until: int) -> bool:
+        """Whether history has shown another run for any turn up to this one, between two positions."""
+        statement = "SELECT 1 FROM {t}_turns WHERE session = ? AND turn <= ? AND position > ? AND position <= ? LIMIT 1"
+        for part in session.reach():
+            values = [part.key, min(turn, part.turn), after, min(until, part.position)]
+            if await self.connection.fetch(statement, values):
+                return True
+        return False
+
+    async def under_way(self, session: SessionRow) -> list[RunRow]:
+        """The session's own running and paused runs, oldest first."""
+        await self.flush(last=False)
+        statement = f"SELECT {RUN_COLUMNS} FROM {{t}}_runs WHERE session = ? AND status IN ('RUNNING', 'PAUSED')"
+        rows = [RunRow.read(values) for values in await self.connection.fetch(statement, [session.key])]
+        self._runs |= {row.run_id: self._runs.get(row.run_id) or row for row in rows}
+        return sorted((self._runs[row.run_id] or row for row in rows), key=lambda row: row.top)
+
     async def snapshots(self, wanted: Sequence[tuple[SessionRow, RunRow]]) -> list[Snapshot]:
         """Each run as its session shows it, with the tapes that it needs."""
         await self.flush(last=False)
         chains = [[run] for _, run in wanted]
-        while open_ended := [chain for chain in chains if chain[0].needs]:
+        while open_ended := [chain for chain in chains if _needs_more(chain)]:
             await self.prefetch(run_ids=[chain[0].needs or "" for chain in open_ended])
             for chain in open_ended:
                 if (needed := self._runs[chain[0].needs or ""]) is None:
@@ -248,6 +266,10 @@ class Tapes:
         self._changed[run] = None
         if isinstance(event, ev.Started | ev.Resumed | ev.Ended):
             run.note(path, event)
+        elif isinstance(event, ev.Sent | ev.Heard):
+            run.unheard += 0 if path else 1 if isinstance(event, ev.Sent) else -1
+        elif isinstance(event, ev.Admitted):
+            session.take_state(event.state, event.given, run.turn)
         elif path in run.writer_records and (amounts := run.writer_records[path].account.charge(event)):
             for holder in path_and_ancestors(path):
                 run.writer_record(holder).account.add(amounts)
@@ -265,7 +287,7 @@ class Tapes:
         for key, value in event.merged.items():
             session.change_state(ev.Delta(put={key: value}), max(event.turn, session.writers().get(key, 0)))
         for run_id in {*before.values(), event.run_id}:
-            if (run := await self.run(run_id)) and run.session == session.key:
+            if (run := await self.run(run_id)) and run.session == session.key and run.status in _ANSWERED:
                 run.status = (RunStatus.completed if run_id in after.values() else RunStatus.regenerated).value
                 self._changed[run] = None
 
@@ -293,6 +315,10 @@ class Tapes:
         for statement, rows in writes:
             if rows:
                 await self.connection.execute_many(statement, rows)
+
+
+def _needs_more(chain: list[RunRow]) -> bool:
+    return chain[0].needs is not None and not (chain[0].windowed and any(link.windowed for link in chain[1:]))
 
 
 def _as_json(rows: list[tuple[int, bytes]], end: int | None) -> str:

@@ -264,6 +264,10 @@ def _unused(member: Configured, tree: SpecTree, top: Configured | None) -> Itera
         yield "db", f"as a member, its runs go into the db of {top.name}"
     if member.tool_hooks and not any(each.spec.tools for each in tree.walk()):
         yield "tool_hooks", "there are no tools, and hooks do not wrap a delegation"
+    if member.max_tool_result_chars and not (spec.tools or tree.members):
+        yield "max_tool_result_chars", "there are no tools"
+    if member.compaction and not (spec.model or spec.members_model or member.compaction.model):
+        yield "compaction", "there is no model to write a summary. Give the Compaction one"
     for tool in spec.tools.values():
         if tool.external_execution and tool.timeout:
             yield f"The timeout of {tool.name}", "the caller executes that tool, and may take any time"
@@ -283,8 +287,6 @@ def _without_leader(team: Configured, protocol: Any) -> Iterator[tuple[str, str]
         why = f"{under} is asked only to regenerate. Give it to the members"
         if team.instructions and not (isinstance(protocol, Hierarchical) and protocol.supervisor is None):
             yield "instructions", why
-        if team.add_history_to_context:
-            yield "add_history_to_context", why
 
 
 def unused_inline(tree: SpecTree) -> Iterator[str]:

@@ -7,8 +7,9 @@ import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
+from teamtape.core.conversation import opening_of
 from teamtape.core.ids import SEPARATOR, child_id, parent_id
 from teamtape.core.merge import same
 from teamtape.core.replay import ReplayedRuns, requirements_of
@@ -18,11 +19,20 @@ from teamtape.models.base import Model
 from teamtape.models.replies import TooLarge
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_INPUT_CHARS, Json, as_text, digest
 from teamtape.schema.chat import Image
-from teamtape.schema.errors import Advice, ConfigurationError, check_id, check_type, logger, nearest, refuse_unknown
-from teamtape.schema.events import Resolution
+from teamtape.schema.errors import (
+    Advice,
+    ConfigurationError,
+    bad_value,
+    check_id,
+    check_type,
+    logger,
+    nearest,
+    refuse_unknown,
+)
+from teamtape.schema.events import Resolution, Sent
 from teamtape.schema.files import File
 from teamtape.schema.limits import Limits, as_limits
-from teamtape.schema.messages import Branch, Regenerate, Resume, Start
+from teamtape.schema.messages import Branch, IfBusy, Regenerate, Resume, Start
 from teamtape.schema.outputs import Requirement, RunOutput
 from teamtape.tools import ArgumentError, Tool, to_json
 from teamtape.tools.context import stored_state
@@ -46,6 +56,7 @@ class RunOptions(CallOptions, total=False):
     images: Sequence[Image | str | os.PathLike[str]] | None
     files: Sequence[File | str | os.PathLike[str]] | None
     protocol: str | None
+    if_busy: IfBusy | None
 
 
 class ContinueOptions(CallOptions, total=False):
@@ -57,6 +68,7 @@ class ContinueOptions(CallOptions, total=False):
     rerun: str | Sequence[str] | None
     outputs: Mapping[str, Any] | None
     input: Any
+    edit: Any
     additional_instructions: str | None
     model: Model | None
     replace_original: bool | None
@@ -68,12 +80,15 @@ class ContinueOptions(CallOptions, total=False):
 def start_command(input: object, options: RunOptions) -> Start:
     refuse_unknown("run", options, [*RunOptions.__annotations__, "stream"])
     check_type("protocol", options.get("protocol"), str, "one of the names in allowed_protocols")
+    if (if_busy := options.get("if_busy") or "parallel") not in get_args(IfBusy):
+        raise bad_value("if_busy", if_busy, f"one of {', '.join(map(repr, get_args(IfBusy)))}")
     run_id, session_id = _new_id("run_id", options.get("run_id")), options.get("session_id")
     return Start(
         run_id=run_id,
         # Derived, so that repeating a call with its run_id also repeats its session.
         session_id=str(uuid.UUID(digest(run_id) + digest(run_id, 1)[:12])) if session_id is None else session_id,
-        input=_input(input),
+        input=_question(input),
+        if_busy=if_busy,
         images=tuple(map(_image, _listed("images", options.get("images")))),
         files=tuple(map(_file, _listed("files", options.get("files")))),
         state=_state(options.get("session_state")),
@@ -81,6 +96,12 @@ def start_command(input: object, options: RunOptions) -> Start:
         protocol=options.get("protocol"),
         **_shared(options),
     )
+
+
+def user_message(text: str) -> Sent:
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"A message is text that is not empty, and this is {text!r}.")
+    return Sent(id=uuid.uuid4().hex, text=_sized("The message", text))
 
 
 def source_of(run: RunOutput | None, options: ContinueOptions) -> tuple[str, str | None]:
@@ -114,9 +135,12 @@ def continue_command(
     check_type("model", model := options.get("model"), Model, "a model, such as OpenAIChat(id=...)")
     if given is not None and steering is not None:
         raise ValueError("Pass input or additional_instructions, not both.")
+    question = options.get("edit") if at == "edit" else given
     follow_up = at == "end" and given is not None
     if options.get("replace_original") is not None and (at is None or follow_up):
-        raise ValueError("replace_original is for calls that redo a run: regenerate, rerun, continue_from or fork.")
+        raise ValueError(
+            "replace_original is for calls that redo a run: regenerate, edit, rerun, continue_from or fork."
+        )
     fields: dict[str, Any] = _shared(options) | {"session_id": session_id, "model": model.id if model else None}
     if at is None:
         if steering is not None or options.get("new_run_id"):
@@ -128,7 +152,9 @@ def continue_command(
     for name in ("extend_limits", "requirements"):
         if options.get(name):
             raise ValueError(f"{name} is for going on with a run. A fork has a fresh budget, and asks again.")
-    steering = steering if given is None or follow_up else as_text(_input(given))
+    words = None if given is None or follow_up else _words(given)
+    if at in ("regenerate", "rerun"):
+        steering, words = words or steering, None
     rerun = options.get("rerun") or ()
     if at == "rerun" and steering and not rerun:
         raise ValueError("Steering goes to the members named in rerun=. To steer the answer, regenerate this fork.")
@@ -146,20 +172,25 @@ def continue_command(
         return Regenerate(**fields)
     return Branch(
         at=at,
-        follow_up=(_input(given),) if follow_up else None,
+        follow_up=(_question(question),) if follow_up or at == "edit" else None,
+        message=words,
         rerun=(rerun,) if isinstance(rerun, str) else tuple(rerun),
         outputs=outputs,
         **fields,
     )
 
 
-def _where(options: ContinueOptions) -> Literal["regenerate", "rerun", "last_user", "end"] | int | None:
+def _where(options: ContinueOptions) -> Literal["regenerate", "rerun", "edit", "last_user", "end"] | int | None:
     """Where to fork, or None to go on with the run itself."""
     at, rerun, outputs = options.get("continue_from", "end"), options.get("rerun"), options.get("outputs")
     if type(at) is not int and at not in ("end", "last_user"):
         advice = nearest(str(at), ["end", "last_user"])
         raise ValueError(f"continue_from={at!r} is not 'end', 'last_user' or a number of messages. {advice}")
     redoes = rerun is not None or outputs is not None
+    if options.get("edit") is not None:
+        if options.get("regenerate") or redoes or at != "end" or options.get("input") is not None:
+            raise ValueError("edit= starts the turn again. Drop regenerate, rerun, outputs, continue_from and input.")
+        return "edit"
     if options.get("regenerate"):
         if options.get("fork") or redoes or at != "end":
             raise ValueError("regenerate=True chooses its own checkpoint. Drop fork, rerun, outputs and continue_from.")
@@ -225,6 +256,19 @@ def _input(value: object) -> Json:
     if value is None or (isinstance(value, str) and not value.strip()):
         raise ValueError("The input is empty. Pass the question, as in run('What is the weather in Paris?').")
     return _converted("The input", _sized("The input", value) if isinstance(value, str) else value)
+
+
+def _question(value: object) -> Json:
+    """The session actor takes a conversation apart, so that a run id is bound to the input as it was given."""
+    opening_of(converted := _input(value))
+    return converted
+
+
+def _words(value: object) -> str:
+    opening = opening_of(_input(value))
+    if opening["messages"] or opening["images"] or opening["files"]:
+        raise ValueError("In a fork, input is one message of text. To ask another question, use edit=.")
+    return as_text(opening["input"])
 
 
 def _converted(what: str, value: object, lenient: bool = False) -> Json:

@@ -152,6 +152,8 @@ async def follow(db: Db, read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGe
                 if isinstance(event, ev.Started):
                     states[run_id] = replay.begin(run_id, event, row.at)
                 apply(state := states[run_id], event, row.at)
+                if isinstance(event, ev.Replied) and event.step < 0:
+                    continue  # A compaction's summary is no part of the answer.
                 if isinstance(event, ev.Replied) and (thought := event.message.reasoning):
                     yield ReasoningDelta(run_id=run_id, member=state.name, content=thought)
                 if isinstance(event, ev.Replied) and (text := event.message.content):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from teamtape.engine.functions import brief_parameter
 from teamtape.engine.hooks import HOOK_PARAMETERS
-from teamtape.engine.spec import SpecTree
+from teamtape.engine.spec import Compaction, SpecTree
 from teamtape.models.base import Model
 from teamtape.protocols.interface import Roster
 from teamtape.schema.errors import ConfigurationError, bad_value, check_count, check_id, check_type, nearest
@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
     name: str
     role: str | None
     description: str | None
-    instructions: str | Sequence[str] | None
+    instructions: str | Sequence[str] | Function | None
     model: Model | None
     db: Db | None
     tools: Iterable[Function | ToolSet | object] | None
@@ -43,6 +43,8 @@ class Options(TypedDict, total=False):
     add_history_to_context: bool
     num_history_runs: int | None
     max_history_tokens: int | None
+    compaction: Compaction | None
+    max_tool_result_chars: int | None
     summary_instructions: str | None
     limits: Limits | Mapping[str, Any] | None
     on_unknown_outcome: Literal["pause", "retry"] | None
@@ -53,7 +55,7 @@ class Options(TypedDict, total=False):
 _TYPES: dict[str, tuple[Any, str]] = {
     "role": (str, "text"),
     "description": (str, "text"),
-    "instructions": (str | list | tuple, "text, or a list of texts"),
+    "instructions": (str | list | tuple | Callable, "text, a list of texts, or a function"),
     "model": (Model, "a model, such as OpenAIChat(id=...)"),
     "db": (Db, "a database, such as SqliteDb(db_file=...)"),
     "session_state": (Mapping, "a dict"),
@@ -62,6 +64,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "post_hooks": (list | tuple, "a list of functions"),
     "tool_hooks": (list | tuple, "a list of functions"),
     "add_history_to_context": (bool, "True or False"),
+    "compaction": (Compaction, "Compaction(max_tokens=...)"),
     "summary_instructions": (str, "text"),
     "ray_options": (Mapping, "a dict of Ray's actor options"),
 }
@@ -97,6 +100,8 @@ class Configured:
         self.add_history_to_context = options.get("add_history_to_context", False)
         self.max_history_tokens = options.get("max_history_tokens")
         self.num_history_runs = options.get("num_history_runs", None if self.max_history_tokens else 3)
+        self.compaction = options.get("compaction")
+        self.max_tool_result_chars = options.get("max_tool_result_chars")
         self.summary_instructions = options.get("summary_instructions")
         self.limits = as_limits(options.get("limits"))
         self.on_unknown_outcome = options.get("on_unknown_outcome")
@@ -119,7 +124,8 @@ class Configured:
 
     def __fingerprint_state__(self) -> dict[str, Any]:
         """The attributes that stored fingerprints cover, where a protocol or a tool holds an agent."""
-        added = ("_has_window", "_spec_trees")
+        unset = [name for name in ("compaction", "max_tool_result_chars") if getattr(self, name) is None]
+        added = ("_has_window", "_spec_trees", *unset)
         return {name: value for name, value in vars(self).items() if name not in added} | {"_lineups": {}}
 
     def __repr__(self) -> str:
@@ -140,13 +146,15 @@ def _check(options: Options) -> None:
     check_id(name=options.get("name"))
     for name, (kind, wanted) in _TYPES.items():
         check_type(name, given.get(name), kind, wanted)
-    for name in ("num_history_runs", "max_history_tokens", "replicas"):
+    for name in ("num_history_runs", "max_history_tokens", "max_tool_result_chars", "replicas"):
         if given.get(name) is not None:
             check_count(name, given[name])
     schema = given.get("output_schema")
     if schema is not None and not (isinstance(schema, type) and issubclass(schema, BaseModel)):
         raise bad_value("output_schema", schema, "a subclass of pydantic's BaseModel")
     check_policy(given.get("on_unknown_outcome"))
+    if callable(instructions := options.get("instructions")):
+        check_parameters(instructions, HOOK_PARAMETERS, "instructions function")
     for hook in options.get("pre_hooks") or ():
         check_parameters(hook, ["run_input", *HOOK_PARAMETERS], "pre-hook")
     for hook in options.get("post_hooks") or ():

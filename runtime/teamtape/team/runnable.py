@@ -17,7 +17,7 @@ from teamtape.stores.db import location_of
 from teamtape.stores.waiting import until_changed
 from teamtape.team import calls, listening
 from teamtape.team.check import Report, review
-from teamtape.team.commands import ContinueOptions, RunOptions, check_top_run, start_command
+from teamtape.team.commands import ContinueOptions, RunOptions, check_top_run, start_command, user_message
 from teamtape.team.connection import ask_session_actor
 from teamtape.team.options import Configured
 from teamtape_actors.client import Call
@@ -72,7 +72,7 @@ class Runnable(Configured, Generic[Out]):
     def acontinue_run(
         self, run_response: RunOutput | None = None, *, stream: bool = False, **options: Unpack[ContinueOptions]
     ) -> Any:
-        """Go on with a run, or fork it: `regenerate=True`, `rerun=`, `outputs=`, `continue_from=`, `input=`."""
+        """Go on with a run, or fork it: `regenerate=`, `edit=`, `rerun=`, `outputs=`, `continue_from=`, `input=`."""
         return self._later(lambda: calls.continuing(self, run_response, options), stream)
 
     @overload
@@ -86,7 +86,7 @@ class Runnable(Configured, Generic[Out]):
     def continue_run(
         self, run_response: RunOutput | None = None, *, stream: bool = False, **options: Unpack[ContinueOptions]
     ) -> Any:
-        """Go on with a run, or fork it: `regenerate=True`, `rerun=`, `outputs=`, `continue_from=`, `input=`."""
+        """Go on with a run, or fork it: `regenerate=`, `edit=`, `rerun=`, `outputs=`, `continue_from=`, `input=`."""
         if stream:
             return each(self.acontinue_run(run_response, stream=True, **options))
         return wait(self.acontinue_run(run_response, **options))
@@ -130,6 +130,10 @@ class Runnable(Configured, Generic[Out]):
         """Cancel a running or paused run, from any process. False if it had already ended."""
         return (await self._ask_about(messages.Cancel, run_id, session_id, user_id)).changed
 
+    async def asend(self, run_id: str, text: str, *, session_id: str | None = None, user_id: str | None = None) -> bool:
+        """Add the user's message to a run that is under way or paused, from any process. False if it has ended."""
+        return (await self._ask_about(messages.Send, run_id, session_id, user_id, message=user_message(text))).changed
+
     async def aselect_run(self, run_id: str, *, session_id: str | None = None, user_id: str | None = None) -> Out:
         """Make this the one answer to its turn that history keeps."""
         done = await self._ask_about(messages.Select, run_id, session_id, user_id)
@@ -140,12 +144,17 @@ class Runnable(Configured, Generic[Out]):
         return output
 
     async def _ask_about(
-        self, kind: type[messages.Cancel | messages.Select], run_id: str, session_id: str | None, user_id: str | None
+        self,
+        kind: type[messages.Cancel | messages.Select | messages.Send],
+        run_id: str,
+        session_id: str | None,
+        user_id: str | None,
+        **fields: Any,
     ) -> messages.Done:
         check_top_run(run_id)
         check_id(session_id=session_id, user_id=user_id)
         session_id = session_id or (await calls.read_run(self, run_id, None, user_id)).snapshot.session_id
-        request = kind(db=location_of(self.db), session_id=session_id, run_id=run_id, user_id=user_id)
+        request = kind(db=location_of(self.db), session_id=session_id, run_id=run_id, user_id=user_id, **fields)
         return await at_home(ask_session_actor(request))
 
     async def afork_session(
@@ -153,19 +162,23 @@ class Runnable(Configured, Generic[Out]):
         source_session_id: str,
         *,
         up_to_run_id: str | None = None,
+        before_run_id: str | None = None,
         new_session_id: str | None = None,
         user_id: str | None = None,
     ) -> str:
         """A new session that begins with the finished runs of another. Nothing is copied. Returns its id."""
         check_id(source_session_id=source_session_id, new_session_id=new_session_id, user_id=user_id)
-        if up_to_run_id is not None:
-            check_top_run(up_to_run_id)
+        if up_to_run_id is not None and before_run_id is not None:
+            raise ValueError("Pass up_to_run_id or before_run_id, not both.")
+        if (run_id := up_to_run_id if before_run_id is None else before_run_id) is not None:
+            check_top_run(run_id)
         request = messages.ForkSession(
             db=location_of(self.db),
             session_id=source_session_id,
             new_session_id=new_session_id or str(uuid.uuid4()),
             named=new_session_id is not None,
             up_to_run_id=up_to_run_id,
+            before_run_id=before_run_id,
             user_id=user_id,
         )
         await at_home(ask_session_actor(request))
@@ -223,6 +236,7 @@ class Runnable(Configured, Generic[Out]):
     wait_run = blocking(await_run)
     recover = blocking(arecover)
     cancel_run = blocking(acancel_run)
+    send = blocking(asend)
     select_run = blocking(aselect_run)
     fork_session = blocking(afork_session)
     checkpoints = blocking(acheckpoints)

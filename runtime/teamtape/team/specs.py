@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from teamtape.core.clipping import READ_RESULT, READ_RESULT_TOOL
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.platform import PlacementRequest
-from teamtape.engine.spec import Spec, SpecTree, model_label, with_fallbacks
+from teamtape.engine.spec import Compaction, Spec, SpecTree, model_label, with_fallbacks
 from teamtape.models.base import Model
 from teamtape.models.http_model import HttpModel
 from teamtape.models.prices import cost_of
@@ -16,9 +17,10 @@ from teamtape.protocols.delegation import DELEGATE
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.schema.base import MAX_NESTING, digest, valid_text
-from teamtape.schema.chat import Usage, Window
+from teamtape.schema.chat import Usage
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
+from teamtape.schema.history import Window
 from teamtape.schema.limits import as_limits
 from teamtape.schema.messages import Role
 from teamtape.schema.steps import SUPERVISOR
@@ -36,6 +38,8 @@ class Inherited:
     dependencies: Mapping[str, Any] = field(default_factory=dict)
     tool_hooks: tuple[Function, ...] = ()
     retry_unknown: bool = False
+    compaction: Compaction | None = None
+    max_tool_result_chars: int | None = None
     teams: tuple[Configured, ...] = ()
     offline: bool = False
     """Only the shape is wanted, so a missing key is no error."""
@@ -98,7 +102,12 @@ def _passed_down(member: Configured, above: Inherited) -> Inherited:
     if len(above.teams) > MAX_NESTING:
         raise ConfigurationError(f"Teams are nested more than {MAX_NESTING} deep, which is the limit.")
     model = member.model if above.offline or member.model is None else member.model.resolved()
+    compaction = member.compaction
+    if compaction and compaction.model and not above.offline:
+        compaction = dataclasses.replace(compaction, model=compaction.model.resolved())
     return Inherited(
+        compaction=compaction or above.compaction,
+        max_tool_result_chars=member.max_tool_result_chars or above.max_tool_result_chars,
         model=model or above.model,
         dependencies={**above.dependencies, **member.dependencies},
         tool_hooks=(*above.tool_hooks, *member.tool_hooks),
@@ -124,7 +133,16 @@ def _spec(
     if members and DELEGATE in tools:
         raise ConfigurationError(f"{DELEGATE} is the name of the team's own tool. Rename the one in {name}.")
     spare = [model if own.offline else model.resolved() for model in _models_in(protocol)]
-    window = Window(runs=member.num_history_runs, tokens=member.max_history_tokens)
+    if own.max_tool_result_chars and READ_RESULT in tools:
+        raise ConfigurationError(f"max_tool_result_chars adds a tool named {READ_RESULT}. Rename the one in {name}.")
+    # With compaction nothing need be forgotten, so the default number of runs does not apply.
+    is_default = member.num_history_runs == 3 and not member._has_window
+    runs = None if own.compaction and is_default else member.num_history_runs
+    window = Window(runs=runs, tokens=member.max_history_tokens, summaries=own.compaction is not None)
+    functions = (member.instructions,) if callable(member.instructions) else ()
+    below = (each.spec.model or each.spec.members_model for each in members.values())
+    members_model = next(filter(None, below), None) if own.compaction and not own.model else None
+    models = [own.model, *spare, own.compaction and own.compaction.model, members_model]
     spec = Spec(
         name=name,
         definition="",
@@ -141,29 +159,38 @@ def _spec(
         session_state=stored_state(member.session_state, f"The session_state of {name}"),
         limits=as_limits(member.limits),
         window=window if member.add_history_to_context else None,
+        compaction=own.compaction,
+        members_model=members_model,
+        instructions=functions,
+        instructions_source=fingerprint(functions) if functions else "",
         summary_instructions=member.summary_instructions,
         retry_unknown=own.retry_unknown,
-        secrets=tuple(secret for model in [own.model, *spare] if model for secret in model.secrets()),
+        secrets=tuple(secret for model in models if model for secret in model.secrets()),
     )
-    spec.definition = _definition(member, spec, members).model_dump_json(exclude_defaults=True)
+    spec.definition = _definition(member, spec, members, own.max_tool_result_chars).model_dump_json(
+        exclude_defaults=True
+    )
     return spec
 
 
-def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree]) -> Definition:
+def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree], max_result: int | None) -> Definition:
     system, roster = _system_prompt(member, spec), spec.roster
     model = spec.model.describe() if spec.model else None
     outlines = {name: read_definition(each.spec.definition).outline for name, each in members.items()}
     hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
     schema = OutputSchema.of(spec.output_schema).text if spec.output_schema else None
-    shape = (
+    shape: tuple[object, ...] = (
         [system, model, spec.summary_instructions, spec.session_state],
         [tool.fingerprint() for tool in spec.tools.values()],
         [outline.fingerprint for outline in outlines.values()],
         [roster.reviewer, roster.require_approval, spec.limits.chosen()],
         schema,
-        spec.window and spec.window.model_dump(),
+        spec.window and spec.window.model_dump(include={"runs", "tokens"}),
         fingerprint((spec.protocol if members else None, hooks)),
     )
+    max_result = max_result if spec.tools or members else None
+    if spec.compaction or spec.instructions or max_result:  # Apart, so that stored fingerprints stay as they are.
+        shape += (compaction_settings(spec), spec.instructions_source, max_result)
     outline = Outline(
         name=spec.name,
         kind=kind_of(member),
@@ -172,14 +199,29 @@ def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree]) ->
         tools=tuple(spec.tools),
         output_schema=schema,
         members=outlines,
+        remembers=spec.window is not None or any(outline.remembers for outline in outlines.values()),
     )
-    specs = tuple(tool.spec for tool in spec.tools.values())
-    return Definition(outline=outline, system=system, tools=specs, model=model, reviewer=roster.reviewer)
+    return Definition(
+        outline=outline,
+        system=system,
+        tools=(*(tool.spec for tool in spec.tools.values()), *([READ_RESULT_TOOL] if max_result else [])),
+        model=model,
+        reviewer=roster.reviewer,
+        window=spec.window,
+        max_tool_result_chars=max_result,
+        checks_input=bool(spec.pre_hooks),
+    )
+
+
+def compaction_settings(spec: Spec) -> list[Any] | None:
+    if (options := spec.compaction) is None:
+        return None
+    return [options.max_tokens, options.model and options.model.describe(), options.instructions]
 
 
 def _system_prompt(member: Configured, spec: Spec) -> str:
     """Members' instructions stay out of it, so that changing them leaves the leader's calls reusable."""
-    roster, instructions = spec.roster, member.instructions or ()
+    roster, instructions = spec.roster, () if callable(member.instructions) else member.instructions or ()
     guidance = getattr(spec.protocol, "instructions", None)
     listed = "\n".join(f"- {name}: {roster.roles[name]}".removesuffix(": ") for name in roster.workers)
     parts = [
@@ -212,6 +254,7 @@ def _models_in(value: object, depth: int = 0) -> Iterator[Model]:
 def check_prices(tree: SpecTree, *extra: Model | None) -> None:
     specs = [each.spec for each in tree.walk()]
     models = [*extra, *(model for each in specs for model in (each.model, *each.spare_models.values()))]
+    models += [each.compaction.model for each in specs if each.compaction]
     for model in (each for first in models if first for each in with_fallbacks(first)):
         if cost_of(model, Usage()) is None:
             forms = ("prices=Prices(input=..., output=...)", "prices: {input: ..., output: ...}")

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from teamtape.core import compaction
+from teamtape.core.history import earlier_turns
 from teamtape.core.ids import SEPARATOR, parent_id
-from teamtape.core.prompts import earlier_turns, request_for
+from teamtape.core.prompts import kept_turns, request_for
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import RunState
 from teamtape.core.structured import OutputSchema
 from teamtape.schema import events as ev
-from teamtape.schema.chat import Message, ModelRequest
+from teamtape.schema.chat import ModelRequest
 from teamtape.schema.codec import Row, decode_specs
 from teamtape.schema.events import Event
+from teamtape.schema.history import EarlierTurn, History
 from teamtape.schema.steps import Verdict
 
 Kind = Literal["run", "model", "tool", "wait", "usage"]
@@ -154,7 +157,7 @@ def _told(call: Activity) -> ev.Granted | ev.Replied:
     return event
 
 
-def request_of(replay: ReplayedRuns, call: Activity, history: Sequence[Sequence[Message]] = ()) -> ModelRequest:
+def request_of(replay: ReplayedRuns, call: Activity, history: History | None = None) -> ModelRequest:
     """The request of a model call. The session's earlier turns are on other tapes, so they are passed in.
 
     The tape keeps only a request's digest, so it is built again from the fold.
@@ -162,11 +165,14 @@ def request_of(replay: ReplayedRuns, call: Activity, history: Sequence[Sequence[
     # Folded up to the very event, since a reused reply shares its row with what followed it.
     run = replay.fold(call.run_id, call.position, call.index)
     assert run is not None
-    step, asked = run.steps[call.step], asked_by(replay, run)
-    earlier = earlier_turns(run, history)
-    kept = earlier[max(0, len(earlier) - turns_sent(call)) :]
+    step, asked = run.step(call.step), asked_by(replay, run)
+    own = History(turns=tuple(EarlierTurn(key=(0, 0), messages=turn) for turn in run.prelude))
+    earlier = earlier_turns(run, history or own)
+    if step.covers:
+        return compaction.request_for(run, step.covers, earlier)[0]
+    kept = kept_turns(earlier, turns_sent(call))
     offers = decode_specs(asked.offers if asked else None)
-    return request_for(run, step, kept, offers, _output_schema(run, step.plan, asked))
+    return request_for(run, step, kept, offers, _output_schema(run, step.plan, asked), _told(call).shortening)
 
 
 def asked_by(replay: ReplayedRuns, run: RunState) -> ev.Plan | None:
@@ -176,7 +182,7 @@ def asked_by(replay: ReplayedRuns, run: RunState) -> ev.Plan | None:
 
 
 def output_schema_of(replay: ReplayedRuns, run: RunState, call: Activity) -> OutputSchema | None:
-    return _output_schema(run, run.steps[call.step].plan, asked_by(replay, run))
+    return None if call.step < 0 else _output_schema(run, run.steps[call.step].plan, asked_by(replay, run))
 
 
 def _output_schema(run: RunState, own: ev.Plan, asked: ev.Plan | None) -> OutputSchema | None:

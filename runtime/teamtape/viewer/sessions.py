@@ -11,7 +11,7 @@ from teamtape.core.report import output_of
 from teamtape.schema.base import Json
 from teamtape.schema.events import RunStatus, Started
 from teamtape.schema.outputs import RunOutput
-from teamtape.session.opening import LEASE_SECONDS
+from teamtape.session.busy import LEASE_SECONDS
 from teamtape.stores import reading
 from teamtape.stores.reading import Found, is_shown, run_or_raise, session_or_raise
 from teamtape.stores.rows import RunRow, SessionRow

@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from teamtape.core.history import conversation_of, merged
 from teamtape.core.ids import parent_id, split_id
 from teamtape.core.replay import ReplayedRuns, children
 from teamtape.core.reuse import request_digest
 from teamtape.core.state import RunState
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json
-from teamtape.schema.chat import History, Image, Message, Window
+from teamtape.schema.chat import Image, Message
 from teamtape.schema.events import Ended, RunStatus
 from teamtape.schema.files import File
-from teamtape.stores.reading import Found, history
+from teamtape.schema.history import NO_HISTORY, History, Window
+from teamtape.stores.history import history, member_history
+from teamtape.stores.reading import Found
 from teamtape.stores.tapes import Tapes, sessions_where
 from teamtape.tracing.activity import Activity, activities, asked_by, model_of, request_of, turns_sent
 from teamtape.viewer.query import Query, shown
@@ -64,7 +67,7 @@ def _behind(replay: ReplayedRuns, run: RunState, done_by: dict[str, list[Activit
     """A run's own activities, and those behind the replies and results that it kept from its source."""
     own = _is_own(replay, run.run_id)
     yield from (activity for activity in done_by[run.run_id] if own or activity.kind == "run")
-    for exchange in (exchange for step in run.steps for exchange in step.exchanges):
+    for exchange in (exchange for step in (*run.compactions, *run.steps) for exchange in step.exchanges):
         if not (own and exchange.run_id == run.run_id):
             yield from (activity for activity in done_by[exchange.run_id] if activity.closing is exchange.replied)
         for call in exchange.calls:
@@ -145,6 +148,7 @@ async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity)
         "verified": bool(replied and model and request_digest(model, request) == replied.request),
         "history_turns": turns_sent(call),
         "dropped_turns": replied.dropped_turns if replied else 0,
+        "cut_chars": replied.cut_chars if replied else 0,
         "reply": _message(replied.message) if replied else None,
         "usage": replied.usage.model_dump() if replied else None,
         "cost": replied.cost if replied else None,
@@ -153,13 +157,27 @@ async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity)
 
 async def _history(tapes: Tapes, found: Found, run: RunState, call: Activity) -> History:
     """The earlier turns as the call saw them, in the session where it was made."""
-    top = found.replay.run(split_id(run.run_id)[0])
-    wanted, turn = turns_sent(call) - len(run.prelude), top.started.turn
-    if wanted <= 0 or turn is None or (row := await tapes.run(top.run_id)) is None:
-        return ()
+    if (row := await tapes.run(split_id(run.run_id)[0])) is None:
+        return NO_HISTORY
     [session] = await sessions_where(tapes.connection, "key", [row.session])
-    member = (run.name, found.replay) if run.path else None
-    return await history(tapes, session, turn.history, Window(runs=wanted), member)
+    replay = ReplayedRuns(await tapes.snapshot(session, row), until=call.position)
+
+    async def shown_to(run: RunState, window: Window | None) -> History:
+        if turn := run.started.turn:
+            return await history(tapes, session, turn, window, replay)
+        told, team = NO_HISTORY, replay.run(parent_id(run.run_id) or "")
+        if run.started.in_conversation:
+            told = conversation_of(team, await shown_to(team, team.definition.window))
+        return (
+            merged(told, await member_history(tapes, session, replay, run.run_id, run.name, window)) if window else told
+        )
+
+    run = replay.run(run.run_id)
+    # Format 1 did not store the window.
+    is_unstored = turns_sent(call) > len(run.prelude) and not (run.started.in_conversation or run.started.messages)
+    return await shown_to(
+        run, run.definition.window or (Window(runs=turns_sent(call)) if is_unstored and not run.compactions else None)
+    )
 
 
 def _message(message: Message) -> Json:

@@ -201,7 +201,7 @@ def _outcome_of(run: RunOutput) -> dict[str, Any]:
 
 def _broke(run: RunOutput) -> bool:
     """Whether a fault ended it. A team that chose to give up gets no second try, which would raise its score."""
-    answers = [step for step in run.steps if step.kind != "stop"]
+    answers = [step for step in run.steps if step.kind in ("ask", "refuse")]
     return run.stop_reason == "error" or (run.stop_reason == "aborted" and bool(answers and answers[-1].error))
 
 

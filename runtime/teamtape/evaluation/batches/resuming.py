@@ -16,6 +16,7 @@ from teamtape.schema.events import read_definition
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import Case, Heading
+from teamtape.team.specs import compaction_settings
 from teamtape.tools import Tool
 
 _EXAMPLES = 3
@@ -134,7 +135,13 @@ def _parts(spec: Spec) -> dict[str, Any]:
         return {"code": [spec.function]}
     definition, roster = read_definition(spec.definition), spec.roster
     hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
+    added = {
+        "instructions": spec.instructions,
+        "compaction": compaction_settings(spec),
+        "max_tool_result_chars": definition.max_tool_result_chars,
+    }
     return {
+        **{name: value for name, value in added.items() if value},
         "system prompt": definition.system,
         "model": spec.model,
         "summary_instructions": spec.summary_instructions,

@@ -60,6 +60,7 @@ function modelCall({ request, reply, ...step }) {
     counted(request.messages.length, "message"),
     step.history_turns && `with ${counted(step.history_turns, "earlier turn")}`,
     step.dropped_turns && `${number(step.dropped_turns)} more left out as too long`,
+    step.cut_chars && `${number(step.cut_chars)} characters cut to fit`,
     step.verified ? "matches the recorded digest" : "rebuilt from the tape",
   ];
   return [

@@ -104,6 +104,7 @@ export function forkLabel(fork) {
   const how = {
     regenerate: "regeneration",
     follow_up: "follow-up",
+    edit: "edited question",
     reuse: "run with reuse",
     rerun: names.filter(Boolean).join(", "),
     branch: fork.message_index === null ? "fork at the end" : `fork at message ${fork.message_index}`,

@@ -141,6 +141,7 @@ function decision(step, current, hasRounds) {
   const moves = {
     ask: [step.verdict ? "review by " : "ask ", who],
     refuse: "refuse",
+    compact: step.error ? "summarising failed" : "summarise the older part",
     stop: `stop: ${step.output ?? "paused"}`,
   };
   const notes = [
@@ -152,12 +153,12 @@ function decision(step, current, hasRounds) {
   return h(
     "li",
     { class: [current && "current", routine && "routine"], style: { "--depth": step.depth } },
-    h("span.count", step.kind !== "stop" && step.id + 1),
+    h("span.count", step.id >= 0 && step.id + 1),
     h("div.move", h("div", moves[step.kind]), !routine && h("small", notes.filter(Boolean).join(" · "))),
     h(
       "div.why",
       step.reason && step.reason !== step.output && h("div.text", { dir: "auto" }, step.reason),
-      step.kind === "ask" && !routine && askDetails(step),
+      ["ask", "compact"].includes(step.kind) && !routine && askDetails(step),
     ),
     h(
       "div.marks",

@@ -1,0 +1,55 @@
+"""A question that comes while other runs of its session are under way or paused."""
+
+from teamtape.core.replay import ReplayedRuns
+from teamtape.core.state import unfinished
+from teamtape.schema import events as ev
+from teamtape.schema.events import RunStatus
+from teamtape.session.appends import selection
+from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.tapes import Tapes
+
+LEASE_SECONDS = 10
+
+
+async def live_lease(tapes: Tapes, row: RunRow, now: float) -> float | None:
+    """When the run's owner last renewed its lease, if that still holds."""
+    renewed = await tapes.lease(row.owner) if row.owner and row.status == RunStatus.running else None
+    return renewed if renewed is not None and now - renewed < LEASE_SECONDS else None
+
+
+async def running_in(tapes: Tapes, session: SessionRow, before: RunRow | None = None) -> list[RunRow]:
+    """Oldest first, and queued ones too. A paused run waits for a person, and holds up nobody."""
+    rows = await tapes.under_way(session)
+    return [row for row in rows if row.status == RunStatus.running and (before is None or row.top < before.top)]
+
+
+async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, events: list[ev.Event], now: float) -> None:
+    """End a run over its owner's head."""
+    await tapes.append(session, row, "", events, now)
+    row.writer_record("").writer = ""
+
+
+async def interrupt(tapes: Tapes, session: SessionRow, row: RunRow, by: str, now: float) -> None:
+    """Cancel it. Unless its turn has an answer, the session keeps its question, finished work and state."""
+    run = ReplayedRuns(await tapes.snapshot(session, row)).top
+    assert run.started.turn is not None
+    ended = unfinished("cancelled", f"Run {by} interrupted it.")
+    if set((await tapes.answers(session, row.turn)).values()) - {row.run_id}:
+        return await end_run(tapes, session, row, [ended], now)
+    ended = ended.model_copy(update={"interrupted": True, "state": run.changes(), "by": run.started.turn.previous})
+    return await end_run(tapes, session, row, [ended, await selection(tapes, session, row, ended)], now)
+
+
+async def keep_unanswered(tapes: Tapes, session: SessionRow, before: int, now: float) -> None:
+    """Have history show each earlier turn that is paused, or whose owner has died, until it has an answer."""
+    for row in await tapes.under_way(session):
+        if (
+            row.turn < before
+            and await live_lease(tapes, row, now) is None
+            and not await tapes.answers(session, row.turn)
+        ):
+            answered = await tapes.turns(session, row.turn, limit=1)
+            by = answered[0].member if answered else None
+            await tapes.append(
+                session, None, "", [ev.Selected(turn=row.turn, run_id=row.run_id, slot=row.slot, by=by)], now
+            )

@@ -5,8 +5,8 @@ import json
 from pydantic import BaseModel
 
 from support import QUESTION, http_model, speaker, travel_team
-from teamtape import Agent, Hierarchical, Image, ModelError, Team, evaluate, load_evaluation
-from teamtape.testing import ScriptedModel
+from teamtape import Agent, Compaction, Hierarchical, Image, ModelError, Team, evaluate, load_evaluation
+from teamtape.testing import ScriptedModel, call
 
 
 def received(request):
@@ -110,3 +110,22 @@ def test_failed_attempts_and_dropped_history(site, server, db):
     attempts = [(step["history_turns"], step["outcome"]) for step in paid[3:]]
     assert attempts == [(3, "failed"), (1, "done")]
     assert paid[-1]["dropped_turns"] == 2
+
+
+def test_summaries_cuts_and_messages_in_a_team_without_a_leader(site, server, db):
+    def fetch():
+        return "x" * 9000
+
+    async def script(request):
+        if request.messages[-1].content.startswith("Turn 2"):
+            await team.asend("r2", "And this.")
+        return call("fetch") if request.messages[-1].content.startswith("Turn 4") else "Word. " * 80
+
+    server.script = script
+    members = [Agent(name="reader", tools=[fetch], add_history_to_context=True), Agent(name="writer")]
+    options = {"add_history_to_context": True, "compaction": Compaction(1000), "db": db}
+    team = Team(members, protocol="sequential", model=http_model(server), **options)
+    runs = [team.run(f"Turn {number}", session_id="s", run_id=f"r{number}") for number in range(8)]
+    runs.append(team.continue_run(runs[6], edit=[{"role": "user", "content": text} for text in ("One", "Two")]))
+    paid = assert_shown_as_received(site, server, runs)
+    assert any(step["cut_chars"] for step in paid) and any(run.steps[0].kind == "compact" for run in runs)

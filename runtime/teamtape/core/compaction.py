@@ -7,7 +7,7 @@ from typing import NamedTuple
 from teamtape.core import transcript
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.clipping import FEWEST_CHARS, clipped, with_files_read
-from teamtape.core.history import uncovered
+from teamtape.core.history import dialogue, uncovered
 from teamtape.core.state import RunState, StepState
 from teamtape.schema.base import as_text
 from teamtape.schema.chat import Message, ModelRequest, Text
@@ -36,7 +36,9 @@ def plan(
     """The oldest blocks, up to the newest quarter of `max_tokens`. None if too little would be gained.
 
     The summariser's request stays under `max_tokens` too, so a very long conversation takes several.
+    Without a `step`, it is for the conversation that the run's members are shown.
     """
+    earlier = earlier if step else [*map(dialogue, earlier)]
     blocks = [_Block(estimate_tokens(turn.messages), turn) for turn in earlier]
     for place, lines in groupby(_own_lines(run, step) if step else (), key=lambda entry: entry.place):
         blocks.append(_Block(estimate_tokens(entry.message for entry in lines), place=place))
@@ -53,7 +55,9 @@ def plan(
         count += 1
     through = max((block.turn.key for block in blocks[:count] if block.turn), default=(0, 0))
     place = blocks[count].place if count > len(earlier) else None
-    return Compacting(through=through, place=place, instructions=instructions, max_chars=room * 4)
+    return Compacting(
+        through=through, place=place, instructions=instructions, max_chars=room * 4, dialogue_only=step is None
+    )
 
 
 def _own_lines(run: RunState, step: StepState | None) -> list[transcript.Entry]:
@@ -64,6 +68,7 @@ def _own_lines(run: RunState, step: StepState | None) -> list[transcript.Entry]:
 
 def request_for(run: RunState, covers: Compacting, earlier: Sequence[EarlierTurn]) -> tuple[ModelRequest, int]:
     """The request, and how many characters were cut to keep it within its size."""
+    earlier = [*map(dialogue, earlier)] if covers.dialogue_only else earlier
     messages = [message for turn in earlier if turn.key <= covers.through for message in turn.messages]
     if covers.place:
         own = [entry.message for entry in _own_lines(run, None) if entry.place < covers.place]

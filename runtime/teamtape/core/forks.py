@@ -275,7 +275,8 @@ def reopen_answer(run: RunState, number: int) -> None:
     if step.exchanges and not stays and not step.exchanges[-1].calls:
         step.exchanges[-1].discarded = Discarded(step=number, reason=transcript.NEW_MESSAGE)
     run.heard[seen:] = [each._replace(place=(number, len(step.exchanges))) for each in run.heard[seen:]]
-    step.heard = len(run.heard)
+    if step.is_member:  # A model step counts them when it replies.
+        step.heard = len(run.heard)
     if not (step.plan.summary or step.plan.amends):
         run.finishing = None
 

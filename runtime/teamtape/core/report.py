@@ -101,7 +101,7 @@ def _losses(run: RunState) -> Iterator[str]:
             who = "The summariser" if step.covers else "The model"
             yield f"{who} of {run.name} was not shown {cut:,} characters of long results or turns, which did not fit."
     if (run.inbox or run.heard) and not run.path and run.status not in (RunStatus.running, RunStatus.paused):
-        seen = max((step.heard for step in run.steps if step.exchanges or step.result), default=0)
+        seen = max((step.heard for step in run.steps if step.exchanges or step.public(run.run_id).ok), default=0)
         if unseen := len(run.inbox) + len(run.heard) - seen:
             yield f"It ended before it saw {unseen} of the messages sent to it. They are seen if it goes on."
 

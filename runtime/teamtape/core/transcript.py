@@ -151,9 +151,9 @@ class _Projection:
     def build(self) -> list[Entry]:
         for _, members in groupby(self.steps, key=lambda step: step.group):
             group = list(members)
-            self.place = (group[0].id, 0)
-            if not group[0].plan.summary:
-                self._hear(Cut(steps=self.kept))
+            # A summary first takes away the answer that it replaces, and then hears what came after that.
+            self.place = (group[0].id, -1 if group[0].plan.summary else 0)
+            self._hear(Cut(steps=self.kept))
             self._steer_before(group[0].id, 0)
             self._members([step for step in group if self._is_delegation(step)])
             for step in group:

@@ -1,6 +1,7 @@
 """A step's request within the model's context: summarised if the user asked for that, and otherwise cut."""
 
 import time
+from typing import Any
 
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.clipping import chars_in
@@ -42,23 +43,22 @@ class _Request:
         request = self.without(dropped, shortening)
         return estimate_tokens(request.messages, request.tools)
 
-    def cut_chars(self, dropped: int, shortening: Shortening | None) -> int:
-        by_window = (
-            sum(turn.cut_chars for turn in kept_turns(self.earlier, self.turns - dropped)) if self.earlier else 0
-        )
-        if shortening is None:
-            return by_window
-        return (
-            by_window
-            + chars_in(self.without(dropped, None).messages)
-            - chars_in(self.without(dropped, shortening).messages)
-        )
+    def least_tokens(self) -> int:
+        return self.tokens(self.turns, SHORTEST)
+
+    def held(self, dropped: int, shortening: Shortening | None) -> dict[str, Any]:
+        """What a reply records of it."""
+        kept = self.turns - dropped
+        cut = sum(turn.cut_chars for turn in kept_turns(self.earlier, kept))
+        if shortening:
+            cut += chars_in(self.without(dropped, None).messages) - chars_in(self.without(dropped, shortening).messages)
+        return {"history_turns": kept, "dropped_turns": dropped, "shortening": shortening, "cut_chars": cut}
 
 
 async def fitted_call(
     run: Run, step: StepState, output_schema: OutputSchema | None, model: Model, has_fallback: bool
 ) -> str:
-    """Record a reply, and return how it finished. Each refusal for length halves what can be left out."""
+    """Record a reply, and return how it finished."""
     limit, refusals = _known_limit(run, model), 0
     while True:
         request = _Request(run, step, output_schema)
@@ -66,43 +66,48 @@ async def fitted_call(
         if (room := _room(run, request, limit)) is not None:
             if await compact(run, step, room, model):
                 continue
+            is_servers = limit is not None and room == limit.fits
+            # A long question may pass the user's max_tokens by itself, and the server may well take that.
+            room = room if is_servers else max(room, request.least_tokens() + room // 2)
             dropped, shortening = fit(request.tokens, request.turns, room)
-            if shortening and has_fallback and limit and room == limit.fits:
+            if shortening and has_fallback and is_servers:
                 raise ModelError(f"The request is too long for {model.id}.", "context")  # The next may take it whole.
         sent = request.without(dropped, shortening)
-        # Pictures and PDFs are estimated too roughly to say anything about other requests.
-        found = (
-            limit
-            if not refusals or all(isinstance(part, Text) for each in sent.messages for part in each.parts)
-            else None
-        )
-        held = {"history_turns": request.turns - dropped, "dropped_turns": dropped, "shortening": shortening}
+        found = None if refusals and _has_attachments(sent) else limit
         try:
-            finish = await call_model(
-                run, step, model, sent, **held, cut_chars=request.cut_chars(dropped, shortening), limit=found
-            )
+            finish = await call_model(run, step, model, sent, **request.held(dropped, shortening), limit=found)
         except ModelError as error:
             if error.fault != "context":
                 raise
-            size, least = request.tokens(dropped, shortening), request.tokens(request.turns, SHORTEST)
-            if size <= least and not (run.spec.compaction and await compact(run, step, size // 2, model)):
+            size, least = request.tokens(dropped, shortening), request.least_tokens()
+            if size <= least and not await compact(run, step, size // 2, model):
                 raise
-            fits = least if (refusals := refusals + 1) >= _MOST_REFUSALS else (min(least, size - 1) + size) // 2
-            limit = ContextLimit(model=_name(model), fits=fits, refused=size, found_at=time.time())
+            limit = _after_refusal(limit, _name(model), size, least, refusals := refusals + 1)
             continue
         if found:
             run.spec.context_limits[found.model] = found
         return finish
 
 
+def _after_refusal(known: ContextLimit | None, model: str, size: int, least: int, refusals: int) -> ContextLimit:
+    """Try what has fitted before, or else half of what can be left out."""
+    fits = least if refusals >= _MOST_REFUSALS else (min(least, size - 1) + size) // 2
+    if known and fits < known.fits < size:
+        fits = known.fits
+    return ContextLimit(model=model, fits=fits, refused=size, found_at=time.time())
+
+
+def _has_attachments(request: ModelRequest) -> bool:
+    """Their tokens are estimated too roughly for a refusal to say anything about other requests."""
+    return not all(isinstance(part, Text) for message in request.messages for part in message.parts)
+
+
 def _room(run: Run, request: _Request, limit: ContextLimit | None) -> int | None:
     """The size to bring the request down to, if it is too long."""
-    compaction = run.spec.compaction
-    if not (compaction or limit):
-        return None
-    size = request.tokens()
-    rooms = [compaction.max_tokens] if compaction and size > compaction.max_tokens else []
-    return min([*rooms, limit.fits] if limit and size >= limit.refused else rooms, default=None)
+    if compaction := run.spec.compaction:  # A summary loses little, so nothing that might be refused is tried.
+        room = min(compaction.max_tokens, limit.fits) if limit else compaction.max_tokens
+        return room if request.tokens() > room else None
+    return limit.fits if limit and request.tokens() >= limit.refused else None
 
 
 def _name(model: Model) -> str:

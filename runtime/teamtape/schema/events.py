@@ -280,6 +280,8 @@ class Compacting(Record):
     instructions: str
     max_chars: int
     """Of what the summariser is shown."""
+    dialogue_only: bool = False
+    """It is for a team's members, who are not shown the calls of earlier turns."""
 
 
 class Granted(Record):

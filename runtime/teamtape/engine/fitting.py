@@ -66,11 +66,12 @@ async def fitted_call(
         if (room := _room(run, request, limit)) is not None:
             if await compact(run, step, room, model):
                 continue
-            is_servers = limit is not None and room == limit.fits
-            # A long question may pass the user's max_tokens by itself, and the server may well take that.
-            room = room if is_servers else max(room, request.least_tokens() + room // 2)
+            if limit is None or room < limit.fits:
+                # A long question may pass the user's max_tokens by itself, and the server may well take that.
+                room = max(room, request.least_tokens() + room // 2)
+            room = min(room, limit.fits) if limit else room
             dropped, shortening = fit(request.tokens, request.turns, room)
-            if shortening and has_fallback and is_servers:
+            if shortening and has_fallback and limit and room == limit.fits:
                 raise ModelError(f"The request is too long for {model.id}.", "context")  # The next may take it whole.
         sent = request.without(dropped, shortening)
         found = None if refusals and _has_attachments(sent) else limit

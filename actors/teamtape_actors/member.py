@@ -24,6 +24,7 @@ from teamtape.engine.run import Run
 from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema.codec import Location, decode_specs, json_text
 from teamtape.schema.events import Ended, Resumed, RunStatus, Sent, Started, Terms
+from teamtape.schema.history import NO_HISTORY
 from teamtape.schema.messages import AskMember, Claim, Notify, Outcome, ReadHistory, StepRequest
 from teamtape.schema.steps import Verdict
 from teamtape_actors.worker import LoadedTask, Worker, this_task
@@ -103,7 +104,7 @@ class MemberActor(Worker):
             files=brief.files,
             state=json_text(spec.session_state | brief.session_state),
             terms=_terms(loaded, ask),
-            in_conversation=bool(ask.conversation.turns),
+            in_conversation=bool(ask.conversation.turns) and not spec.pre_hooks,
         )
         if replay and spec.function is None:
             started, base = member_fork(started, ask, replay)
@@ -126,9 +127,15 @@ async def _drive(run: Run, ask: StepRequest) -> Ended:
     elif ask.output_schema:
         run.output_schema = OutputSchema(ask.output_schema, enforce=ask.enforce)
     run.history = ask.conversation
+    if run.history.turns and run.spec.pre_hooks:
+        run.history = NO_HISTORY
+        run.warnings.append(
+            f"{run.spec.name} is not shown the team's conversation, which has not passed its pre-hooks. "
+            "Give those to the team, or give the member add_history_to_context=True for its own earlier runs."
+        )
     if window := run.spec.window:
         own = await run.journal.ask(ReadHistory, name=run.spec.name, window=window)
-        run.history = merged(ask.conversation, own.history)
+        run.history = merged(run.history, own.history)
     for number, text in enumerate(ask.messages):
         apply(run.state, Sent(id=str(number), text=text), time.time())  # The top run's tape has them already.
     return await drive(run)

@@ -6,7 +6,7 @@ import pytest
 
 from conversations.chatting import limited, lines, tokens
 from support import heard_text, http_model, said, speaker
-from teamtape import Agent, Compaction, ConfigurationError, ModelError, RunStatus, Team, evaluate
+from teamtape import Agent, Compaction, ConfigurationError, File, ModelError, RunStatus, Team, evaluate
 from teamtape.testing import ScriptedModel, call
 
 FILLER = " la" * 100
@@ -95,6 +95,23 @@ def test_a_long_past_is_summarised_in_parts_and_a_window_still_holds(inline, age
         [21],
     )
     assert facts(server.requests[-1]) == numbered(20, 21)
+
+
+def test_a_summary_of_a_narrower_window_does_not_stand_for_all_history(inline, agent, server):
+    agent.num_history_runs = 6
+    chat(agent, range(3, 15))
+    narrow = Agent(
+        model=agent.model, add_history_to_context=True, num_history_runs=2, compaction=Compaction(300), db=agent.db
+    )
+    assert chat(narrow, [15])[0].steps[0].kind == "compact"
+    chat(Agent(model=agent.model, add_history_to_context=True, compaction=Compaction(800), db=agent.db), [16])
+    assert facts(server.requests[-1]) == numbered(*range(3, 17))
+
+
+def test_a_text_file_counts_in_full(inline, agent, server):
+    agent.run("fact0", session_id="s", files=[File(content="fact1" + " la" * 900, name="a.txt")])
+    chat(agent, [2, 3])
+    assert facts(server.requests[-1]) == numbered(*range(4)) and max(map(tokens, server.requests)) <= 800
 
 
 def test_a_long_run_is_compacted_between_its_calls(runtime, agent, server):

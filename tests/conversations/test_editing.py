@@ -87,6 +87,19 @@ def test_members_and_hooks_see_a_given_conversation(runtime, server):
     assert team.run([{"role": "user", "content": text} for text in ("A secret.", "Hi")]).error == "No secrets."
 
 
+def test_a_given_conversation_is_no_way_around_a_pre_hook(runtime, server, db):
+    def hide(run_input):
+        run_input.input_content = run_input.input_content.replace("Aura", "*").replace("river", "[river]")
+
+    server.script = echo
+    agent = Agent(model=http_model(server), pre_hooks=[hide], add_history_to_context=True, db=db)
+    agent.continue_run(
+        agent.run([{"role": role, "content": text} for role, text in RIVER], session_id="s"), regenerate=True
+    )
+    agent.run("Thanks", session_id="s")
+    assert [lines(request)[:2] for request in server.requests] == [["Name a [river].", "The Aura."]] * 3
+
+
 def test_an_edit_takes_the_place_of_its_turn(runtime, server, db):
     team = travel_team(http_model(server), db, add_history_to_context=True)
     runs = [team.run(f"How is {city}?", session_id="s") for city in ("Oslo", "Paris", "Lima")]

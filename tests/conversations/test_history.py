@@ -48,6 +48,23 @@ def test_a_member_with_history_sees_each_turn_once_and_its_own_calls(runtime, se
     assert seen == ["Hi", "Hello.", "call look_up", "card 4421", "Billing here.", "Which card?"]
 
 
+def test_a_member_with_pre_hooks_is_not_shown_what_never_passed_them(runtime, server, db):
+    def hide(run_input):
+        run_input.input_content = run_input.input_content.replace("4421", "####")
+
+    server.script = echo
+    team = Team(
+        [Agent(name="clerk", pre_hooks=[hide])],
+        protocol="handoff",
+        model=http_model(server),
+        add_history_to_context=True,
+        db=db,
+    )
+    first, second = [team.run(text, session_id="s") for text in ("Card 4421.", "Hello.")]
+    assert not any("4421" in said(request) for request in server.requests)
+    assert first.warnings == [] and "clerk is not shown the team's conversation" in second.warnings[0]
+
+
 class Twice:
     def decide(self, view):
         order = [["clerk", "other"], ["clerk"]]

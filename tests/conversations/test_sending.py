@@ -1,6 +1,7 @@
 """Messages that the user sends into a run."""
 
 import asyncio
+import contextlib
 import random
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from conversations.chatting import echo, lines
 from protocols.cases import CASES, QUESTION
 from support import heard_text, http_model, run_script, said, speaker, wait_until
-from teamtape import Agent, InputCheckError, RunNotFoundError, RunStatus, Sequential, Team, tool
+from teamtape import Agent, InputCheckError, Resource, RunContext, RunNotFoundError, RunStatus, Sequential, Team, tool
 from teamtape.testing import ScriptedModel, call
 
 
@@ -110,6 +111,23 @@ def test_a_member_that_answers_again_keeps_its_tool_results_and_is_reviewed_agai
     assert lines(server.requests[3]) == ["Book.", "call book", "Booked.", "Aisle"]
     again = team.continue_run(run, rerun="reviewer")
     assert (again.content, ledger.entries()) == ("About Aisle", ["booked"])
+
+
+def test_a_runs_resource_opens_again_after_a_message_at_the_last_moment(inline, server, db):
+    @contextlib.contextmanager
+    def connection():
+        yield
+        closed.append(True)
+
+    def write(run_context: RunContext):
+        return "Written."
+
+    closed, dependencies = [], {"connection": Resource(connection, scope="run")}
+    agent = Agent(model=http_model(server), tools=[write], dependencies=dependencies, db=db)
+    script = lambda request: call("write") if request.messages[-1].role == "user" else "Done."  # noqa: E731
+    server.script = sending_at(server, 1, lambda: agent.asend("r", "Again."))(script)
+    run = agent.run("Write.", run_id="r")
+    assert (len(run.tools), closed, run.warnings) == (2, [True, True], [])
 
 
 def test_the_active_member_may_still_pass_control(runtime, server, db):

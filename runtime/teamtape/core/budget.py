@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from teamtape.schema import events as ev
 from teamtape.schema.chat import Image, Message, Text, ToolSpec
 from teamtape.schema.events import Event
+from teamtape.schema.files import PDF, File
 from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.steps import SELF, StopReason
 
@@ -100,6 +101,8 @@ def estimate_tokens(messages: Iterable[Message], tools: Iterable[ToolSpec] = ())
         for part in message.parts:
             if isinstance(part, Text):
                 size += len(part.text.encode(errors="replace"))
+            elif isinstance(part, File) and part.media_type != PDF:
+                size += part.size
             else:  # A PDF is mostly fonts and pictures, and few of its bytes become tokens.
                 size += max(4 * _TOKENS_PER_IMAGE, 0 if isinstance(part, Image) else part.size // 10)
     return size // 4

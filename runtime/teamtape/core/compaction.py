@@ -74,7 +74,7 @@ def request_for(run: RunState, covers: Compacting, earlier: Sequence[EarlierTurn
         own = [entry.message for entry in _own_lines(run, None) if entry.place < covers.place]
         messages += [transcript.question(run), *own]
     texts = [_written(message) for message in messages]
-    most = max(map(len, texts))
+    most = max(map(len, texts), default=0)
     while (
         most > FEWEST_CHARS
         and sum(len(clipped(text, most).encode(errors="replace")) for text in texts) > covers.max_chars

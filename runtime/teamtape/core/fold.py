@@ -16,6 +16,7 @@ def begin(run_id: str, started: Started, at: float, base: RunState | None) -> Ru
         definition=read_definition(started.definition),
         terms=started.terms,
         input=started.input,
+        given=started.messages,
         base=base,
         active_since=at,
         last_active=at,
@@ -140,6 +141,7 @@ def _check(run: RunState, event: ev.Checked) -> None:
     if event.stage == "pre" and event.replacement:
         run.input, steering = event.replacement[0]
         run.steering = steering
+    run.given = event.messages or run.given
 
 
 def _resume(run: RunState, event: ev.Resumed, at: float) -> None:

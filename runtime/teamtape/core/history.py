@@ -185,7 +185,7 @@ def _summary_turn(compaction: StepState) -> EarlierTurn:
 def earlier_turns(run: RunState, history: History) -> list[EarlierTurn]:
     """All that comes before the question, with the run's own latest summary in place of what that covers."""
     turns = list(history.turns)
-    if run.started.messages and run.started.turn:
+    if run.given and run.started.turn:
         turns += _given_turns(run, run.started.turn.number)
     if run.compactions and (compaction := run.compaction):
         summary = _summary_turn(compaction)
@@ -195,7 +195,7 @@ def earlier_turns(run: RunState, history: History) -> list[EarlierTurn]:
 
 def conversation_of(run: RunState, history: History) -> History:
     """What a team shows its members."""
-    if not (history.turns or run.started.messages):
+    if not (history.turns or run.given):
         return history
     return History(turns=tuple(map(dialogue, earlier_turns(run, history))), limits=history.limits)
 

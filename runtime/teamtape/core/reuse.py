@@ -91,7 +91,7 @@ def _key(run: RunState, step: StepState, by_content: bool) -> str:
         return digest(asked, written.put, written.drop, [_identity(other) for other in seen])
     attached = [*map(content_of, run.started.images + run.started.files)]
     context = (attached, run.input, run.instructions, run.session_state(step.group))
-    said = [message.model_dump(mode="json") for message in run.started.messages]
+    said = [message.model_dump(mode="json") for message in run.given]
     asked += (run.terms.permissions, said, [each.text for each in run.heard[: step.heard]])
     return digest(asked, context, plan.round, member and member.fingerprint, [_content(other) for other in seen])
 

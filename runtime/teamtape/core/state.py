@@ -179,6 +179,8 @@ class RunState:
     definition: ev.Definition
     terms: ev.Terms
     input: Json
+    given: tuple[Message, ...] = ()
+    """The conversation that the caller gave before the question."""
     steps: list[StepState] = field(default_factory=list)
     base: "RunState | None" = None
     """The run that this one was forked from, as it stood then."""
@@ -230,9 +232,9 @@ class RunState:
     def instructions(self) -> str | None:
         """What the caller's system messages and its pre-hooks added for every model and member."""
         added = self.checks["pre"].instructions if "pre" in self.checks else None
-        if not self.started.messages:
+        if not self.given:
             return added
-        given = [message.content for message in self.started.messages if message.role == "system"]
+        given = [message.content for message in self.given if message.role == "system"]
         return "\n\n".join(filter(None, [*given, added])) or None
 
     @property

@@ -34,7 +34,7 @@ def place_of(cut: Cut) -> Place:
 
 def given_messages(run: RunState) -> list[Message]:
     """The conversation that the caller gave before the question. Its system messages are in `run.instructions`."""
-    return [message for message in run.started.messages if message.role != "system"]
+    return [message for message in run.given if message.role != "system"]
 
 
 def question(run: RunState) -> Message:

@@ -16,6 +16,7 @@ from teamtape.core.structured import Mismatch
 from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.spec import Hook
 from teamtape.schema.base import MAX_INPUT_CHARS, Json, as_text, digest
+from teamtape.schema.chat import Message, Text
 from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import NO_CHANGE, Checked, Ended, Heard, Instructed, RunStatus
 from teamtape.schema.messages import ReadRun
@@ -45,6 +46,7 @@ async def check_input(run: Run) -> Ended | None:
     try:
         fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
         question, wanted = to_json(run_input.input_content), to_json(run_input.additional_instructions)
+        fields["messages"] = await _passed_messages(run)
     except (_HookFailed, ValueError) as failure:
         return unfinished("error", str(failure))
     steering, instructions = _steering_and_instructions(state, as_text(wanted) if wanted else None)
@@ -62,27 +64,42 @@ def _steering_and_instructions(state: RunState, wanted: str | None) -> tuple[str
     return wanted, None
 
 
+async def _passed(run: Run, text: str, *key: str) -> tuple[str, tuple[str, ...]]:
+    """Other words of the user's pass the pre-hooks as a question does, or they would be a way around them."""
+    run_input = RunInput(input_content=text)
+    fields = await _call_hooks(run, run.spec.pre_hooks, run.state.session_state(), *key, run_input=run_input)
+    lost = ["What a pre-hook changes in session_state is kept only for the question, and not for other messages."]
+    return as_text(to_json(run_input.input_content)), (*fields["warnings"], *lost * (fields["state"] is not NO_CHANGE))
+
+
+async def _passed_messages(run: Run) -> tuple[Message, ...]:
+    """The given conversation, if the pre-hooks change it."""
+    messages = list(run.state.given)
+    for number, message in enumerate(messages):
+        if message.role == "user" and message.content:
+            text, warnings = await _passed(run, message.content, "given", str(number))
+            run.warnings += warnings
+            if text != message.content:
+                attached = tuple(part for part in message.parts if not isinstance(part, Text))
+                messages[number] = Message(role="user", parts=(Text(text=text), *attached))
+    return () if tuple(messages) == run.state.given else tuple(messages)
+
+
 async def hear(run: Run, step: StepState | None = None) -> Ended | None:
-    """Take in the user's messages. Each passes the pre-hooks as a question does, or it would be a way around them."""
-    state, number = run.state, step.id if step else None
+    """Take in the messages that the user has sent."""
     async with run.lock:
-        for name, text in list(state.inbox.items()):
-            run_input, warnings = RunInput(input_content=text), ()
+        for name, text in list(run.state.inbox.items()):
+            warnings: tuple[str, ...] = ()
             if run.spec.pre_hooks:
                 await run.journal.commit()
                 try:
-                    fields = await _call_hooks(
-                        run, run.spec.pre_hooks, state.session_state(), name, run_input=run_input
-                    )
-                    text, warnings = as_text(to_json(run_input.input_content)), fields["warnings"]
+                    text, warnings = await _passed(run, text, name)
                 except (_HookFailed, ValueError) as failure:
                     return unfinished("error", str(failure))
                 except StopRun:
                     run.journal.record(Heard(id=name))  # So that the run can go on without it.
                     raise
-                if fields["state"] is not NO_CHANGE:
-                    warnings += ("What a pre-hook changed in session_state for a later message is not kept.",)
-            run.journal.record(Heard(id=name, text=text, step=number, warnings=warnings))
+            run.journal.record(Heard(id=name, text=text, step=step.id if step else None, warnings=warnings))
     return None
 
 

@@ -27,7 +27,8 @@ from teamtape.tools.gates import Caller, inside_run
 async def drive(run: Run) -> Ended:
     """Take the run from wherever its tape stands to an end, and commit that."""
     while not await run.journal.finish(await _to_an_end(run)):
-        pass  # The user sent a message at the last moment.
+        # The user sent a message at the last moment. The run's resources were closed in good order.
+        run.state.tools_since_pause = frozenset()
     assert run.state.ended is not None
     return run.state.ended
 

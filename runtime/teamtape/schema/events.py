@@ -427,6 +427,8 @@ class Checked(Record):
     state: Delta = Field(default_factory=_no_change)
     instructions: str | None = None
     """What the pre-hooks added for the run's model and its members."""
+    messages: tuple[Message, ...] = ()
+    """The conversation that the caller gave, if the pre-hooks changed it."""
     edits: tuple[Edit, ...] = ()
     """What the post-hooks set in a structured answer that its validators would change again."""
     warnings: tuple[str, ...] = ()

@@ -40,7 +40,7 @@ async def history(
     page = min(_PAGE, window.runs or _PAGE) if window else 0
     async for each in _earlier(tapes, session, turn, replay, page):
         wanted = builder.summary is None and (window is None or window.summaries)
-        compaction = await _holding(tapes, session, turn, each, each.top) if wanted else None
+        compaction = await _holding(tapes, session, turn, window, each, each.top) if wanted else None
         if not builder.add(each.replay, each.top, (each.turn.number, TOP + each.order), compaction):
             break
     return builder.build()
@@ -55,7 +55,7 @@ async def member_history(
     async def add(each: _Earlier, before: str | None = None) -> bool:
         for index, run in reversed(list(enumerate(runs_of(name, each.replay, each.top, before)))):
             wanted = builder.summary is None and window.summaries
-            compaction = await _holding(tapes, session, turn, each, run) if wanted else None
+            compaction = await _holding(tapes, session, turn, window, each, run) if wanted else None
             if not builder.add(each.replay, run, (each.turn.number, index), compaction, counts=before is None):
                 return False
         return True
@@ -82,10 +82,15 @@ async def whole_result(tapes: Tapes, session: SessionRow, replay: ReplayedRuns, 
     return found
 
 
-async def _holding(tapes: Tapes, session: SessionRow, reader: Turn, each: _Earlier, run: RunState) -> StepState | None:
+async def _holding(
+    tapes: Tapes, session: SessionRow, reader: Turn, window: Window | None, each: _Earlier, run: RunState
+) -> StepState | None:
     """The run's summary, unless it is of another conversation than the reader's, as after an edit of an old turn."""
-    compaction = run.compaction
-    if compaction is None or compaction.covers is None or each.followed:
+    compaction, then = run.compaction, run.definition.window
+    saw_enough = then == window or (window is not None and then == Window(summaries=True))
+    if compaction is None or compaction.covers is None or not saw_enough:
+        return None
+    if each.followed:
         return compaction
     if each.turn.follows_up:
         return None

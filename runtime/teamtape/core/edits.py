@@ -39,7 +39,7 @@ class Answer:
             for name in ours:
                 if isinstance(name, str | int):
                     yield from self.edits(theirs[name], ours[name], (*path, name))
-        elif path and (_equal(stored := self._as_input(wanted), wanted) or ours is None):
+        elif (path or ours is None) and (_equal(stored := self._as_input(wanted), wanted) or ours is None):
             yield path, stored
 
     def _patch(self, written: Json, before: Any, after: Any) -> Json:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from teamtape.schema.base import Json, digest, too_deep
 from teamtape.schema.codec import json_text
@@ -20,6 +21,7 @@ _MEANT_AS_JSON = re.compile(
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"|[\[\]{}]|\n```""", re.DOTALL)
 _KEY_BEFORE = re.compile(r'"[^"\n]*" *: *\Z')
 _KEY_AFTER = re.compile(r'\s*,\s*"[^"\n]*"\s*:')
+_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 _MAX_KEY_CHARS = 200
 _MAX_FALSE_STARTS = 1000
 _DECODER = json.JSONDecoder(parse_constant=str)
@@ -39,15 +41,23 @@ class _Broken:
 
 @dataclass(frozen=True)
 class OutputSchema:
-    """A JSON Schema, and the pydantic model behind it where that is known."""
+    """A JSON Schema, and the validator of the type behind it where that is known."""
 
     text: str
-    model: type[BaseModel] | None = None
+    validate_json: Callable[[str], Any] | None = None
     enforce: bool = True
 
     @classmethod
-    def of(cls, schema: type[BaseModel] | Mapping[str, Json]) -> "OutputSchema":
-        return _schema_of_model(schema) if isinstance(schema, type) else cls(json_text(dict(schema)))
+    def of(cls, schema: Any) -> "OutputSchema":
+        """Of a JSON Schema, or of any type that pydantic validates."""
+        if isinstance(schema, Mapping):
+            return cls(json_text(dict(schema)))
+        try:
+            hash(schema)
+        except TypeError:
+            return _schema_of_type.__wrapped__(schema, "")
+        # Unions that differ only in their order are equal, and their schemas are not.
+        return _schema_of_type(schema, repr(schema))
 
     @property
     def schema(self) -> dict[str, Json]:
@@ -64,9 +74,40 @@ class OutputSchema:
             return output
         return next((each for each in _values_in(output) if not (isinstance(each, _Broken) or too_deep(each))), output)
 
+    def read_again(self, value: Json) -> Json:
+        """For what has been read before: text that fits is the value itself, and no JSON to look into."""
+        if isinstance(value, str) and self._takes_text():
+            with suppress(Mismatch):
+                return self._check(value)
+        return self.read(value)
+
+    def read_input(self, given: Json) -> Json:
+        """As `read_again`, but text must be the value or all JSON, so that none of a user's words are dropped."""
+        if isinstance(given, str) and not self._takes_text():
+            try:
+                given = _DECODER.decode(given.strip())
+            except (ValueError, RecursionError):
+                raise Mismatch("it is text, and not JSON") from None
+        return self._check(given)
+
     def instance(self, value: Json) -> Any:
-        """A value that was read, as its model if that is known."""
-        return self.model.model_validate_json(json.dumps(value)) if self.model else json.loads(json.dumps(value))
+        """A value that was read, as its type if that is known."""
+        return (self.validate_json or json.loads)(json.dumps(value))
+
+    def _takes_text(self) -> bool:
+        root = self.schema
+        waiting, seen = [root], set()
+        while waiting:
+            if not isinstance(each := waiting.pop(), dict):
+                continue
+            kinds = each["type"] if isinstance(each.get("type"), list) else [each.get("type")]
+            if "string" in kinds or any(isinstance(word, str) for word in (each.get("const"), *each.get("enum", ()))):
+                return True
+            waiting += [*each.get("anyOf", ()), *each.get("oneOf", ())]
+            if (reference := each.get("$ref")) and reference not in seen:
+                seen.add(reference)
+                waiting.append(root.get("$defs", {}).get(reference.rpartition("/")[2]))
+        return False
 
     def _find(self, text: str) -> Json:
         fitting: dict[str, Json] = {}
@@ -86,19 +127,22 @@ class OutputSchema:
             raise Mismatch("it holds several different JSON values")
         if fitting:
             return fitting.popitem()[1]
-        if self.schema.get("type") == "string":
-            return self._check(text)
+        if self._takes_text():
+            with suppress(Mismatch):
+                return self._check(text)
+            if not fault or self.schema.get("type") == "string":
+                return self._check(text.strip())
         raise fault or Mismatch("it holds no JSON value")
 
     def _check(self, value: Json) -> Json:
         if too_deep(value):
             raise Mismatch("it is nested too deep")
-        if self.model is None:
+        if self.validate_json is None:
             if fault := next(_validator(self.text).iter_errors(value), None):
                 raise Mismatch(f"{'.'.join(map(str, fault.path)) or 'the value'}: {fault.message[:300]}")
             return value
         try:
-            checked = self.model.model_validate_json(json.dumps(value))
+            checked = self.validate_json(json.dumps(value))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc'])) or 'the value'}: {fault['msg']}" for fault in error.errors())
             raise Mismatch("; ".join(faults)[:1000]) from None
@@ -109,8 +153,11 @@ class OutputSchema:
 
 
 @lru_cache(maxsize=256)
-def _schema_of_model(model: type[BaseModel]) -> OutputSchema:
-    return OutputSchema(json_text(model.model_json_schema()), model)
+def _schema_of_type(kind: Any, _spelling: str) -> OutputSchema:
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        return OutputSchema(json_text(kind.model_json_schema()), kind.model_validate_json)
+    adapter = TypeAdapter(kind)
+    return OutputSchema(json_text(adapter.json_schema()), adapter.validator.validate_json)
 
 
 @lru_cache(maxsize=256)
@@ -126,7 +173,7 @@ def _validator(schema: str) -> Any:
 def _values_in(text: str) -> Iterator[Json]:
     """The whole text as JSON, or else each outermost object and array in it, and a `_Broken` for each broken one."""
     try:
-        yield _DECODER.decode(text.strip())
+        yield _DECODER.decode(fenced[1] if (fenced := _FENCED.fullmatch(text.strip())) else text.strip())
         return
     except (ValueError, RecursionError):
         start = false_starts = 0

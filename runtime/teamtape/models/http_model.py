@@ -17,6 +17,7 @@ from teamtape.models.options import SettableModel
 from teamtape.models.prices import cost_of
 from teamtape.models.schemas import with_instruction
 from teamtape.models.servers import Feature
+from teamtape.models.wrapping import Unwrapper
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest, Usage
 from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
@@ -33,6 +34,7 @@ class Attempt:
     who: str
     """The model and its server, as errors name them."""
     features: Features
+    unwrapper: Unwrapper
     sent: list[Any] = field(default_factory=list)
     """The HTTP request, once the server has answered it."""
     key: str | None = None
@@ -131,7 +133,7 @@ class HttpModel(SettableModel):
             return await self.resolved().respond(request, on_text)
         shown_url = await self._shown_url(route)
         who = f"Model {self.id!r} at {shown_url}"
-        attempt = Attempt(route, who, Features(who, self._lacking()))
+        attempt = Attempt(route, who, Features(who, self._lacking()), Unwrapper(on_text))
         if request.needs_schema and Feature.schema_with_tools in self._lacking():
             request = request.model_copy(update={"tool_choice": "none"})
 
@@ -142,7 +144,7 @@ class HttpModel(SettableModel):
 
         try:
             async with asyncio.timeout(self._options.timeout):
-                reply = await self._exchange(attempt, request, on_text)
+                reply = await self._exchange(attempt, request, attempt.unwrapper.listener)
         except Complaint as complaint:
             error = self._explain(complaint, attempt, request, masked)
         except sdk.BREAKDOWNS as breakdown:
@@ -151,7 +153,7 @@ class HttpModel(SettableModel):
         else:
             _urls_that_answered.add(shown_url)
             attempt.features.learn_from_reply(reply)
-            return reply
+            return attempt.unwrapper.unwrap(reply)
         # Raised out here, the error has no context, in which a traceback would show the request's secrets.
         raise error
 
@@ -174,11 +176,11 @@ class HttpModel(SettableModel):
             why = quoted(redact(f"{type(error).__name__}: {error}", self.secrets()))
         raise ModelError(f"{who} got no usable key from its provider: {why}.", fault)
 
-    def _asking_for_schema(self, request: ModelRequest, features: Features) -> tuple[Sequence[Message], Json]:
+    def _asking_for_schema(self, request: ModelRequest, attempt: Attempt) -> tuple[Sequence[Message], Json]:
         """The messages, with the schema if the model must be told it, and the schema for the server to enforce."""
-        schema, mode = request.output_schema, self._options.structured_output
+        schema, mode, features = request.output_schema, self._options.structured_output, attempt.features
         if schema is None or mode == "native":
-            return request.messages, schema
+            return request.messages, schema and attempt.unwrapper.wrap(schema)
         may_call = bool(request.tools) and request.tool_choice != "none"
         is_native = (
             mode == "auto"
@@ -186,7 +188,7 @@ class HttpModel(SettableModel):
             and features.use(Feature.native_schema, schema)
         )
         if is_native and not features.ignores_schemas:
-            return request.messages, schema
+            return request.messages, attempt.unwrapper.wrap(schema)
         return with_instruction(request.messages, schema), schema if is_native else None
 
     def _explain(

@@ -91,7 +91,7 @@ class OpenAIModel(HttpModel):
 
         route, reader = attempt.route, self._reader(request, self._owner, on_text)
         client = await sdk.client_for(route)
-        body = self._full_body(request, attempt.features, streamed=on_text is not None)
+        body = self._full_body(request, attempt, streamed=on_text is not None)
         header, key = self._options.credential
         if key and header not in route.headers and not route.client_factory:
             key = await self._key_from(key, attempt.who)
@@ -106,9 +106,9 @@ class OpenAIModel(HttpModel):
     ) -> dict[str, Json]:
         """The fields in which the APIs differ. Those that are None are left out."""
 
-    def _full_body(self, request: ModelRequest, features: Features, streamed: bool) -> dict[str, Json]:
-        options = self._options
-        messages, schema = self._asking_for_schema(request, features)
+    def _full_body(self, request: ModelRequest, attempt: Attempt, streamed: bool) -> dict[str, Json]:
+        options, features = self._options, attempt.features
+        messages, schema = self._asking_for_schema(request, attempt)
         shared = {
             "model": self.id,
             "stream": streamed or None,

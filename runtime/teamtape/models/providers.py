@@ -10,6 +10,7 @@ from teamtape.models.http_options import ProviderOptions, Route
 from teamtape.models.schemas import native_format
 from teamtape.models.servers import SERVERS, Feature, lacking
 from teamtape.models.transcripts import for_server
+from teamtape.models.wrapping import wrapped
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import ModelReply, ModelRequest
 from teamtape.schema.errors import ConfigurationError
@@ -107,10 +108,10 @@ class ProviderModel(HttpModel):
         attempt.key = key
         model = await pydantic_ai_call.library_model(*self._names, key, self._options, attempt.route)
         # A server that enforces a schema closes each object, which would leave a dict of the user's empty.
-        schema = request.output_schema
+        schema = request.output_schema and wrapped(request.output_schema)
         if schema and not (model.profile.get("supports_json_schema_output") and native_format(schema)["strict"]):
             attempt.features.lack(Feature.native_schema)
-        messages, schema = self._asking_for_schema(request, attempt.features)
+        messages, schema = self._asking_for_schema(request, attempt)
         request = request.model_copy(
             update={"messages": for_server(messages, attempt.features), "output_schema": schema}
         )

@@ -134,7 +134,12 @@ def _is_answer(message: Message, schema: dict[str, Json] | None) -> bool:
         return True
     from jsonschema import Draft202012Validator
 
-    return is_json(text) and Draft202012Validator(schema).is_valid(json.loads(text))
+    if not is_json(text):
+        return False
+    value, names = json.loads(text), list(schema.get("properties", ()))
+    # Over HTTP, a schema that is no object comes wrapped in one, and earlier answers do not.
+    forms = [value, {names[0]: value}] if len(names) == 1 and names[0].rstrip("_") == "value" else [value]
+    return any(map(Draft202012Validator(schema).is_valid, forms))
 
 
 def guess_arguments(parameters: dict[str, Json], question: str) -> dict[str, Json]:

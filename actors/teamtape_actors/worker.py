@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from teamtape.core.state import RunState
-from teamtape.core.structured import OutputSchema
 from teamtape.engine.journal import Journal
 from teamtape.engine.platform import Platform
 from teamtape.engine.run import Run, Services
@@ -78,7 +77,7 @@ class Worker(Actor):
             watch=watch,
             notify=notify,
             model=loaded.model,
-            output_schema=OutputSchema.of(spec.output_schema) if spec.output_schema else None,
+            output_schema=spec.output_schema,
         )
 
     @Close.handler

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         ProviderModel as ProviderModel,
     )
     from teamtape.protocols import Hierarchical as Hierarchical, Retry as Retry, Sequential as Sequential
+    from teamtape.protocols.registry import TeamMode as TeamMode
     from teamtape.schema.chat import Image as Image, Message as Message
     from teamtape.schema.errors import (
         ClusterError as ClusterError,

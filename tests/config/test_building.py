@@ -174,3 +174,91 @@ def test_faults_are_named(load, tmp_path, text, message):
     (tmp_path / "sound.py").write_text("def search(query: str): ...\n")
     with pytest.raises(ConfigurationError, match=message):
         load(ALONE + text)
+
+
+CRM = """
+from dataclasses import dataclass
+from teamtape import tool
+
+class Crm:
+    def __init__(self):
+        self.notes = []
+
+    @tool
+    def note(self, text: str) -> int:
+        self.notes.append(text)
+        return len(self.notes)
+
+    def secret(self): ...
+
+@dataclass
+class Lead:
+    name: str
+
+crm, Counts = Crm(), list[int]
+
+def scale(**arguments):
+    return arguments["by"] * 2
+
+def orders(run_context):
+    return f"Serve {run_context.user_id}."
+"""
+
+
+def test_toolkits_schemas_and_instructions_from_code(load, runtime, tmp_path):
+    (tmp_path / f"crm_{runtime}.py").write_text(CRM)
+    team = load(
+        """
+        team:
+          user_id: ada
+          instructions: crm:orders
+          input_schema: crm:Lead
+          output_schema: crm:Counts
+          model:
+            type: scripted
+            script:
+              - [{call: note, arguments: {text: Hi}}, {call: scale, arguments: {by: 0}}]
+              - {call: scale, arguments: {by: 4}}
+              - "[1, 8]"
+          tools:
+            - crm:crm
+            - function: crm:scale
+              parameters: {type: object, properties: {by: {type: integer, minimum: 1}}, required: [by]}
+          members: [{name: helper, tools: [{function: "crm:crm", requires_confirmation: true}]}]
+        """.replace("crm:", f"crm_{runtime}:")
+    )
+    run = team.run({"name": "Bob"})
+    assert (run.content, [each.result for each in run.tools]) == ([1, 8], [1, None, 8])
+    assert "Serve ada." in run.messages[0].content
+    assert [(each.name, each.requires_confirmation) for each in team.members[0].tools] == [("note", True)]
+    with pytest.raises(ValueError, match="input_schema"):
+        team.run({"nme": "Bob"})
+
+
+def test_the_keys_for_long_conversations_and_from_agno(load):
+    team = load("""
+        models: {small: {type: scripted, id: small}}
+        team:
+          id: desk
+          protocol: tasks
+          instructions: 'Note: be brief'
+          compaction: {max_tokens: 8000, model: small, instructions: Keep names.}
+          max_tool_result_chars: 5000
+          output_schema: {type: array, items: {type: integer}, minItems: 1}
+          session_id: 7
+          markdown: yes
+          max_iterations: 4
+          show_members_responses: yes
+          store_member_responses: yes
+          checkpoint: tool-batch
+          telemetry: no
+          members: [{id: helper, add_datetime_to_context: yes, timezone_identifier: UTC, compaction: 900}]
+    """)
+    compaction, [helper] = team.compaction, team.members
+    assert (compaction.max_tokens, compaction.model.id, compaction.instructions) == (8000, "small", "Keep names.")
+    assert (team.name, team.session_id, team.max_iterations, team.max_tool_result_chars) == ("desk", "7", 4, 5000)
+    assert team.markdown and team.show_members_responses and team.instructions == "Note: be brief"
+    assert team.output_schema == {"type": "array", "items": {"type": "integer"}, "minItems": 1}
+    assert (helper.name, helper.add_datetime_to_context, helper.compaction.max_tokens) == ("helper", True, 900)
+    with pytest.raises(ConfigurationError, match=r"line 1: .*'knowledge'. Give it a tool"):
+        load("team: {knowledge: docs, members: [{name: a}]}")

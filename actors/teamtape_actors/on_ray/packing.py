@@ -151,6 +151,7 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         yield f"The hook {name_of(hook)} of {value.name}", hook
     yield from ((f"The dependency {name!r} of {value.name}", held) for name, held in value.dependencies.items())
     yield f"The member {value.name}", value.function
+    yield f"The input_schema of {value.name}", value.input_schema
     yield f"The output_schema of {value.name}", value.output_schema
     yield f"The model of {value.name}", value.model
     yield f"The protocol of {value.name}", value.protocol

@@ -142,7 +142,10 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
     output = answer.output
     if rules.output_schema:
         try:
-            output = rules.output_schema.read(output)
+            plan = run.steps[chosen].plan
+            outline = run.definition.outline.members.get(plan.member or "")
+            was_read = plan.member == SELF or plan.output_schema or (outline and outline.output_schema)
+            output = (rules.output_schema.read_again if was_read else rules.output_schema.read)(output)
         except Mismatch as mismatch:
             if summarised or not rules.roster.has_model:
                 return unfinished("error", f"The answer does not fit the output_schema: {mismatch}.")

@@ -56,6 +56,8 @@ def at_index(source: RunState, at: int | str) -> tuple[int, Cut]:
     if not first <= wanted <= length:
         earlier = " To go further back, fork the run that it follows up." if source.prelude and wanted < first else ""
         allowed = f"{at} is out of range: this run allows {first} to {length}.{earlier}"
-        raise RunNotContinuableError("", advice=Advice(f"continue_from={allowed}", f"--from {allowed}"))
+        ways = [f" To replace the question, use {way}." * (wanted == first - 1) for way in ("edit=", "--edit")]
+        advice = Advice(f"continue_from={allowed}{ways[0]}", f"--from {allowed}{ways[1]}")
+        raise RunNotContinuableError("", advice=advice)
     index = max(place for place in places if place <= wanted)
     return index, places[index]

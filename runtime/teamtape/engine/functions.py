@@ -34,6 +34,11 @@ async def call_function(run: Run) -> Ended:
         added = [brief.instructions, *(each.text for each in run.state.heard)]
         told["instructions"] = "\n\n".join(filter(None, added)) or None
     brief = brief.model_copy(update=told, deep=True)
+    if schema := run.spec.input_schema:
+        try:
+            brief = brief.model_copy(update={"input": schema.instance(schema.read_input(brief.input))})
+        except Mismatch as mismatch:
+            return unfinished("error", f"The input does not fit the input_schema: {mismatch}.")
     offered: dict[str, Any] = {brief_parameter(function): brief}
     try:
         if declares(function, "run_context"):

@@ -167,7 +167,9 @@ async def _post_hooks(run: Run, ended: Ended) -> Ended:
     try:
         fields = await _call_hooks(run, run.spec.post_hooks, run.state.session_state(), run_output=output)
         if answer.is_changed(output.content):
-            written = output_schema.read(answer.patched(output.content)) if output_schema else to_json(output.content)
+            written = (
+                output_schema.read_again(answer.patched(output.content)) if output_schema else to_json(output.content)
+            )
             fields["replacement"] = (written,)
             if output_schema:
                 fields["edits"] = tuple(answer.edits(output_schema.instance(written), output.content))

@@ -13,7 +13,7 @@ from teamtape.engine.member_step import planned_model
 from teamtape.engine.run import Run
 from teamtape.engine.spec import with_fallbacks
 from teamtape.engine.tool_step import settle_calls
-from teamtape.protocols.delegation import DELEGATE
+from teamtape.protocols.delegation import DELEGATE, with_names
 from teamtape.schema.base import MAX_REPLY_CHARS
 from teamtape.schema.codec import decode_specs
 from teamtape.schema.errors import ConfigurationError, ModelError
@@ -101,7 +101,9 @@ async def _act_on(run: Run, step: StepState, exchange: Exchange, offered: set[st
         if call.call.name not in offered:
             own.append(call)
         elif (arguments := call.arguments) is not None:
-            moves.append(Move(id=call.call.id, name=call.call.name, arguments=arguments))
+            moves.append(
+                Move(id=call.call.id, name=call.call.name, arguments=with_names(arguments, run.spec.names_by_id))
+            )
         else:
             problem = "the arguments are not a whole JSON object. Call it again."
             run.journal.record(ToolEnded(step=step.id, call=call.number, attempt=0, error=problem))

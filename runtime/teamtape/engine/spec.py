@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel
-
+from teamtape.core.structured import OutputSchema
 from teamtape.engine.platform import PlacementRequest, Platform
 from teamtape.models.base import Model
 from teamtape.protocols.interface import Roster
@@ -52,7 +51,11 @@ class Spec:
     spare_models: dict[str, Model] = field(default_factory=dict)
     """The models that the protocol may name in an ask, by label."""
     tools: dict[str, Tool] = field(default_factory=dict)
-    output_schema: type[BaseModel] | None = None
+    names_by_id: dict[str, str] = field(default_factory=dict)
+    input_schema: OutputSchema | None = None
+    """Its own, or for a function, that of the nearest team above it that has one."""
+    output_schema: OutputSchema | None = None
+    """Both are built in the driver, the only place where the annotations of a script's own classes can be read."""
     pre_hooks: tuple[Hook, ...] = ()
     post_hooks: tuple[Hook, ...] = ()
     tool_hooks: tuple[Hook, ...] = ()

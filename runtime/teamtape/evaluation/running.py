@@ -29,6 +29,7 @@ from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item
 from teamtape.team import calls
+from teamtape.team.commands import checked_input
 from teamtape.team.options import check_policy
 from teamtape.team.runnable import Runnable
 from teamtape.team.team import Team
@@ -89,14 +90,14 @@ async def aevaluate_protocols(
 
 def _run(batches: "dict[str, DatasetBatch]", dataset: Dataset, options: DatasetOptions) -> dict[str, Evaluation]:
     """The rows are read on the caller's thread, since an iterable may be tied to it, as a database's cursor is."""
-    with closing(Cases()) as cases:
+    with closing(Cases(next(iter(batches.values())).checked_input)) as cases:
         for _ in cases.read(dataset, options):
             pass
         return {label: wait(batch.evaluate(cases)) for label, batch in batches.items()}
 
 
 async def _arun(batches: "dict[str, DatasetBatch]", dataset: Dataset, options: DatasetOptions) -> dict[str, Evaluation]:
-    with closing(Cases()) as cases:
+    with closing(Cases(next(iter(batches.values())).checked_input)) as cases:
         for _ in cases.read(dataset, options):
             await asyncio.sleep(0)
         return {label: await at_home(batch.evaluate(cases)) for label, batch in batches.items()}
@@ -135,6 +136,9 @@ class DatasetBatch(Batch):
         _check_force(self._force, tree, options)
         super().__init__(name, team, tree, by_name(options.get("scorers", ())), options)
         self.terms |= {"permissions": self._permissions, "protocol": self._protocol}
+
+    def checked_input(self, given: Any) -> Any:
+        return checked_input(self._tree.spec, given)
 
     def command(self, item: Item, earlier: Earlier | None, shared: dict[str, Any]) -> Start:
         return Start(

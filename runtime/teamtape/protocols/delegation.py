@@ -1,6 +1,6 @@
 """To a team's model, a member is a tool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from teamtape.protocols.interface import Ask, Refuse
@@ -21,6 +21,17 @@ def delegate_tool(members: tuple[str, ...]) -> ToolSpec:
     description = "Give a task to one member of the team, and get its result."
     parameters = {"type": "object", "properties": task_for(members), "required": ["member_id", "task"]}
     return ToolSpec(name=DELEGATE, description=description, parameters=parameters)
+
+
+def with_names(arguments: Json, names: Mapping[str, str]) -> Json:
+    """A move's arguments, with each member that is called by its id called by its name."""
+    if names and isinstance(arguments, list):
+        return [with_names(each, names) for each in arguments]
+    if not (names and isinstance(arguments, dict)):
+        return arguments
+    named = {key: with_names(value, names) for key, value in arguments.items()}
+    member = named.get("member_id")
+    return named | {"member_id": names[member]} if isinstance(member, str) and member in names else named
 
 
 def delegation(move: Move, members: Sequence[str]) -> Ask | Refuse:

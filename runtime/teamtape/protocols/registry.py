@@ -1,5 +1,6 @@
 """Protocols by name."""
 
+from enum import StrEnum
 from typing import Any
 
 from teamtape.protocols.broadcast import Broadcast
@@ -16,6 +17,15 @@ from teamtape.schema.errors import ConfigurationError, nearest
 
 _KINDS = (Coordinate, Sequential, Hierarchical, Router, Broadcast, Tasks, Handoff, Graph, Debate)
 BUILT_IN: dict[str, type[Protocol]] = {kind.name: kind for kind in _KINDS}
+
+
+class TeamMode(StrEnum):
+    """The protocols that agno also has, for `mode=`."""
+
+    coordinate = "coordinate"
+    route = "route"
+    broadcast = "broadcast"
+    tasks = "tasks"
 
 
 def as_protocol(given: Any) -> Any:

@@ -73,6 +73,23 @@ class Requirement(Output):
     """Calls to this tool that the runs this one was forked from already made."""
     resolution: Resolution | None = None
 
+    @property
+    def needs_confirmation(self) -> bool:
+        return self.resolution is None and self.kind != "external_execution"
+
+    @property
+    def needs_external_execution(self) -> bool:
+        return self.resolution is None and self.kind == "external_execution"
+
+    @property
+    def member_agent_name(self) -> str:
+        return self.member
+
+    @property
+    def tool_execution(self) -> Self:
+        """Where agno keeps `tool_name` and `tool_args`."""
+        return self
+
     def confirm(
         self, by: str | None = None, note: str | None = None, *, tool_args: Mapping[str, object] | None = None
     ) -> Self:
@@ -94,6 +111,10 @@ class Requirement(Output):
         converted = importlib.import_module("teamtape.tools.conversion").to_json(result)
         self.resolution = Resolution(decision="provided", by=by, result=converted)
         return self
+
+    def set_external_execution_result(self, result: object) -> Self:
+        """agno's name for `provide_result`."""
+        return self.provide_result(result)
 
 
 class RunInput(Output):
@@ -158,6 +179,20 @@ class RunOutput(Output):
     def is_paused(self) -> bool:
         return self.status is RunStatus.paused
 
+    @property
+    def active_requirements(self) -> list[Requirement]:
+        """Those that are not settled yet."""
+        return [each for each in self.requirements if each.resolution is None]
+
+    @property
+    def last_checkpoint_at_message_index(self) -> int | None:
+        """The most messages that a fork can keep, which is up to the first call that has no result."""
+        last, waiting = None, 0
+        for count, message in enumerate(self.messages, 1):
+            waiting += len(message.tool_calls) - (message.role == "tool")
+            last = last if waiting else count
+        return last
+
     def raise_for_status(self) -> Self:
         """Raise `RunFailedError` unless the run has an answer."""
         if self.status not in (RunStatus.completed, RunStatus.regenerated):
@@ -189,6 +224,12 @@ class Session(SessionInfo):
     session_state: dict[str, Json] = Field(default_factory=dict)
     runs: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
     """Top runs and members' runs, oldest first."""
+
+    @property
+    def session_data(self) -> dict[str, Json]:
+        """Its state and its source, where agno keeps them."""
+        source = {"forked_from_session_id": self.forked_from_session_id} if self.forked_from_session_id else {}
+        return {"session_state": self.session_state, **source}
 
 
 class SessionTurn(Output):

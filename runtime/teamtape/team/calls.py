@@ -8,15 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from teamtape.core.edits import with_edits
+from teamtape.core.ids import parent_id, split_id
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.structured import OutputSchema
+from teamtape.core.transcript import preamble
 from teamtape.engine.spec import SpecTree
 from teamtape.mail.sender import Acceptance
 from teamtape.models.base import Model
 from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuableError, logger, nearest
 from teamtape.schema.events import RunStatus
-from teamtape.schema.messages import Command, Notify, Regenerate, Resume, Start
+from teamtape.schema.messages import Branch, Command, Notify, Regenerate, Resume, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, edits_of
 from teamtape.stores.db import find_running, location_of, replay_run
 from teamtape.stores.reading import no_run
@@ -85,15 +87,26 @@ def prepare(top: Configured, command: Command, tree: SpecTree, dependencies: Any
     return call
 
 
-async def starting(top: Configured, command: Start, options: commands.RunOptions) -> Call:
+async def starting(top: Configured, command: Start, options: commands.RunOptions, given: object = None) -> Call:
+    tree = spec_tree(top, command.protocol)
+    if tree.spec.input_schema:
+        command = command.model_copy(update={"input": commands.checked_input(tree.spec, command.input, given)})
     if command.files:
         command = command.model_copy(update={"files": await fetched(command.files)})
-    return prepare(top, command, spec_tree(top, command.protocol), options.get("dependencies"))
+    return prepare(top, command, tree, options.get("dependencies"))
 
 
 async def continuing(top: Configured, run: RunOutput | None, options: commands.ContinueOptions) -> Call:
+    if run is None and (team_run := await _unfinished_team_run(top, options)):
+        options = options | {"run_id": team_run}
     run_id, session_id = commands.source_of(run, options)
     command = commands.continue_command(run, run_id, session_id or "", options)
+    if isinstance(command, Branch) and command.at == 1 and command.message is not None:
+        # Only the system message is kept, so the input is the question.
+        source = (await read_run(top, run_id, session_id, command.user_id)).top
+        if [message.role for message in preamble(source)] == ["system", "user"]:
+            options = options | {"continue_from": "end", "input": None, "edit": options["input"]}
+            command = commands.continue_command(run, run_id, session_id or "", options)
     protocol, resolutions = None, command.resolutions if isinstance(command, Resume) else {}
     if session_id is None or resolutions or (is_team(top) and top.allowed_protocols):
         replay = await read_run(top, run_id, session_id, command.user_id)
@@ -102,7 +115,22 @@ async def continuing(top: Configured, run: RunOutput | None, options: commands.C
         if resolutions:
             checked = with_checked_edits(resolutions, replay, spec_tree(top, protocol))
             command = command.model_copy(update={"resolutions": checked})
-    return prepare(top, command, spec_tree(top, protocol), options.get("dependencies"), options.get("model"))
+    tree = spec_tree(top, protocol)
+    if isinstance(command, Branch) and command.follow_up:
+        given = options.get("edit" if command.at == "edit" else "input")
+        command = command.model_copy(
+            update={"follow_up": (commands.checked_input(tree.spec, *command.follow_up, given),)}
+        )
+    return prepare(top, command, tree, options.get("dependencies"), options.get("model"))
+
+
+async def _unfinished_team_run(top: Configured, options: commands.ContinueOptions) -> str | None:
+    """A session that was cut off mostly ends in a member's run, and going on with that is going on with its team's."""
+    run_id = options.get("run_id")
+    if not (isinstance(run_id, str) and parent_id(run_id)) or commands.is_fork(options):
+        return None
+    replay = await read_run(top, split_id(run_id)[0], options.get("session_id"), options.get("user_id"))
+    return replay.top.run_id if replay.find(run_id) and replay.top.status is not RunStatus.completed else None
 
 
 def _protocol_of(top: Configured, replay: ReplayedRuns) -> str | None:
@@ -181,7 +209,7 @@ async def recover(top: Configured, dependencies: Any) -> list[Any]:
 
 def typed(member: Member | None, output: RunOutput) -> Any:
     """Structured answers become instances. One that no longer fits its schema stays plain JSON."""
-    if isinstance(member, Configured) and member.output_schema and output.content is not None:
+    if isinstance(member, Configured) and member.output_schema is not None and output.content is not None:
         with suppress(Exception):
             instance = OutputSchema.of(member.output_schema).instance(output.content)
             output.content = with_edits(instance, edits_of(output))

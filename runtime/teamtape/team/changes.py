@@ -90,7 +90,7 @@ class _Walk:
     def _member(self, member: Configured) -> None:
         self.tracker.take(items_of, vars(member))
         for name, value in vars(member).items():
-            if name in (*_NESTED, *_CODE, "model", "protocol", "output_schema", "compaction"):
+            if name in (*_NESTED, *_CODE, "model", "protocol", "input_schema", "output_schema", "compaction"):
                 self._settings([value])
             elif isinstance(value, dict | list) and name != "_spec_trees":
                 self.tracker.take(items_of, value)

@@ -11,6 +11,7 @@ from teamtape.protocols.hierarchical import Hierarchical
 from teamtape.protocols.interface import Rejection, Roster, Route
 from teamtape.protocols.registry import BUILT_IN, protocol_name
 from teamtape.protocols.sequential import Sequential
+from teamtape.protocols.tasks import Tasks
 from teamtape.schema.base import Record
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import RunKind, read_definition
@@ -245,7 +246,7 @@ def unused_options(member: Configured, tree: SpecTree, top: Configured | None = 
             if isinstance(each, Configured) and name in tree.members:
                 if each.output_schema and name in (SUPERVISOR, member.reviewer):
                     kind = "Decision" if name == SUPERVISOR else "Verdict"
-                    if each.output_schema.__name__ != kind:
+                    if getattr(each.output_schema, "__name__", None) != kind:
                         yield f"output_schema has no effect on {each.name}: in {member.name} it answers with a {kind}."
                 yield from unused_options(each, tree.members[name], top or member)
 
@@ -271,8 +272,24 @@ def _unused(member: Configured, tree: SpecTree, top: Configured | None) -> Itera
     for tool in spec.tools.values():
         if tool.external_execution and tool.timeout:
             yield f"The timeout of {tool.name}", "the caller executes that tool, and may take any time"
+    if member.telemetry:
+        yield "telemetry", "teamtape sends none"
+    for option in () if member.add_datetime_to_context else ("timezone_identifier", "datetime_format"):
+        if getattr(member, option):
+            yield option, "it needs add_datetime_to_context=True"
+    for option in ("session_id", "user_id") if top else ():
+        if getattr(member, option) not in (None, getattr(top, option)):
+            yield option, "as a member, its runs have that of its team's run"
+    if top and spec.input_schema and not any(each.spec.function for each in tree.walk()):
+        yield "input_schema", "as a member it is given a task in words. Give it to the team that is called"
     if not is_team(member):
         return
+    if not member.store_member_responses:
+        yield "store_member_responses", "members' runs are always stored"
+    if member.max_iterations and not any(
+        isinstance(each, Tasks) for each in (spec.protocol, *member.allowed_protocols.values())
+    ):
+        yield "max_iterations", "it is for the tasks protocol. Use limits={'max_rounds': ...}"
     if top and member.allowed_protocols:
         yield "allowed_protocols", "only the team that is called can be given protocol="
     if type(spec.protocol) in _LEADERLESS and not member.allowed_protocols:
@@ -287,6 +304,7 @@ def _without_leader(team: Configured, protocol: Any) -> Iterator[tuple[str, str]
         why = f"{under} is asked only to regenerate. Give it to the members"
         if team.instructions and not (isinstance(protocol, Hierarchical) and protocol.supervisor is None):
             yield "instructions", why
+        yield from ((option, why) for option in ("markdown", "add_datetime_to_context") if getattr(team, option))
 
 
 def unused_inline(tree: SpecTree) -> Iterator[str]:

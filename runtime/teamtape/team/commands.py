@@ -1,6 +1,7 @@
 """From the arguments of a call to a command. Wrong ones raise here, before anything is stored."""
 
 import base64
+import dataclasses
 import json
 import mimetypes
 import os
@@ -9,12 +10,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
+from pydantic import BaseModel
+
 from teamtape.core.conversation import opening_of
 from teamtape.core.ids import SEPARATOR, child_id, parent_id
 from teamtape.core.merge import same
 from teamtape.core.replay import ReplayedRuns, requirements_of
 from teamtape.core.state import CallState, RunState
-from teamtape.engine.spec import SpecTree
+from teamtape.core.structured import Mismatch
+from teamtape.engine.spec import Spec, SpecTree
 from teamtape.models.base import Model
 from teamtape.models.replies import TooLarge
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_INPUT_CHARS, Json, as_text, digest
@@ -27,13 +31,13 @@ from teamtape.schema.errors import (
     check_type,
     logger,
     nearest,
-    refuse_unknown,
 )
 from teamtape.schema.events import Resolution, Sent
 from teamtape.schema.files import File
 from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.messages import Branch, IfBusy, Regenerate, Resume, Start
 from teamtape.schema.outputs import Requirement, RunOutput
+from teamtape.team.agno import check_keywords
 from teamtape.tools import ArgumentError, Tool, to_json
 from teamtape.tools.context import stored_state
 from teamtape.tools.conversion import VALIDATED_TWICE, changed_by_validators
@@ -46,6 +50,7 @@ class CallOptions(TypedDict, total=False):
     dependencies: Mapping[str, Any] | None
     permissions: Iterable[str] | None
     limits: Limits | Mapping[str, Any] | None
+    stream_events: bool | None
 
 
 class RunOptions(CallOptions, total=False):
@@ -78,7 +83,7 @@ class ContinueOptions(CallOptions, total=False):
 
 
 def start_command(input: object, options: RunOptions) -> Start:
-    refuse_unknown("run", options, [*RunOptions.__annotations__, "stream"])
+    check_keywords("run", options, [*RunOptions.__annotations__, "stream"])
     check_type("protocol", options.get("protocol"), str, "one of the names in allowed_protocols")
     if (if_busy := options.get("if_busy") or "parallel") not in get_args(IfBusy):
         raise bad_value("if_busy", if_busy, f"one of {', '.join(map(repr, get_args(IfBusy)))}")
@@ -106,7 +111,7 @@ def user_message(text: str) -> Sent:
 
 def source_of(run: RunOutput | None, options: ContinueOptions) -> tuple[str, str | None]:
     """The ids of the run to go on with, and of its session if that is known."""
-    refuse_unknown("continue_run", options, [*ContinueOptions.__annotations__, "run_response", "stream"])
+    check_keywords("continue_run", options, [*ContinueOptions.__annotations__, "run_response", "stream"])
     if run is not None and not isinstance(run, RunOutput):
         raise ValueError(f"continue_run takes a run's output, or run_id=. It was given a {type(run).__name__}.")
     run_id = options.get("run_id") or (run.run_id if run else None)
@@ -180,6 +185,10 @@ def continue_command(
     )
 
 
+def is_fork(options: ContinueOptions) -> bool:
+    return _where(options) is not None
+
+
 def _where(options: ContinueOptions) -> Literal["regenerate", "rerun", "edit", "last_user", "end"] | int | None:
     """Where to fork, or None to go on with the run itself."""
     at, rerun, outputs = options.get("continue_from", "end"), options.get("rerun"), options.get("outputs")
@@ -226,6 +235,7 @@ def _resolutions(run: RunOutput | None, options: ContinueOptions) -> dict[str, R
 
 def _shared(options: CallOptions) -> dict[str, Any]:
     check_id(session_id=options.get("session_id"), user_id=options.get("user_id"))
+    check_type("stream_events", options.get("stream_events"), bool, "True or False")
     check_type("dependencies", options.get("dependencies"), Mapping, "a dict")
     permissions = options.get("permissions")
     if permissions is not None:
@@ -269,6 +279,23 @@ def _words(value: object) -> str:
     if opening["messages"] or opening["images"] or opening["files"]:
         raise ValueError("In a fork, input is one message of text. To ask another question, use edit=.")
     return as_text(opening["input"])
+
+
+def checked_input(spec: Spec, question: Json, given: object = None) -> Json:
+    """JSON in text becomes data. Of a conversation, the last message is checked, and it stays as it was written."""
+    if spec.input_schema is None:
+        return question
+    try:
+        checked = spec.input_schema.read_input(asked := opening_of(question)["input"])
+    except Mismatch as mismatch:
+        raise ValueError(f"The input does not fit the input_schema of {spec.name}: {mismatch}.") from None
+    is_instance = isinstance(given, BaseModel) or dataclasses.is_dataclass(given)
+    if is_instance and type(read := spec.input_schema.instance(checked)) is type(given) and read != given:
+        logger.warning(
+            "The input is not the same once it is stored as JSON and read as its input_schema. "
+            "A secret or excluded field, or a validator that changes valid values, does that. Pass its data as a dict."
+        )
+    return checked if asked == question else question
 
 
 def _converted(what: str, value: object, lenient: bool = False) -> Json:

@@ -34,8 +34,12 @@ class _Lane:
 
 
 class Progress:
-    def __init__(self, console: Console | None, quiet: bool = False) -> None:
-        self.console, self._quiet = console or Console(), quiet
+    def __init__(
+        self, console: Console | None, quiet: bool = False, markdown: bool = False, members: bool = False
+    ) -> None:
+        """With `members`, their answers are shown whole, even if it is `quiet`."""
+        self.console, self._quiet, self._members = console or Console(), quiet, members
+        self._markdown = markdown and self.console.is_terminal and self.console.encoding.startswith("utf")
         self._lanes: dict[str, _Lane] = {}
         self._colours: dict[str, str] = {}
         self._spinner = Spinner("dots" if self.console.encoding.startswith("utf") else "line")
@@ -59,6 +63,11 @@ class Progress:
             self._live.stop()
 
     def hear(self, event: live.RunEvent | RunOutput) -> None:
+        if self._members and isinstance(event, live.RunEnded) and _is_a_members_answer(event):
+            self._lanes.pop(event.run_id, None)
+            self.say(Text.assemble("  " * event.run_id.count(SEPARATOR), self._name(event.member), " answers:"))
+            self._answer(event.content)
+            return
         if self._quiet or isinstance(event, RunOutput):
             return
         if (lane := self._lanes.get(event.run_id)) is None:
@@ -74,8 +83,14 @@ class Progress:
 
     def end_with(self, run: RunOutput) -> None:
         if run.content is not None:
-            self.say(Text(f"\n{safe(run.content)}\n"))
+            self._answer(run.content)
         self.say(Text("\n").join(outcome_lines(run)))
+
+    def _answer(self, content: Json) -> None:
+        if self._markdown and isinstance(content, str):
+            self.console.print(Padding(_as_markdown(content), (1, 0)))
+        else:
+            self.say(Text(f"\n{safe(content)}\n"))
 
     def say(self, line: Text) -> None:
         self.console.print(self._encodable(line), soft_wrap=True)
@@ -142,6 +157,21 @@ class Progress:
         frame = self._spinner.render(self.console.get_time())
         assert isinstance(frame, Text)
         return frame
+
+
+def _is_a_members_answer(event: live.RunEnded) -> bool:
+    return SEPARATOR in event.run_id and event.member != SUPERVISOR and event.content is not None
+
+
+def _as_markdown(text: str) -> RenderableType:
+    """Only its layout is read. HTML would be dropped, and entities and links could spell a control character."""
+    from markdown_it import MarkdownIt
+    from rich.markdown import Markdown
+
+    parser = MarkdownIt().enable("table").disable(["html_block", "html_inline", "entity"])
+    shown = Markdown("")
+    shown.parsed = parser.disable(["autolink", "image", "link", "reference"]).parse(safe(text))
+    return shown
 
 
 def _cut(value: object) -> str:

@@ -3,14 +3,15 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, cast, overload
 
 from teamtape.blocking import at_home, blocking, each, wait
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import checkpoints_of, output_of
 from teamtape.schema import messages
-from teamtape.schema.errors import check_id
-from teamtape.schema.live import LiveEvent
+from teamtape.schema.errors import check_id, logger
+from teamtape.schema.live import LiveEvent, Paused, ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.messages import Notify
 from teamtape.schema.outputs import Checkpoint, RunOutput, Session
 from teamtape.stores.db import location_of
@@ -31,14 +32,29 @@ Out = TypeVar("Out", bound=RunOutput)
 
 
 class Runnable(Configured, Generic[Out]):
-    def _later(self, prepare: Callable[[], Coroutine[Any, Any, Call]], stream: bool) -> Any:
+    def _later(self, prepare: Callable[[], Coroutine[Any, Any, Call]], stream: bool, events: bool | None) -> Any:
         async def carry_out(listener: Notify | None = None) -> Any:
             return await calls.carry_out(self, await prepare(), listener)
 
         async def awaited() -> Any:
             return await at_home(carry_out())
 
-        return listening.stream(carry_out) if stream else awaited()
+        if not stream:
+            _warn_if_wanted(events)
+            return awaited()
+        items = listening.stream(carry_out)
+        return _text_only(items) if (self.stream_events if events is None else events) is False else items
+
+    def _start_command(self, input: Any, options: RunOptions) -> messages.Start:
+        for name in ("session_id", "user_id"):
+            if options.get(name) is None:
+                options[name] = getattr(self, name)
+        return start_command(input, options)
+
+    def _session(self, name: str, given: str | None) -> str:
+        if (session_id := self.session_id if given is None else given) is None:
+            raise ValueError(f"Pass {name}, since {self.name} has no session_id of its own.")
+        return session_id
 
     @overload
     def arun(
@@ -50,8 +66,8 @@ class Runnable(Configured, Generic[Out]):
     ) -> AsyncIterator[LiveEvent | Out]: ...
     def arun(self, input: Any, *, stream: bool = False, **options: Unpack[RunOptions]) -> Any:
         """Answer a question. Await it, or with `stream=True`, iterate over its events and last its output."""
-        command = start_command(input, options)
-        return self._later(lambda: calls.starting(self, command, options), stream)
+        command = self._start_command(input, options)
+        return self._later(lambda: calls.starting(self, command, options, input), stream, options.get("stream_events"))
 
     @overload
     def run(self, input: Any, *, stream: Literal[False] = False, **options: Unpack[RunOptions]) -> Out: ...
@@ -73,7 +89,7 @@ class Runnable(Configured, Generic[Out]):
         self, run_response: RunOutput | None = None, *, stream: bool = False, **options: Unpack[ContinueOptions]
     ) -> Any:
         """Go on with a run, or fork it: `regenerate=`, `edit=`, `rerun=`, `outputs=`, `continue_from=`, `input=`."""
-        return self._later(lambda: calls.continuing(self, run_response, options), stream)
+        return self._later(lambda: calls.continuing(self, run_response, options), stream, options.get("stream_events"))
 
     @overload
     def continue_run(
@@ -93,7 +109,8 @@ class Runnable(Configured, Generic[Out]):
 
     async def asubmit(self, input: Any, **options: Unpack[RunOptions]) -> Out:
         """Start a run, and return it as soon as it is on the tape. See `wait_run` and `watch`."""
-        call = await calls.starting(self, start_command(input, options), options)
+        _warn_if_wanted(options.get("stream_events"))
+        call = await calls.starting(self, self._start_command(input, options), options, input)
         output: Out = await at_home(calls.submit(self, call))
         return output
 
@@ -159,7 +176,7 @@ class Runnable(Configured, Generic[Out]):
 
     async def afork_session(
         self,
-        source_session_id: str,
+        source_session_id: str | None = None,
         *,
         up_to_run_id: str | None = None,
         before_run_id: str | None = None,
@@ -167,6 +184,7 @@ class Runnable(Configured, Generic[Out]):
         user_id: str | None = None,
     ) -> str:
         """A new session that begins with the finished runs of another. Nothing is copied. Returns its id."""
+        source_session_id = self._session("source_session_id", source_session_id)
         check_id(source_session_id=source_session_id, new_session_id=new_session_id, user_id=user_id)
         if up_to_run_id is not None and before_run_id is not None:
             raise ValueError("Pass up_to_run_id or before_run_id, not both.")
@@ -198,9 +216,9 @@ class Runnable(Configured, Generic[Out]):
         output = await self.db.aget_run(run_id, session_id=session_id, user_id=user_id)
         return calls.typed(self, output) if output and output.name == self.name else output  # type: ignore[return-value]
 
-    async def aget_session(self, session_id: str, *, user_id: str | None = None) -> Session | None:
+    async def aget_session(self, session_id: str | None = None, *, user_id: str | None = None) -> Session | None:
         """A whole session, or None."""
-        session = await self.db.aget_session(session_id, user_id=user_id)
+        session = await self.db.aget_session(self._session("session_id", session_id), user_id=user_id)
         for run in session.runs if session else ():
             if run.name == self.name and run.parent_run_id is None:
                 calls.typed(self, run)
@@ -209,24 +227,49 @@ class Runnable(Configured, Generic[Out]):
     # The two differ in their loop alone. Printing stays on the caller's thread, so a slow terminal holds up no run.
 
     def print_response(
-        self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
+        self,
+        input: Any,
+        *,
+        stream: bool = True,
+        console: "Console | None" = None,
+        markdown: bool | None = None,
+        show_member_responses: bool | None = None,
+        **options: Unpack[RunOptions],
     ) -> Out:
         """Run, show each member's work as it happens, and print the answer. `stream=False` prints only the end."""
-        with _progress(console, quiet=not stream) as progress:
+        options["stream_events"] = True
+        with self._progress(console, stream, markdown, show_member_responses) as progress:
             for run in self.run(input, stream=True, **options):
                 progress.hear(run)
         progress.end_with(output := cast(Out, run))
         return output
 
     async def aprint_response(
-        self, input: Any, *, stream: bool = True, console: "Console | None" = None, **options: Unpack[RunOptions]
+        self,
+        input: Any,
+        *,
+        stream: bool = True,
+        console: "Console | None" = None,
+        markdown: bool | None = None,
+        show_member_responses: bool | None = None,
+        **options: Unpack[RunOptions],
     ) -> Out:
         """Run, show each member's work as it happens, and print the answer. `stream=False` prints only the end."""
-        with _progress(console, quiet=not stream) as progress:
+        options["stream_events"] = True
+        with self._progress(console, stream, markdown, show_member_responses) as progress:
             async for run in self.arun(input, stream=True, **options):
                 progress.hear(run)
         progress.end_with(output := cast(Out, run))
         return output
+
+    def _progress(
+        self, console: "Console | None", stream: bool, markdown: bool | None, members: bool | None
+    ) -> "Progress":
+        # Imported here, so that a program which prints nothing does not load Rich.
+        from teamtape.team.printing import Progress
+
+        markdown = self.markdown if markdown is None else markdown
+        return Progress(console, not stream, markdown, self.show_members_responses if members is None else members)
 
     def check(self) -> Report:
         """Routes, limits, the worst case, the log and the tools' safeguards. It needs no key, and starts no Ray."""
@@ -244,8 +287,13 @@ class Runnable(Configured, Generic[Out]):
     get_session = blocking(aget_session)
 
 
-def _progress(console: "Console | None", quiet: bool) -> "Progress":
-    # Imported here, so that a program which prints nothing does not load Rich.
-    from teamtape.team.printing import Progress
+def _warn_if_wanted(stream_events: bool | None) -> None:
+    if stream_events:
+        logger.warning("stream_events has no effect without stream=True.")
 
-    return Progress(console, quiet)
+
+async def _text_only(items: Any) -> AsyncIterator[LiveEvent | RunOutput]:
+    async with aclosing(items):
+        async for item in items:
+            if isinstance(item, TextDelta | TextDiscarded | ReasoningDelta | Paused | RunOutput):
+                yield item

@@ -16,16 +16,29 @@ from teamtape.protocols.coordinate import Coordinate
 from teamtape.protocols.delegation import DELEGATE
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
+from teamtape.protocols.tasks import Tasks
 from teamtape.schema.base import MAX_NESTING, digest, valid_text
 from teamtape.schema.chat import Usage
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
 from teamtape.schema.history import Window
-from teamtape.schema.limits import as_limits
+from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.messages import Role
 from teamtape.schema.steps import SUPERVISOR
+from teamtape.team.agno import CurrentTime
 from teamtape.team.changes import tracker_of
-from teamtape.team.options import Configured, Function, Member, check_member, is_team, kind_of, member_name, roster_of
+from teamtape.team.options import (
+    Configured,
+    Function,
+    Member,
+    check_member,
+    is_team,
+    kind_of,
+    member_name,
+    names_by_id,
+    roster_of,
+    schema_of,
+)
 from teamtape.tools import Tool, as_tools, fingerprint, tool
 from teamtape.tools.context import stored_state
 
@@ -38,6 +51,7 @@ class Inherited:
     dependencies: Mapping[str, Any] = field(default_factory=dict)
     tool_hooks: tuple[Function, ...] = ()
     retry_unknown: bool = False
+    input_schema: OutputSchema | None = None
     compaction: Compaction | None = None
     max_tool_result_chars: int | None = None
     teams: tuple[Configured, ...] = ()
@@ -58,10 +72,20 @@ def current_spec_tree(top: Configured, name: str | None, protocol: Any, retry_un
 def spec_tree_of(member: Member, above: Inherited, protocol: Any = None, name: str | None = None) -> SpecTree:
     name = name or member_name(member)
     if not isinstance(member, Configured):
-        outline = Outline(name=name, kind="function", fingerprint=fingerprint(member))
+        schema = above.input_schema
+        outline = Outline(
+            name=name, kind="function", fingerprint=fingerprint((member, schema.text) if schema else member)
+        )
         definition = Definition(outline=outline).model_dump_json(exclude_defaults=True)
         secrets, dependencies = above.model.secrets() if above.model else (), dict(above.dependencies)
-        spec = Spec(name=name, definition=definition, function=member, dependencies=dependencies, secrets=secrets)
+        spec = Spec(
+            name=name,
+            definition=definition,
+            function=member,
+            dependencies=dependencies,
+            secrets=secrets,
+            input_schema=schema,
+        )
         return SpecTree(spec, PlacementRequest("supervisor" if name == SUPERVISOR else "member", name))
     below = _passed_down(member, above)
     members: dict[str, SpecTree] = {}
@@ -112,6 +136,7 @@ def _passed_down(member: Configured, above: Inherited) -> Inherited:
         dependencies={**above.dependencies, **member.dependencies},
         tool_hooks=(*above.tool_hooks, *member.tool_hooks),
         retry_unknown=member.on_unknown_outcome == "retry" if member.on_unknown_outcome else above.retry_unknown,
+        input_schema=schema_of("input_schema", member.input_schema) or above.input_schema,
         teams=(*above.teams, member),
         offline=above.offline,
     )
@@ -139,7 +164,9 @@ def _spec(
     is_default = member.num_history_runs == 3 and not member._has_window
     runs = None if own.compaction and is_default else member.num_history_runs
     window = Window(runs=runs, tokens=member.max_history_tokens, summaries=own.compaction is not None)
-    functions = (member.instructions,) if callable(member.instructions) else ()
+    functions: tuple[Function, ...] = (member.instructions,) if callable(member.instructions) else ()
+    if member.add_datetime_to_context:
+        functions += (CurrentTime(member.timezone_identifier, member.datetime_format),)
     below = (each.spec.model or each.spec.members_model for each in members.values())
     members_model = next(filter(None, below), None) if own.compaction and not own.model else None
     models = [own.model, *spare, own.compaction and own.compaction.model, members_model]
@@ -151,13 +178,15 @@ def _spec(
         model=own.model,
         spare_models={model_label(given): model for given, model in zip(_models_in(protocol), spare, strict=True)},
         tools=tools,
-        output_schema=member.output_schema,
+        names_by_id=names_by_id(member),
+        input_schema=schema_of("input_schema", member.input_schema),
+        output_schema=schema_of("output_schema", member.output_schema),
         pre_hooks=tuple(member.pre_hooks),
         post_hooks=tuple(member.post_hooks),
         tool_hooks=own.tool_hooks,
         dependencies=dict(own.dependencies),
         session_state=stored_state(member.session_state, f"The session_state of {name}"),
-        limits=as_limits(member.limits),
+        limits=_limits(member, protocol),
         window=window if member.add_history_to_context else None,
         compaction=own.compaction,
         members_model=members_model,
@@ -173,12 +202,21 @@ def _spec(
     return spec
 
 
+def _limits(member: Configured, protocol: Any) -> Limits:
+    """Under the tasks protocol, each new plan after a failure is a round."""
+    limits = as_limits(member.limits)
+    if member.max_iterations is None or not isinstance(protocol, Tasks):
+        return limits
+    rounds = min(member.max_iterations, limits.chosen().get("max_rounds") or member.max_iterations)
+    return as_limits(limits.chosen() | {"max_rounds": rounds})
+
+
 def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree], max_result: int | None) -> Definition:
     system, roster = _system_prompt(member, spec), spec.roster
     model = spec.model.describe() if spec.model else None
     outlines = {name: read_definition(each.spec.definition).outline for name, each in members.items()}
     hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
-    schema = OutputSchema.of(spec.output_schema).text if spec.output_schema else None
+    schema = spec.output_schema.text if spec.output_schema else None
     shape: tuple[object, ...] = (
         [system, model, spec.summary_instructions, spec.session_state],
         [tool.fingerprint() for tool in spec.tools.values()],
@@ -223,7 +261,10 @@ def _system_prompt(member: Configured, spec: Spec) -> str:
     """Members' instructions stay out of it, so that changing them leaves the leader's calls reusable."""
     roster, instructions = spec.roster, () if callable(member.instructions) else member.instructions or ()
     guidance = getattr(spec.protocol, "instructions", None)
-    listed = "\n".join(f"- {name}: {roster.roles[name]}".removesuffix(": ") for name in roster.workers)
+    ids = {name: f" (id {id})" for id, name in spec.names_by_id.items()}
+    listed = "\n".join(
+        f"- {name}{ids.get(name, '')}: {roster.roles[name]}".removesuffix(": ") for name in roster.workers
+    )
     parts = [
         f"You lead the team {spec.name}." if roster.members else f"You are {spec.name}.",
         member.description,
@@ -231,6 +272,7 @@ def _system_prompt(member: Configured, spec: Spec) -> str:
         listed and f"Its members are:\n{listed}",
         guidance(roster) if callable(guidance) else None,
         instructions if isinstance(instructions, str) else "\n".join(f"- {line}" for line in instructions),
+        "Write your answer in Markdown." if member.markdown and spec.output_schema is None else None,
     ]
     return valid_text("\n\n".join(part for part in parts if part))
 

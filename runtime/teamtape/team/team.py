@@ -6,12 +6,21 @@ from typing import Any, Self, Unpack
 
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol
-from teamtape.schema.errors import ConfigurationError, check_type, refuse_unknown
+from teamtape.schema.errors import ConfigurationError, check_count, check_type
 from teamtape.schema.outputs import TeamRunOutput
-from teamtape.team.options import Member, Options, member_name, roster_of
+from teamtape.team.agno import check_keywords
+from teamtape.team.options import TEAM_OPTIONS, Member, Options, member_name, no_members, roster_of
 from teamtape.team.runnable import Runnable
 
-_OWN_KEYWORDS = ("members", "protocol", "mode", "allowed_protocols", "reviewer", "require_reviewer_approval")
+_OWN_KEYWORDS = (
+    "members",
+    "protocol",
+    "mode",
+    "allowed_protocols",
+    "reviewer",
+    "require_reviewer_approval",
+    *TEAM_OPTIONS,
+)
 
 
 class Team(Runnable[TeamRunOutput]):
@@ -28,16 +37,27 @@ class Team(Runnable[TeamRunOutput]):
         allowed_protocols: Mapping[str, Any] | Sequence[str] | None = None,
         reviewer: str | Member | None = None,
         require_reviewer_approval: bool = False,
+        max_iterations: int | None = None,
+        show_members_responses: bool = False,
+        store_member_responses: bool = True,
         **options: Unpack[Options],
     ) -> None:
-        refuse_unknown("Team", options, [*_OWN_KEYWORDS, *Options.__annotations__])
+        check_keywords("Team", options, [*_OWN_KEYWORDS, *Options.__annotations__])
         check_type("members", members, list | tuple, "a list of agents, teams and functions")
         check_type("allowed_protocols", allowed_protocols, Mapping | list | tuple, "a dict from names to protocols")
         check_type("require_reviewer_approval", require_reviewer_approval, bool, "True or False")
+        check_type("show_members_responses", show_members_responses, bool, "True or False")
+        check_type("store_member_responses", store_member_responses, bool, "True or False")
+        if max_iterations is not None:
+            check_count("max_iterations", max_iterations)
         if protocol is not None and mode is not None:
             raise ConfigurationError("mode is agno's word for protocol. Pass one of them.")
         super().__init__(**options)
+        if members == ():  # Left out, where an empty list is meant.
+            raise no_members(self.name)
         self.members = list(members)
+        self.max_iterations = max_iterations
+        self.show_members_responses, self.store_member_responses = show_members_responses, store_member_responses
         self.protocol = as_protocol(protocol or mode or "coordinate")
         allowed = allowed_protocols or {}
         named = allowed if isinstance(allowed, Mapping) else {name: name for name in allowed}
@@ -58,7 +78,7 @@ class Team(Runnable[TeamRunOutput]):
         """
         from teamtape.team.config.building import team_from_file
 
-        refuse_unknown("Team", keywords, [*_OWN_KEYWORDS, *Options.__annotations__])
+        check_keywords("Team", keywords, [*_OWN_KEYWORDS, *Options.__annotations__])
         team: Self = team_from_file(path, cls, Team, keywords)
         return team
 

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from teamtape.core.structured import OutputSchema
 from teamtape.engine.spec import Spec, SpecTree
 from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 from teamtape.evaluation.datasets.cases import Cases
@@ -132,7 +131,7 @@ def _paths(tree: SpecTree, above: str = "") -> Iterator[tuple[str, Spec]]:
 def _parts(spec: Spec) -> dict[str, Any]:
     """These names are stored. Limits are among them since a run that one stopped is never run again."""
     if spec.function is not None:
-        return {"code": [spec.function]}
+        return {"code": [spec.function]} | ({"input_schema": spec.input_schema.text} if spec.input_schema else {})
     definition, roster = read_definition(spec.definition), spec.roster
     hooks = (spec.pre_hooks, spec.post_hooks, spec.tool_hooks)
     added = {
@@ -147,7 +146,7 @@ def _parts(spec: Spec) -> dict[str, Any]:
         "summary_instructions": spec.summary_instructions,
         "session_state": spec.session_state,
         "limits": spec.limits.chosen(),
-        "output_schema": spec.output_schema and OutputSchema.of(spec.output_schema).text,
+        "output_schema": spec.output_schema and spec.output_schema.text,
         "hooks": any(hooks) and hooks,
         "protocol": definition.outline.protocol and [spec.protocol],
         "order of members": list(definition.outline.members),

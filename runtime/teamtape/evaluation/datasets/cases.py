@@ -47,8 +47,9 @@ def mapping_in(row: Row, role: str, column: Column | None) -> dict[str, Any]:
 
 
 class Cases(CaseFile):
-    def __init__(self) -> None:
+    def __init__(self, check_input: Callable[[Json], Json] = lambda given: given) -> None:
         super().__init__()
+        self._check_input = check_input
         self._unpicklable: dict[str, Row] = {}
 
     def read(self, dataset: Dataset, options: Mapping[str, Any]) -> Iterator[None]:
@@ -78,6 +79,10 @@ class Cases(CaseFile):
             mapping_in(row, "dependencies", dependencies)
         if (input := value("input")) is None or (isinstance(input, str) and not input.strip()):
             raise DatasetError(f"{row.where}: the input is empty.")
+        try:
+            input = self._check_input(input)
+        except ValueError as error:
+            raise DatasetError(f"{row.where}: {error}") from None
         case = Case(id, *map(json_text, (_sized(row, "input", input), target, state, data)))
         if not self.add(case, content, row.where, self._pickled(id, row) if dependencies else None):
             raise DatasetError(f"{row.where}: the id {id!r} is used twice. See {self.place(id)}.")

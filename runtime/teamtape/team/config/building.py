@@ -2,23 +2,25 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from teamtape.agent import Agent
+from teamtape.engine.spec import Compaction
 from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import BUILT_IN, as_protocol
 from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.steps import SUPERVISOR
+from teamtape.team.agno import ADVICE
 from teamtape.team.config.database import database
-from teamtape.team.config.imports import is_import_path
+from teamtape.team.config.imports import has_module, is_import_path
 from teamtape.team.config.models import Models
 from teamtape.team.config.nodes import Node, same_name
 from teamtape.team.config.reading import read_file
 from teamtape.team.config.values import Reader, parameters
-from teamtape.team.options import Member, Options, check_member, member_name
-from teamtape.tools import MCPTools, ToolSet, tool
+from teamtape.team.options import TEAM_OPTIONS, Member, Options, check_member, member_name
+from teamtape.tools import MCPTools, ToolSet, as_tools, tool
 from teamtape.tools.function import ToolOptions, marked_methods
 
 TeamClass = Callable[..., Any]
@@ -26,12 +28,26 @@ TeamClass = Callable[..., Any]
 
 _APPROVAL = "require_reviewer_approval"
 _AGENT_KEYS = [name for name in Options.__annotations__ if name != "db"]
-_TEAM_KEYS = [*_AGENT_KEYS, "members", "protocol", "allowed_protocols", "reviewer", "completion", _APPROVAL]
-_MISPLACED = dict.fromkeys(Limits.model_fields, "It belongs under 'limits'.") | {
-    "models": "It belongs at the top of the file, beside 'team'.",
-    "db": "Members' runs go into the db of the top team.",
-    "mode": "Write 'protocol'.",
-}
+_TEAM_KEYS = [
+    *_AGENT_KEYS,
+    "members",
+    "protocol",
+    "allowed_protocols",
+    "reviewer",
+    "completion",
+    _APPROVAL,
+    *TEAM_OPTIONS,
+]
+_KINDS = Options.__annotations__ | TEAM_OPTIONS
+_MISPLACED = (
+    ADVICE
+    | dict.fromkeys(Limits.model_fields, "It belongs under 'limits'.")
+    | {
+        "models": "It belongs at the top of the file, beside 'team'.",
+        "db": "Members' runs go into the db of the top team.",
+        "mode": "Write 'protocol'.",
+    }
+)
 
 
 def team_from_file(
@@ -85,7 +101,7 @@ class _Builder:
 
     def _protocols(self, fields: Mapping[str, Node], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Each is checked against the roster here, where its line is known."""
-        shape = {name: keywords[name] for name in ("name", "members", "reviewer", _APPROVAL) if name in keywords}
+        shape = {name: keywords[name] for name in ("name", "id", "members", "reviewer", _APPROVAL) if name in keywords}
         roster, protocols = self.nested(**shape).roster(has_model=True), dict[str, Any]()
         if protocol := fields.get("protocol"):
             protocols["protocol"] = self._protocol(protocol, roster)
@@ -95,12 +111,12 @@ class _Builder:
         return protocols
 
     def _options(self, fields: Mapping[str, Node]) -> dict[str, Any]:
-        given = [name for name in fields if name in Options.__annotations__ and _is_given(name, fields[name])]
+        given = [name for name in fields if name in _KINDS and _is_given(name, fields[name])]
         return {name: self._option(name, fields[name]) for name in given}
 
     def _option(self, name: str, node: Node) -> Any:
         match name:
-            case "name":
+            case "name" | "id" | "session_id" | "user_id":
                 return node.word()
             case "model":
                 return self.models.model(node)
@@ -109,14 +125,32 @@ class _Builder:
             case "limits":
                 return limits_of(node)
             case "tools":
-                return [_tool(each, self.reader) for each in node.items()]
-            case "output_schema":
+                return [made for each in node.items() for made in _tools(each, self.reader)]
+            case "input_schema" | "output_schema":
+                return node.plain() if isinstance(node.value, dict) else self.reader.imported(node)
+            case "instructions" if isinstance(node.value, str) and self._is_function(node):
                 return self.reader.imported(node)
+            case "instructions" if node.get("function"):
+                return self.reader.imported(node.fields(["function"])["function"])
+            case "instructions":
+                return self.reader.value(node, str | Sequence[str], name)
+            case "compaction" if isinstance(node.value, dict):
+                fields = node.fields(parameters(Compaction))
+                model = fields.pop("model", None)
+                compaction = self.reader.instance(node, Compaction, fields)
+                return dataclasses.replace(compaction, model=self.models.model(model)) if model else compaction
+            case "compaction":
+                with node.blamed():
+                    return Compaction(node.coerced(int))
             case "pre_hooks" | "post_hooks" | "tool_hooks":
                 return [self.reader.imported(each) for each in node.items()]
             case "dependencies":
                 return {key: self._dependency(each) for key, each in node.entries().items()}
-        return self.reader.value(node, Options.__annotations__[name], name)
+        return self.reader.value(node, _KINDS[name], name)
+
+    def _is_function(self, node: Node) -> bool:
+        """Text such as `Language:French` only looks like an import path, so its module must exist."""
+        return is_import_path(node.word()) and has_module(node.word(), self.reader.folder)
 
     def _dependency(self, node: Node) -> Any:
         return self.reader.imported(node.fields(["import"])["import"]) if node.get("import") else node.plain()
@@ -129,7 +163,7 @@ class _Builder:
                 check_member(member)
             return member
         fields = node.fields([*_TEAM_KEYS, "function"], _import_path_advice(node) | _MISPLACED)
-        named: dict[str, Any] = {} if "name" in fields else {"name": default_name}
+        named: dict[str, Any] = {} if fields.keys() & {"name", "id"} else {"name": default_name}
         if named and default_name is None:
             raise node.error("this member needs the key 'name'.")
         if fields.keys() - set(_AGENT_KEYS):
@@ -192,17 +226,19 @@ def _review(fields: Mapping[str, Node], members: object) -> dict[str, Any]:
     return keywords
 
 
-def _tool(node: Node, reader: Reader) -> Any:
+def _tools(node: Node, reader: Reader) -> list[Any]:
     if not isinstance(node.value, dict):
-        return _function(node, reader)
+        return [_function(node, reader)]
     if node.get("mcp"):
-        return _server(node.fields(["mcp"])["mcp"], reader)
+        return [_server(node.fields(["mcp"])["mcp"], reader)]
     fields = node.fields(["function", "mcp", *ToolOptions.__annotations__], _import_path_advice(node))
     if "function" not in fields:
         raise node.error("a tool needs the key 'function', with its import path, or 'mcp'.")
     function = _function(fields.pop("function"), reader)
     with node.blamed():
-        return tool(function, **reader.keywords(fields, ToolOptions.__annotations__))
+        # The options are for each of a toolkit's tools.
+        functions = [function] if callable(function) else as_tools([function])
+        return [tool(each, **reader.keywords(fields, ToolOptions.__annotations__)) for each in functions]
 
 
 def _import_path_advice(node: Node) -> dict[str, str]:

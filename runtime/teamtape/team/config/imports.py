@@ -18,6 +18,15 @@ def is_import_path(text: str) -> bool:
     return re.fullmatch(r"(?:.+\.py|[\w.]+):[\w.]+", text) is not None
 
 
+def has_module(path: str, folder: Path) -> bool:
+    where = path.rpartition(":")[0]
+    if where.endswith(".py"):
+        return True
+    top = where.partition(".")[0]
+    beside = top and importlib.machinery.PathFinder.find_spec(top, [str(folder)])
+    return bool(beside or top in sys.modules or (top and importlib.util.find_spec(top)))
+
+
 def import_object(path: str, folder: Path) -> Any:
     """`module:name` or `folder/file.py:name`."""
     if not is_import_path(path):

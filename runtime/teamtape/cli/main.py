@@ -37,10 +37,11 @@ Exit codes: 0 finished, 1 failed, 2 wrong arguments or setup, 3 paused, 4 stoppe
 _COMMANDS = {
     **dict.fromkeys(("init", "check"), "init"),
     **dict.fromkeys(("run", "regenerate", "rerun", "resume", "approve", "reject"), "run"),
+    "chat": "chat",
     **dict.fromkeys(("runs", "show"), "show"),
     "diff": "diff",
     **dict.fromkeys(("eval", "compare"), "eval"),
-    **dict.fromkeys(("sessions", "cancel", "view", "export", "import", "delete"), "sessions"),
+    **dict.fromkeys(("sessions", "send", "cancel", "fork", "view", "export", "import", "delete"), "sessions"),
 }
 _FUNCTIONS = {"eval": "evaluate", "export": "export_session", "import": "import_session", "delete": "delete_session"}
 _ONLY_READ = ("check", "sessions", "runs", "show", "diff", "compare", "export")

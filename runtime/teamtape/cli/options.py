@@ -45,6 +45,7 @@ InlineOption = Annotated[bool, flag("--inline", _INLINE, envvar="TEAMTAPE_INLINE
 LimitOption = Annotated[Words, flag("--limit NAME=VALUE", "Tighten a limit, as in max_model_calls=10. Repeatable.")]
 PermissionOption = Annotated[Words, flag("--permission NAME", "Allow the tools that need it. Repeatable.")]
 InstructionsOption = Annotated[Word, flag("--instructions -i TEXT", "What to do differently.")]
+ByOption = Annotated[Word, flag("--by NAME", "Who decides, for the record.")]
 ModelOption = Annotated[Word, flag("--model NAME", "Write with another model: from the team's file, or module:name.")]
 MostOption = Annotated[int, flag("--most -n N", "How many to list.", min=1, max=1_000_000)]
 UserOption = Annotated[Word, flag("--user ID", "Only this user's.")]

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from teamtape.cli import options
 from teamtape.cli.options import (
+    ByOption,
     InstructionsOption,
     LimitOption,
     ModelOption,
@@ -21,11 +22,14 @@ from teamtape.cli.options import (
 )
 from teamtape.cli.target import session_to_join
 from teamtape.cli.work import Work, exit_code
+from teamtape.schema.messages import IfBusy
 from teamtape.schema.outputs import Requirement, RunOutput
 
 _Keep = Annotated[bool, flag("--keep", "Keep the old answer in the session's history, beside the new one.")]
 _Only = Annotated[Words, flag("--only ID", "Just this waiting call, by the id in brackets. Repeatable.")]
-_By = Annotated[Word, flag("--by NAME", "Who decides, for the record.")]
+_IfBusy = Annotated[
+    str, flag("--if-busy HOW", "If the session has a run under way: parallel, queue, interrupt or reject.")
+]
 _Note = Annotated[Word, flag("--note TEXT", "Why. The model is told a rejection's note.")]
 _ON_RESUMING = {
     "running": "This waits for the process that has the run, and takes over within 10 s of its death.",
@@ -42,6 +46,7 @@ def run(
     image: Annotated[Words, flag("--image FILE|URL", "An image to look at. Repeatable.")] = None,
     file: Annotated[Words, flag("--file FILE|URL", "A PDF or a text file to read. Repeatable.")] = None,
     protocol: Annotated[Word, flag("--protocol NAME", "One of the team's allowed_protocols.")] = None,
+    if_busy: _IfBusy = "parallel",
     permission: PermissionOption = None,
     limit: LimitOption = None,
 ) -> None:
@@ -56,6 +61,7 @@ def run(
         images=image,
         files=file,
         protocol=protocol,
+        if_busy=cast(IfBusy, if_busy),  # The call checks it.
         permissions=permission,
         limits=work.limits(limit),
     )
@@ -101,6 +107,7 @@ def rerun(
         Words, flag("--correct MEMBER=TEXT", "Use this in place of a member's output. Repeatable.")
     ] = None,
     at: Annotated[int | None, flag("--from N", "Keep the first N messages, and go on.")] = None,
+    edit: Annotated[Word, flag("--edit QUESTION", "Answer this question in place of the run's own.")] = None,
     instructions: InstructionsOption = None,
     keep: _Keep = False,
     limit: LimitOption = None,
@@ -108,13 +115,17 @@ def rerun(
     """Redo part of a run, and reuse the rest.
 
     Whatever used the output of a member that is asked again, or corrected, is redone too. With none of --member,
-    --correct and --from, everything after the question is redone.
+    --correct, --from and --edit, everything after the question is redone.
     """
     outputs = {name: options.value_of(text) for name, text in options.pairs("--correct", correct).items()}
     if (member or outputs) and at is not None:
         raise UsageError("--member and --correct decide again from the start. Drop --from.")
+    if edit is not None and (member or outputs or instructions or at is not None):
+        raise UsageError("--edit starts again from a new question. Drop --member, --correct, --from and -i.")
     where: dict[str, Any] = {"rerun": member, "outputs": outputs or None}
-    if not (member or outputs):
+    if edit is not None:
+        where = {"edit": edit}
+    elif not (member or outputs):
         where = {"continue_from": "last_user" if at is None else at}
     where |= {"additional_instructions": instructions, "limits": work.limits(limit)}
     work.go_on(work.find(run), replace_original=not keep, **where)
@@ -156,7 +167,7 @@ def approve(
     only: _Only = None,
     result: Annotated[Word, flag("--result TEXT", "The call's result. The tool does not run.")] = None,
     args: Annotated[Word, flag("--args JSON", "Arguments to run it with, in place of the model's.")] = None,
-    by: _By = None,
+    by: ByOption = None,
     note: _Note = None,
 ) -> None:
     """Allow the tool calls that a paused run waits for, and go on."""
@@ -168,20 +179,24 @@ def approve(
     if (result is not None or args is not None) and len(waiting) > 1:
         flag = "--args" if result is None else "--result"
         raise UsageError(f"{flag} is for one call, and several are waiting. Choose one with --only.")
-    edited = None if args is None else options.value_of(args)
-    if args is not None and not isinstance(edited, dict):
-        raise UsageError("""--args takes a JSON object, such as '{"cents": 500}'.""")
-    for each in waiting:
-        if result is not None:
-            each.provide_result(options.value_of(result), by=by)
-        elif each.kind == "external_execution":
-            raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
-        else:
-            each.confirm(by=by, note=note, tool_args=edited)
+    if result is None:
+        allow(waiting, args, "--args", by, note)
+    else:
+        waiting[0].provide_result(options.value_of(result), by=by)
     work.go_on(paused)
 
 
-def reject(work: Work, run: RunArgument = None, only: _Only = None, by: _By = None, note: _Note = None) -> None:
+def allow(waiting: list[Requirement], args: str | None, given_by: str, by: str | None, note: str | None) -> None:
+    edited = None if args is None else options.value_of(args)
+    if args is not None and not isinstance(edited, dict):
+        raise UsageError(f"""{given_by} takes a JSON object, such as '{{"cents": 500}}'.""")
+    for each in waiting:
+        if each.kind == "external_execution":
+            raise UsageError(f"{each.tool_name} is for you to carry out. Give what came of it with --result.")
+        each.confirm(by=by, note=note, tool_args=edited)
+
+
+def reject(work: Work, run: RunArgument = None, only: _Only = None, by: ByOption = None, note: _Note = None) -> None:
     """Refuse the tool calls that a paused run waits for, and go on."""
     for each in _waiting(work, paused := work.find(run), only):
         each.reject(note=note, by=by)

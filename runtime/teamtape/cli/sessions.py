@@ -1,4 +1,4 @@
-"""`sessions`, `export`, `import`, `delete`, `cancel` and `view`. They need neither the team's code nor Ray."""
+"""`sessions`, `send`, `cancel`, `fork`, `export`, `import`, `delete` and `view`. None needs the team's code or Ray."""
 
 import contextlib
 import re
@@ -53,6 +53,42 @@ def cancel(target: Target, out: Output, run: RunArgument = None) -> None:
     cancelled = Agent(db=target.db).cancel_run(found.run_id, session_id=found.session_id)
     said = f"Run {short(found.run_id)} {'is cancelled' if cancelled else 'had already ended'}."
     out.result({"run_id": found.run_id, "cancelled": cancelled}, said)
+
+
+def send(
+    target: Target, out: Output, text: Annotated[str, argument("TEXT", "The message.")], run: RunArgument = None
+) -> None:
+    """Send a message into a running or paused run, whichever process has it."""
+    from teamtape.agent import Agent
+
+    found = find_run(target.db, run)
+    sent = Agent(db=target.db).send(found.run_id, text, session_id=found.session_id)
+    said = "has the message" if sent else "had already ended, so nothing was sent"
+    out.result({"run_id": found.run_id, "sent": sent}, f"Run {short(found.run_id)} {said}.")
+    raise typer.Exit(Exit.finished if sent else Exit.failed)
+
+
+def fork(
+    target: Target,
+    out: Output,
+    session: Annotated[Word, argument("SESSION", "Its id, or the start of it. By default that of the run.")] = None,
+    before: Annotated[Word, flag("--before RUN", "Leave out this run's turn, and all after it.")] = None,
+    up_to: Annotated[Word, flag("--up-to RUN", "Leave out all after this run.")] = None,
+    name: Annotated[Word, flag("--name ID", "The new session's id. By default a generated one.")] = None,
+) -> None:
+    """Start a new session from the turns of another, and print its id."""
+    from teamtape.agent import Agent
+
+    if before and up_to:
+        raise UsageError("Pass --before or --up-to, and not both.")
+    run = find_run(target.db, before or up_to) if before or up_to else None
+    session_id = Agent(db=target.db).fork_session(
+        run.session_id if run and session is None else find_session(target.db, session),
+        before_run_id=run.run_id if run and before else None,
+        up_to_run_id=run.run_id if run and up_to else None,
+        new_session_id=name,
+    )
+    out.result({"session_id": session_id}, session_id)
 
 
 def export_session(

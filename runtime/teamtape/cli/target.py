@@ -70,6 +70,7 @@ class Target:
 
         team = self.team_as_declared()
         team.db = self._chosen_db or own_db(team) or self._default_db()
+        team.stream_events = None  # Progress needs them all.
         return team
 
     def team_as_declared(self) -> "Team | Agent":

@@ -60,7 +60,7 @@ class Work:
         self.finish(self.target.team.continue_run(run, stream=True, model=self.target.model(model), **options), model)
 
     def finish(self, stream: Iterable[RunEvent | RunOutput], model: str | None = None) -> NoReturn:
-        run = self._watch(stream)
+        run = self.watch(stream)
         if self.out.as_json:
             self.out.json(run)
         elif run.content is not None:
@@ -69,7 +69,7 @@ class Work:
             self.tell(run, model)
         raise typer.Exit(exit_code(run))
 
-    def _watch(self, stream: Iterable[RunEvent | RunOutput]) -> RunOutput:
+    def watch(self, stream: Iterable[RunEvent | RunOutput]) -> RunOutput:
         if self.out.quiet:
             return next(item for item in stream if isinstance(item, RunOutput))
         with Progress(self.out.notes) as progress:

@@ -23,7 +23,7 @@ from teamtape.engine.platform import Platform
 from teamtape.engine.run import Run
 from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema.codec import Location, decode_specs, json_text
-from teamtape.schema.events import Ended, Resumed, RunStatus, Sent, Started, Terms
+from teamtape.schema.events import Ended, Resumed, RunStatus, Started, Terms
 from teamtape.schema.history import NO_HISTORY
 from teamtape.schema.messages import AskMember, Claim, Notify, Outcome, ReadHistory, StepRequest
 from teamtape.schema.steps import Verdict
@@ -104,6 +104,9 @@ class MemberActor(Worker):
             files=brief.files,
             state=json_text(spec.session_state | brief.session_state),
             terms=_terms(loaded, ask),
+            unsteered=prompt(brief.model_copy(update={"instructions": None}), ask.reviewing)
+            if brief.instructions and spec.window
+            else None,
             in_conversation=bool(ask.conversation.turns) and not spec.pre_hooks,
         )
         if replay and spec.function is None:
@@ -135,7 +138,7 @@ async def _drive(run: Run, ask: StepRequest) -> Ended:
         )
     if window := run.spec.window:
         own = await run.journal.ask(ReadHistory, name=run.spec.name, window=window)
-        run.history = merged(run.history, own.history)
-    for number, text in enumerate(ask.messages):
-        apply(run.state, Sent(id=str(number), text=text), time.time())  # The top run's tape has them already.
+        run.history = merged(run.history, own.history, run.spec.name)
+    for message in ask.messages:
+        apply(run.state, message, time.time())  # The top run's tape has them already.
     return await drive(run)

@@ -108,7 +108,8 @@ def test_the_next_turn_is_told_of_a_paused_one_until_that_has_an_answer(runtime,
 
 
 def test_the_next_turn_is_told_what_an_unfinished_member_did(inline, server, db, ledger):
-    def book():
+    def book(run_context: RunContext):
+        run_context.session_state["seat"] = "4A"
         return "Seat 4A."
 
     async def script(request):
@@ -125,20 +126,38 @@ def test_the_next_turn_is_told_what_an_unfinished_member_did(inline, server, db,
     team.run("Stop.", session_id="s", if_busy="interrupt")
     ledger.open()
     assert "clerk called book({}): Seat 4A." in lines(server.requests[-1])[1]
+    assert db.get_session("s").session_state == {"seat": "4A"}
 
 
-def test_a_question_that_has_not_passed_its_hooks_stays_out_of_history(inline, server, db, ledger):
+def test_interrupted_words_pass_the_hooks_before_they_stay_in_history(inline, server, db, ledger):
     async def guard(run_input):
-        if "secret" in run_input.input_content:
+        if not ledger.entries():
             ledger.add("checking")
             await ledger.await_at()
+        if "secret" in run_input.input_content:
             raise InputCheckError("No.")
+        run_input.input_content = run_input.input_content.replace("4421", "####")
 
+    server.script = echo
     agent = Agent(model=http_model(server), pre_hooks=[guard], add_history_to_context=True, db=db)
-    agent.submit("A secret.", session_id="s")
+    first = agent.submit("A secret.", session_id="s")
     wait_until(ledger.entries)
-    agent.run("Hi", session_id="s", if_busy="interrupt")
-    assert [lines(request) for request in server.requests] == [["Hi"]]
+    agent.send(first.run_id, "Card 4421.")
+    agent.submit("Queued.", session_id="s", if_busy="queue")
+    assert "refused a message" in agent.run("Hi", session_id="s", if_busy="interrupt").warnings[0]
+    agent.run("Bye", session_id="s")
+    kept = ["Card ####.", "Queued.", "Hi"]
+    assert [lines(request) for request in server.requests] == [kept, [*kept, "About Hi", "Bye"]]
+
+
+def test_an_edit_of_a_question_that_never_left_the_queue_sees_the_turn_ahead(inline, agent, server, ledger):
+    first = agent.submit("a slowly", session_id="s")
+    queued = agent.submit("b", session_id="s", if_busy="queue")
+    agent.cancel_run(queued.run_id)
+    ledger.open()
+    agent.wait_run(first.run_id)
+    assert agent.continue_run(queued, edit="c").session_state == {"notes": ["a slowly", "c"]}
+    assert questions(server.requests[-1]) == ["a slowly", "c"]
 
 
 QUEUEING = """

@@ -4,7 +4,7 @@ import pytest
 
 from conversations.chatting import echo, lines
 from support import http_model, said, speaker, travel_team
-from teamtape import Agent, Image, InputCheckError, Message, RunContext, RunStatus, Team
+from teamtape import Agent, Image, InputCheckError, Message, OutputCheckError, RunContext, RunStatus, Team
 from teamtape.testing import ScriptedModel, call
 
 RIVER = [("user", "Name a river."), ("assistant", "The Aura."), ("user", "How long is it?")]
@@ -135,6 +135,46 @@ def test_words_at_a_checkpoint_stay_in_history_and_steering_does_not(agent, serv
     agent.continue_run(fork, regenerate=True, input="Shorter")
     agent.run("Next", session_id="s")
     assert lines(server.requests[-1]) == [*kept, "Tokyo", "About Shorter", "Next"]
+
+
+@pytest.mark.parametrize("protocol", [None, "sequential", "handoff", "reviewed"])
+def test_words_after_the_answer_reply_to_what_the_user_was_told(runtime, server, db, protocol):
+    def sign(run_output):
+        run_output.content = run_output.content.replace("About", "On")
+
+    def reviewer(brief):
+        return True
+
+    server.script, options = (
+        echo,
+        {"model": http_model(server), "post_hooks": [sign], "add_history_to_context": True, "db": db},
+    )
+    if protocol == "reviewed":
+        talker = Team([Agent(), reviewer], protocol="sequential", reviewer="reviewer", **options)
+    else:
+        talker = Team([Agent()], protocol=protocol, **options) if protocol else Agent(**options)
+    run = talker.run("Paris", session_id="s")
+    fork = talker.continue_run(run, continue_from=len(run.messages), input="Shorter")
+    assert (lines(server.requests[-1]), fork.content) == (["Paris", "On Paris", "Shorter"], "On Shorter")
+    talker.run("Next", session_id="s")
+    assert [line.replace("About", "On") for line in lines(server.requests[-1])] == [
+        "Paris",
+        "On Paris",
+        "Shorter",
+        "On Shorter",
+        "Next",
+    ]
+
+
+def test_an_answer_that_a_hook_refused_is_not_one_that_the_user_had(agent, server):
+    def refuse(run_output):
+        if "Paris" in run_output.content:
+            raise OutputCheckError("No.")
+
+    agent.post_hooks = [refuse]
+    agent.continue_run(agent.run("Paris", session_id="s"), continue_from=3, input="Tokyo")
+    agent.run("Next", session_id="s")
+    assert lines(server.requests[-1]) == ["Paris", "Tokyo", "About Tokyo", "Next"]
 
 
 def test_a_session_forks_from_before_a_turn(runtime, server, db):

@@ -65,6 +65,16 @@ def test_a_member_with_pre_hooks_is_not_shown_what_never_passed_them(runtime, se
     assert first.warnings == [] and "clerk is not shown the team's conversation" in second.warnings[0]
 
 
+def test_a_members_own_history_has_no_steering_and_no_replaced_answer(inline, server, db):
+    server.script = lambda request: f"Answer {len(server.requests)}"
+    members = [Agent(name="clerk", add_history_to_context=True)]
+    team = Team(members, protocol="sequential", model=http_model(server), add_history_to_context=True, db=db)
+    steered = team.continue_run(team.run("One", session_id="s"), rerun="clerk", additional_instructions="Shout.")
+    team.continue_run(steered, regenerate=True)
+    team.run("Two", session_id="s")
+    assert lines(server.requests[-1]) == ["One", "Answer 3", "Two"]
+
+
 class Twice:
     def decide(self, view):
         order = [["clerk", "other"], ["clerk"]]

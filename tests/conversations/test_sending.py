@@ -130,6 +130,26 @@ def test_a_runs_resource_opens_again_after_a_message_at_the_last_moment(inline, 
     assert (len(run.tools), closed, run.warnings) == (2, [True, True], [])
 
 
+def test_a_fork_after_a_message_repeats_no_call_from_before_it(inline, server, db, ledger):
+    def charge():
+        ledger.add("charged")
+        return "Charged."
+
+    team = Team([Agent(tools=[charge])], protocol="handoff", model=http_model(server), db=db)
+    script = lambda request: echo(request) if len(request.messages) > 2 else call("charge")  # noqa: E731
+    server.script = sending_at(server, 1, lambda: team.asend("r", "Thanks"))(script)
+    run = team.run("Pay.", run_id="r")
+    assert (team.continue_run(run, continue_from="last_user").content, ledger.entries()) == (
+        "About Thanks",
+        ["charged"],
+    )
+    assert [point.label for point in team.checkpoints("r")] == [
+        "after the question",
+        "after the user's message",
+        "after the answer",
+    ]
+
+
 def test_the_active_member_may_still_pass_control(runtime, server, db):
     def script(request):
         wants_refund = speaker(request) == "front" and "refund" in said(request)

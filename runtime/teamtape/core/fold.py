@@ -71,7 +71,7 @@ def apply(run: RunState, event: Event, at: float) -> None:
         case ev.Resumed():
             _resume(run, event, at)
         case ev.Sent() if event.id not in run.taken:
-            run.inbox[event.id] = event.text
+            run.inbox[event.id] = event
         case ev.Heard():
             _hear(run, event)
         case ev.Reopened():
@@ -93,7 +93,8 @@ def _hear(run: RunState, event: ev.Heard) -> None:
         return
     steps = run.outstanding() if event.step is None else [run.steps[event.step]]
     speaker = next((step for step in steps if not step.is_member), None)
-    run.heard.append(UserMessage(event.text, (speaker.id, len(speaker.exchanges)) if speaker else (len(run.steps), 0)))
+    place = (speaker.id, len(speaker.exchanges)) if speaker else (len(run.steps), 0)
+    run.heard.append(UserMessage(event.text, place, event.answer))
     for step in steps:
         if step.is_member:
             step.heard = len(run.heard)
@@ -141,7 +142,8 @@ def _check(run: RunState, event: ev.Checked) -> None:
     if event.stage == "pre" and event.replacement:
         run.input, steering = event.replacement[0]
         run.steering = steering
-    run.given = event.messages or run.given
+    if event.messages is not None:
+        run.given = event.messages
 
 
 def _resume(run: RunState, event: ev.Resumed, at: float) -> None:

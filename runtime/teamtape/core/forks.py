@@ -20,9 +20,9 @@ from teamtape.core import checkpoint, transcript
 from teamtape.core.reuse import corrected
 from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, as_text
 from teamtape.schema.errors import Advice, RunNotContinuableError, nearest
-from teamtape.schema.events import Cut, Discarded, Fork, Place, RunStatus, Started
+from teamtape.schema.events import Cut, Discarded, Fork, Place, RunStatus, Sent, Started
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 if TYPE_CHECKING:  # Reading a tape needs no messages.
@@ -51,10 +51,15 @@ def fork_for(
     return fork.model_copy(update={"steering": command.steering, "model": command.model, "windowed": windowed})
 
 
-def unheard_in(fork: Fork, source: RunState) -> dict[str, str]:
-    """The source's unheard messages that are now the fork's. One that goes back to before them leaves them behind."""
+def messages_for(command: "Regenerate | Branch", fork: Fork, source: RunState) -> list[Sent]:
+    """What the fork has yet to hear. One that goes back to before its source's unheard messages leaves them behind."""
     goes_back = fork.mode in ("edit", "follow_up") or fork.heard is not None
-    return {} if goes_back else source.inbox
+    messages = [] if goes_back else list(source.inbox.values())
+    if text := getattr(command, "message", None):
+        ended = source.ended if source.status is RunStatus.completed else None
+        answer = as_text(ended.output) if ended and fork.message_index == len(transcript.messages(source)) else None
+        messages.append(Sent(id=command.run_id, text=text, answer=answer))
+    return messages
 
 
 def _regeneration(source: RunState, position: int) -> Fork:
@@ -262,9 +267,6 @@ def reopen_failures(run: RunState) -> None:
 def reopen_answer(run: RunState, number: int) -> None:
     """The step goes on with the messages that it had not seen, and the protocol then decides again."""
     step = run.steps[number]
-    # An answer that the user has had, and chose to go on from, stays. Any other is written again, whole.
-    post = run.base.checks.get("post") if run.base else None
-    stays = number < run.inherited and run.fork and run.fork.message_index and not (post and post.replacement)
     seen = step.heard
     if step.origin.run_id != run.run_id:
         step = run.steps[number] = _taken_up(run, step, step.origin, None)
@@ -272,11 +274,12 @@ def reopen_answer(run: RunState, number: int) -> None:
     else:
         step.reopened, step.discards = step.reopened + 1, 0
         step.settle(None)
-    if step.exchanges and not stays and not step.exchanges[-1].calls:
-        step.exchanges[-1].discarded = Discarded(step=number, reason=transcript.NEW_MESSAGE)
-    run.heard[seen:] = [each._replace(place=(number, len(step.exchanges))) for each in run.heard[seen:]]
-    if step.is_member:  # A model step counts them when it replies.
-        step.heard = len(run.heard)
+    if step.is_member:
+        step.heard = len(run.heard)  # A model step counts them when it replies.
+    else:
+        if step.exchanges and not step.exchanges[-1].calls:
+            step.exchanges[-1].discarded = Discarded(step=number, reason=transcript.NEW_MESSAGE)
+        run.heard[seen:] = [each._replace(place=(number, len(step.exchanges))) for each in run.heard[seen:]]
     if not (step.plan.summary or step.plan.amends):
         run.finishing = None
 

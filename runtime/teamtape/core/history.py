@@ -13,7 +13,7 @@ from teamtape.core.ids import SEPARATOR
 from teamtape.core.replay import ReplayedRuns, children, family, held_calls
 from teamtape.core.state import RunState, StepState
 from teamtape.schema.base import as_text
-from teamtape.schema.chat import Message
+from teamtape.schema.chat import Message, Text
 from teamtape.schema.events import Place, Replied, RunStatus
 from teamtape.schema.history import ContextLimit, EarlierTurn, History, TurnKey, Window
 
@@ -128,17 +128,34 @@ def _own_turn(replay: ReplayedRuns, run: RunState, key: TurnKey, covered: Place 
     else:
         # A reply without calls may be an answer that has not passed the post-hooks or the reviewer.
         lines = [
-            each for each in transcript.closed_entries(run) if not (each.steering or transcript.is_answer(each.message))
+            each
+            for each in transcript.closed_entries(run)
+            if not (each.steering or (transcript.is_answer(each.message) and not each.answered))
         ]
     lines = uncovered(lines, covered)
-    messages = [transcript.question(run), *(entry.message for entry in lines)]
-    inner = [index for index, entry in enumerate(lines, 1) if not entry.heard]
+    messages = [_question(run), *(entry.message for entry in lines)]
+    inner = [index for index, entry in enumerate(lines, 1) if not (entry.heard or entry.answered)]
     if not answered:
-        messages += [Message.of("user", text) for text in run.inbox.values() if not run.definition.checks_input]
+        messages += [Message.of("user", each.text) for each in run.inbox.values() if not run.definition.checks_input]
         messages.append(Message.of("assistant", _unanswered(replay, run)))
     elif inner and transcript.is_answer(messages[inner[-1]]):
         inner.pop()
-    return [EarlierTurn(key=key, messages=tuple(messages), inner=tuple(inner))]
+    by = run.ended.by if answered and run.ended else None
+    return [EarlierTurn(key=key, messages=tuple(messages), inner=tuple(inner), by=by)]
+
+
+def _question(run: RunState) -> Message:
+    question, plain = transcript.question(run), run.started.unsteered
+    if plain is None or run.input != run.started.input:  # What a pre-hook made of it is all that a model may see.
+        return question
+    return Message(role="user", parts=(Text(text=as_text(plain)), *question.parts[1:]))
+
+
+def unchecked_messages(run: RunState) -> list[Message]:
+    """The user's words that history leaves out of an unfinished run, since its pre-hooks have not seen them."""
+    asked = [*transcript.given_messages(run), transcript.question(run)] if _is_unchecked(run) else []
+    sent = run.inbox.values() if run.definition.checks_input else ()
+    return [*asked, *(Message.of("user", each.text) for each in sent)]
 
 
 def uncovered(lines: list[transcript.Entry], covered: Place | None) -> list[transcript.Entry]:
@@ -200,11 +217,20 @@ def conversation_of(run: RunState, history: History) -> History:
     return History(turns=tuple(map(dialogue, earlier_turns(run, history))), limits=history.limits)
 
 
-def merged(conversation: History, own: History) -> History:
-    """A member's own runs within its team's conversation. A turn that it answered itself is shown once."""
+def merged(conversation: History, own: History, name: str) -> History:
+    """A member's own runs within its team's conversation. A turn that it answered itself is shown once, as it ended."""
     if not (conversation.turns and own.turns):
         return History(turns=conversation.turns or own.turns, limits=conversation.limits | own.limits)
-    answers = {(turn.key[0], turn.messages[-1].content) for turn in own.turns if not turn.summary}
+    delivered = {turn.key[0]: turn.messages[-1] for turn in conversation.turns if turn.by == name}
+    runs = list(own.turns)
+    for index, turn in reversed(list(enumerate(runs))):
+        if (
+            not turn.summary
+            and transcript.is_answer(turn.messages[-1])
+            and (answer := delivered.pop(turn.key[0], None))
+        ):
+            runs[index] = turn.model_copy(update={"messages": (*turn.messages[:-1], answer)})
+    answers = {(turn.key[0], turn.messages[-1].content) for turn in runs if not turn.summary}
     covered = own.turns[0].key if own.turns[0].summary else (0, 0)
     others = (
         turn
@@ -212,7 +238,7 @@ def merged(conversation: History, own: History) -> History:
         if (turn.key > covered or turn.key == (0, 0))
         and (turn.summary or turn.key[1] < TOP or (turn.key[0], turn.messages[-1].content) not in answers)
     )
-    turns = sorted([*own.turns, *others], key=lambda turn: turn.key)
+    turns = sorted([*runs, *others], key=lambda turn: turn.key)
     return History(turns=tuple(turns), limits=conversation.limits | own.limits)
 
 

@@ -100,10 +100,11 @@ def _losses(run: RunState) -> Iterator[str]:
         if cut := max(own, default=0):
             who = "The summariser" if step.covers else "The model"
             yield f"{who} of {run.name} was not shown {cut:,} characters of long results or turns, which did not fit."
-    if (run.inbox or run.heard) and not run.path and run.status not in (RunStatus.running, RunStatus.paused):
+    is_over = run.ended and run.status is not RunStatus.paused and not run.ended.interrupted
+    if (run.inbox or run.heard) and not run.path and is_over:
         seen = max((step.heard for step in run.steps if step.exchanges or step.public(run.run_id).ok), default=0)
         if unseen := len(run.inbox) + len(run.heard) - seen:
-            yield f"It ended before it saw {unseen} of the messages sent to it. They are seen if it goes on."
+            yield f"It ended before it saw {unseen} of the messages sent to it. Going on with it, or a fork, sees them."
 
 
 def _may_go_on(run: RunState, ended: Ended | None) -> bool:

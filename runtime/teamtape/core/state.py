@@ -43,6 +43,7 @@ class UserMessage(NamedTuple):
 
     text: str
     place: ev.Place
+    answer: str | None = None
 
 
 @dataclass(slots=True)
@@ -187,7 +188,7 @@ class RunState:
     prelude: tuple[tuple[Message, ...], ...] = ()
     """The earlier turns that a follow-up goes on from."""
     compactions: list[StepState] = field(default_factory=list)
-    inbox: dict[str, str] = field(default_factory=dict)
+    inbox: dict[str, ev.Sent] = field(default_factory=dict)
     """The user's messages that it has yet to hear, by id."""
     heard: list[UserMessage] = field(default_factory=list)
     taken: frozenset[str] = frozenset()
@@ -283,7 +284,7 @@ class RunState:
         deltas.append(self.changes_by_steps(before)[0])
         if before is None and (post := self.checks.get("post")):
             deltas.append(post.state)
-        if before is None and self.ended and self.definition.outline.kind == "function":
+        if before is None and self.ended and (self.ended.interrupted or self.definition.outline.kind == "function"):
             deltas.append(self.ended.state)
         return combined(deltas)
 

@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     place: Place = (0, 0)
     heard: bool = False
     """It is a message that the user sent into the run."""
+    answered: bool = False
+    """It is an answer that the user had, and replied to with such a message."""
 
 
 def place_of(cut: Cut) -> Place:
@@ -176,7 +178,13 @@ class _Projection:
     def _hear(self, cut: Cut | None) -> None:
         """Add the user's messages that came before this place."""
         while self.told < len(self.run.heard) and (heard := self.run.heard[self.told]).place <= self.place:
-            self.lines.append(Entry(Message.of("user", heard.text), cut, place=self.place, heard=True))
+            # A member that went on with the message has one result, so a fork cannot keep that and leave this.
+            members = (step for step in self.run.steps[: self.place[0]] if step.is_member)
+            before = None if any(step.heard > self.told for step in members) else cut
+            if heard.answer is not None:
+                self.lines.append(Entry(Message.of("assistant", heard.answer), before, place=self.place, answered=True))
+                before = None
+            self.lines.append(Entry(Message.of("user", heard.text), before, place=self.place, heard=True))
             self.told += 1
 
     def _shown(self, result: str) -> str:

@@ -33,6 +33,7 @@ async def call_function(run: Run) -> Ended:
         told["history"] = tuple(message for turn in run.history.turns for message in turn.messages)
         added = [brief.instructions, *(each.text for each in run.state.heard)]
         told["instructions"] = "\n\n".join(filter(None, added)) or None
+        told["work"] = next((each.answer for each in reversed(run.state.heard) if each.answer), brief.work)
     brief = brief.model_copy(update=told, deep=True)
     if schema := run.spec.input_schema:
         try:

@@ -41,7 +41,7 @@ async def check_input(run: Run) -> Ended | None:
         additional_instructions=state.steering,
         images=state.started.images,
         files=state.started.files,
-        messages=state.started.messages,
+        messages=state.started.messages[state.started.carried :],
     )
     try:
         fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
@@ -72,23 +72,31 @@ async def _passed(run: Run, text: str, *key: str) -> tuple[str, tuple[str, ...]]
     return as_text(to_json(run_input.input_content)), (*fields["warnings"], *lost * (fields["state"] is not NO_CHANGE))
 
 
-async def _passed_messages(run: Run) -> tuple[Message, ...]:
+async def _passed_messages(run: Run) -> tuple[Message, ...] | None:
     """The given conversation, if the pre-hooks change it."""
-    messages = list(run.state.given)
-    for number, message in enumerate(messages):
+    messages = []
+    for number, message in enumerate(run.state.given):
         if message.role == "user" and message.content:
-            text, warnings = await _passed(run, message.content, "given", str(number))
+            try:
+                text, warnings = await _passed(run, message.content, "given", str(number))
+            except StopRun as refusal:
+                if number >= run.state.started.carried:
+                    raise
+                run.warnings.append(f"A pre-hook refused a message of the run that this one interrupted: {refusal}")
+                continue
             run.warnings += warnings
             if text != message.content:
                 attached = tuple(part for part in message.parts if not isinstance(part, Text))
-                messages[number] = Message(role="user", parts=(Text(text=text), *attached))
-    return () if tuple(messages) == run.state.given else tuple(messages)
+                message = Message(role="user", parts=(Text(text=text), *attached))
+        messages.append(message)
+    return None if tuple(messages) == run.state.given else tuple(messages)
 
 
 async def hear(run: Run, step: StepState | None = None) -> Ended | None:
     """Take in the messages that the user has sent."""
     async with run.lock:
-        for name, text in list(run.state.inbox.items()):
+        for name, message in list(run.state.inbox.items()):
+            text = message.text
             warnings: tuple[str, ...] = ()
             if run.spec.pre_hooks:
                 await run.journal.commit()
@@ -99,7 +107,9 @@ async def hear(run: Run, step: StepState | None = None) -> Ended | None:
                 except StopRun:
                     run.journal.record(Heard(id=name))  # So that the run can go on without it.
                     raise
-            run.journal.record(Heard(id=name, text=text, step=step.id if step else None, warnings=warnings))
+            run.journal.record(
+                Heard(id=name, text=text, answer=message.answer, step=step.id if step else None, warnings=warnings)
+            )
     return None
 
 

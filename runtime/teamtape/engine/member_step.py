@@ -9,7 +9,7 @@ from teamtape.engine.run import PAUSED, Run
 from teamtape.models.base import Model
 from teamtape.protocols.router import Router
 from teamtape.schema.errors import ClusterError, ConfigurationError
-from teamtape.schema.events import Answered, Ended, RunStatus
+from teamtape.schema.events import Answered, Ended, RunStatus, Sent
 from teamtape.schema.history import NO_HISTORY
 from teamtape.schema.messages import AskMember, Supervise, Task
 from teamtape.schema.steps import SELF, SUPERVISOR
@@ -70,7 +70,10 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         reuse=(reuse.child, reuse.position) if reuse else None,
         force=state.fork.rerun if reuse and state.fork else (),
         conversation=conversation_of(state, run.history) if joins_conversation(run, step) else NO_HISTORY,
-        messages=tuple(each.text for each in state.heard[: step.heard]),
+        messages=tuple(
+            Sent(id=str(number), text=each.text, answer=each.answer)
+            for number, each in enumerate(state.heard[: step.heard])
+        ),
     )
     deaths = 0
     while True:

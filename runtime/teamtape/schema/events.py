@@ -171,6 +171,10 @@ class Started(Record):
     fork: Fork | None = None
     messages: tuple[Message, ...] = ()
     """The conversation that the caller gave before the question."""
+    carried: int = 0
+    """So many of those are from runs that it interrupted before their pre-hooks had seen them."""
+    unsteered: Json = None
+    """A member's input without this run's further instructions, for its history."""
     in_conversation: bool = False
     """A member's run that is shown its team's conversation with the user."""
 
@@ -236,6 +240,8 @@ class Sent(Record):
     t: Literal["sent"] = "sent"
     id: str
     text: str
+    answer: str | None = None
+    """The answer that it replies to, in a fork from the end of a completed run."""
 
 
 class Heard(Record):
@@ -244,6 +250,7 @@ class Heard(Record):
     t: Literal["heard"] = "heard"
     id: str
     text: str | None = None
+    answer: str | None = None
     step: int | None = None
     """The model step that took it between two calls. Otherwise it goes to every outstanding step."""
     warnings: tuple[str, ...] = ()
@@ -427,7 +434,7 @@ class Checked(Record):
     state: Delta = Field(default_factory=_no_change)
     instructions: str | None = None
     """What the pre-hooks added for the run's model and its members."""
-    messages: tuple[Message, ...] = ()
+    messages: tuple[Message, ...] | None = None
     """The conversation that the caller gave, if the pre-hooks changed it."""
     edits: tuple[Edit, ...] = ()
     """What the post-hooks set in a structured answer that its validators would change again."""

@@ -26,6 +26,8 @@ class EarlierTurn(Record):
     summary: bool = False
     """It stands for every turn up to its key."""
     cut_chars: int = 0
+    by: str | None = None
+    """The member who gave the answer."""
 
 
 class ContextLimit(Record):

@@ -313,7 +313,7 @@ class StepRequest(RunRequest[Outcome]):
     force: tuple[str, ...] = ()
     conversation: History = Field(default_factory=no_history)
     """What the user and the team said before the question."""
-    messages: tuple[str, ...] = ()
+    messages: tuple[Sent, ...] = ()
     """What the user has added since."""
 
 

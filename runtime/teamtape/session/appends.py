@@ -51,8 +51,7 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
     finished = not path and run.status != RunStatus.running
     if not finished and UNHEARD in denials.values():
         inbox = ReplayedRuns(await tapes.snapshot(session, run)).top.inbox
-        messages = tuple(ev.Sent(id=name, text=text) for name, text in inbox.items())
-        return Appended(denials=denials, fenced=fenced, messages=messages)
+        return Appended(denials=denials, fenced=fenced, messages=tuple(inbox.values()))
     return Appended(finished=True) if finished else Appended(denials=denials, fenced=fenced)
 
 

@@ -1,8 +1,10 @@
 """A question that comes while other runs of its session are under way or paused."""
 
-from teamtape.core.replay import ReplayedRuns
-from teamtape.core.state import unfinished
+from teamtape.core.history import unchecked_messages
+from teamtape.core.replay import ReplayedRuns, children
+from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
+from teamtape.schema.chat import Message
 from teamtape.schema.events import RunStatus
 from teamtape.session.appends import selection
 from teamtape.stores.rows import RunRow, SessionRow
@@ -29,15 +31,29 @@ async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, events: list[e
     row.writer_record("").writer = ""
 
 
-async def interrupt(tapes: Tapes, session: SessionRow, row: RunRow, by: str, now: float) -> None:
-    """Cancel it. Unless its turn has an answer, the session keeps its question, finished work and state."""
-    run = ReplayedRuns(await tapes.snapshot(session, row)).top
+async def interrupt(tapes: Tapes, session: SessionRow, row: RunRow, by: str, now: float) -> list[Message]:
+    """Cancel it. Unless its turn has an answer, the session keeps its question, finished work and state.
+
+    Returns the user's words that the next run must take over, since they have yet to pass the pre-hooks.
+    """
+    run = (replay := ReplayedRuns(await tapes.snapshot(session, row))).top
     assert run.started.turn is not None
     ended = unfinished("cancelled", f"Run {by} interrupted it.")
     if set((await tapes.answers(session, row.turn)).values()) - {row.run_id}:
-        return await end_run(tapes, session, row, [ended], now)
-    ended = ended.model_copy(update={"interrupted": True, "state": run.changes(), "by": run.started.turn.previous})
-    return await end_run(tapes, session, row, [ended, await selection(tapes, session, row, ended)], now)
+        await end_run(tapes, session, row, [ended], now)
+        return []
+    kept = {"interrupted": True, "state": _changes_so_far(replay, run), "by": run.started.turn.previous}
+    ended = ended.model_copy(update=kept)
+    await end_run(tapes, session, row, [ended, await selection(tapes, session, row, ended)], now)
+    return unchecked_messages(run)
+
+
+def _changes_so_far(replay: ReplayedRuns, run: RunState) -> ev.Delta:
+    """As if each member had answered now, since history tells of their finished calls too. It changes the fold."""
+    for step, child in children(replay, run):
+        if step.outstanding:
+            step.settle(ev.Answered(step=step.id, state=_changes_so_far(replay, child)))
+    return run.changes()
 
 
 async def keep_unanswered(tapes: Tapes, session: SessionRow, before: int, now: float) -> None:

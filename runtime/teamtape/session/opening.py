@@ -12,7 +12,7 @@ from teamtape.core.replay import ReplayedRuns, family, requirements_of
 from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json, digest
-from teamtape.schema.chat import content_of
+from teamtape.schema.chat import Message, content_of
 from teamtape.schema.codec import json_text
 from teamtape.schema.errors import Advice, RunNotContinuableError, SessionBusyError
 from teamtape.schema.events import RunStatus, read_definition
@@ -100,9 +100,8 @@ class _Opening:
             raise reading.no_session(command.session_id)
         if command.reuse and (reused := await tapes.run(command.reuse)):
             fork = forks.reusing(command.reuse, await tapes.end_of(reused), command.force)
-        opening, queued = opening_of(command.input), False
-        if session and command.if_busy != "parallel":
-            queued = await self._make_way(session, command)
+        opening = opening_of(command.input)
+        queued, carried = await self._make_way(session, command)
         if session is None:
             opened = ev.SessionOpened(session_id=command.session_id, user_id=command.user_id)
             session = tapes.open_session(new_session_key(), opened, self.now)
@@ -123,7 +122,8 @@ class _Opening:
         started = ev.Started(
             definition=self.request.definition,
             input=opening["input"],
-            messages=opening["messages"],
+            messages=(*carried, *opening["messages"]),
+            carried=len(carried),
             images=opening["images"] + command.images,
             files=opening["files"] + command.files,
             state=self._state(session, command.state),
@@ -133,15 +133,17 @@ class _Opening:
         )
         return await self._begin(session, started)
 
-    async def _make_way(self, session: SessionRow, command: Start) -> bool:
-        """Returns whether the run must queue."""
-        running = await busy.running_in(self.tapes, session)
+    async def _make_way(self, session: SessionRow | None, command: Start) -> tuple[bool, list[Message]]:
+        """Returns whether the run must queue, and the messages that it takes over."""
+        if session is None or command.if_busy == "parallel":
+            return False, []
+        running, carried = await busy.running_in(self.tapes, session), []
         for row in running:
             if command.if_busy == "interrupt":
-                await busy.interrupt(self.tapes, session, row, command.run_id, self.now)
+                carried += await busy.interrupt(self.tapes, session, row, command.run_id, self.now)
             elif command.if_busy == "reject" and await self._live_lease(row) is not None:
                 raise SessionBusyError(f"Run {row.run_id} is under way in session {command.session_id!r}.")
-        return command.if_busy == "queue" and bool(running)
+        return command.if_busy == "queue" and bool(running), carried
 
     async def _previous(self, session: SessionRow, number: int) -> str | None:
         """The member who answered the turn before. By then, history shows the turns that have no answer too."""
@@ -171,10 +173,7 @@ class _Opening:
             # Or else source and fork could both be approved, and both act.
             ended = unfinished("cancelled", f"Forked as {command.run_id}.")
             await busy.end_run(self.tapes, session, row, [ended], self.now)
-        messages = dict(forks.unheard_in(fork, source))
-        if isinstance(command, Branch) and command.message:
-            messages[command.run_id] = command.message
-        return await self._begin(session, started, *(ev.Sent(id=name, text=text) for name, text in messages.items()))
+        return await self._begin(session, started, *forks.messages_for(command, fork, source))
 
     async def _slot(self, session: SessionRow, row: RunRow, source: RunState, command: Regenerate | Branch) -> int:
         if not command.replace:
@@ -189,17 +188,19 @@ class _Opening:
     ) -> ev.Started:
         assert source.started.turn is not None
         turn: dict[str, object] = {"run_id": command.run_id, "request": self._digest(), "batch": command.batch}
-        turn |= {"given": (), "queued": False}
+        if not source.started.turn.queued:  # Otherwise the fork queues too, and then takes the session as it is.
+            turn["given"] = ()
         changes: dict[str, object] = {"definition": self.request.definition, "fork": fork}
         changes["terms"] = self._terms(self.request.limits, source.terms)
         opening = opening_of(command.follow_up[0]) if isinstance(command, Branch) and command.follow_up else {}
         if forks.is_follow_up(fork):
             turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
-            changes |= opening | {"state": json_text(source.session_state())}
+            changes |= opening | {"carried": 0, "state": json_text(source.session_state())}
         else:
             turn["slot"] = slot
             # An edit changes the words, and keeps whatever else it does not give anew.
             changes |= {name: value for name, value in opening.items() if name == "input" or value}
+            changes |= {"carried": 0} if opening.get("messages") else {}
         return source.started.model_copy(update=changes | {"turn": source.started.turn.model_copy(update=turn)})
 
     async def _begin(self, session: SessionRow, started: ev.Started, *messages: ev.Sent) -> Opened:

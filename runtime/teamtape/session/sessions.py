@@ -35,7 +35,7 @@ async def send(tapes: Tapes, request: m.Send, now: float) -> m.Done:
         return m.Done()  # This request has come twice.
     if row.session != session.key or run.status not in reading.UNDER_WAY:
         return m.Done(changed=False)
-    if len(message.text) + sum(map(len, run.inbox.values())) > MAX_INPUT_CHARS:
+    if len(message.text) + sum(len(each.text) for each in run.inbox.values()) > MAX_INPUT_CHARS:
         raise OverloadedError(f"More than {MAX_INPUT_CHARS:,} characters of messages would wait for run {run.run_id}.")
     await tapes.append(session, row, "", [message], now)
     return m.Done()

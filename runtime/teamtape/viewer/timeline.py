@@ -169,7 +169,9 @@ async def _history(tapes: Tapes, found: Found, run: RunState, call: Activity) ->
         if run.started.in_conversation:
             told = conversation_of(team, await shown_to(team, team.definition.window))
         return (
-            merged(told, await member_history(tapes, session, replay, run.run_id, run.name, window)) if window else told
+            merged(told, await member_history(tapes, session, replay, run.run_id, run.name, window), run.name)
+            if window
+            else told
         )
 
     run = replay.run(run.run_id)

@@ -138,7 +138,7 @@ async def _drive(run: Run, ask: StepRequest) -> Ended:
         )
     if window := run.spec.window:
         own = await run.journal.ask(ReadHistory, name=run.spec.name, window=window)
-        run.history = merged(run.history, own.history, run.spec.name)
+        run.history = merged(run.history, own.history, run.spec.name, window)
     for message in ask.messages:
         apply(run.state, message, time.time())  # The top run's tape has them already.
     return await drive(run)

@@ -5,7 +5,7 @@ import pytest
 from conversations.chatting import echo, lines
 from protocols.cases import CASES, QUESTION
 from support import http_model, said, speaker
-from teamtape import Agent, SqliteDb, Team
+from teamtape import Agent, Compaction, SqliteDb, Team
 from teamtape.protocols import Ask, Finish
 from teamtape.stores.db import replay_run
 from teamtape.testing import call
@@ -58,9 +58,10 @@ def test_a_member_with_pre_hooks_is_not_shown_what_never_passed_them(runtime, se
         protocol="handoff",
         model=http_model(server),
         add_history_to_context=True,
+        compaction=Compaction(400),
         db=db,
     )
-    first, second = [team.run(text, session_id="s") for text in ("Card 4421.", "Hello.")]
+    first, second = [team.run(text, session_id="s") for text in ("Card 4421." + " la" * 200, "Hello.")]
     assert not any("4421" in said(request) for request in server.requests)
     assert first.warnings == [] and "clerk is not shown the team's conversation" in second.warnings[0]
 
@@ -73,6 +74,28 @@ def test_a_members_own_history_has_no_steering_and_no_replaced_answer(inline, se
     team.continue_run(steered, regenerate=True)
     team.run("Two", session_id="s")
     assert lines(server.requests[-1]) == ["One", "Answer 3", "Two"]
+
+
+def test_a_members_token_window_bounds_the_teams_conversation_too(inline, server, db):
+    server.script = ["Fine."]
+    members = [Agent(name="small", add_history_to_context=True, max_history_tokens=200), Agent(name="large")]
+    team = Team(members, protocol="sequential", model=http_model(server), add_history_to_context=True, db=db)
+    for number in range(4):
+        team.run(f"{number}" + " la" * 100, session_id="s")
+    small, large = (sum(map(len, lines(request)[:-1])) for request in server.requests[-2:])
+    assert 300 < small < 800 < large
+
+
+def test_a_run_keeps_its_history_when_the_option_is_turned_off(inline, server, db):
+    server.script = echo
+    agent = Agent(model=http_model(server), add_history_to_context=True, db=db)
+    agent.run("Ann", session_id="s")
+    stopped = agent.run("Who?", session_id="s", limits={"max_model_calls": 0})
+    agent.add_history_to_context = False
+    run = agent.continue_run(stopped, extend_limits={"max_model_calls": 1})
+    agent.continue_run(agent.continue_run(run, regenerate=True), edit="Who?")
+    agent.run("Next", session_id="s")
+    assert [lines(request) for request in server.requests[1:]] == [["Ann", "About Ann", "Who?"]] * 3 + [["Next"]]
 
 
 class Twice:

@@ -205,14 +205,38 @@ def test_bad_input_is_refused_before_anything_is_stored(inline, db):
     assert [each.run_id for each in db.get_runs()] == [run.run_id] and len(db.get_sessions()) == 1
 
 
-def test_an_input_that_storing_changes_is_warned_of(inline, caplog):
+def test_an_instance_that_storing_would_change_is_refused(inline):
+    class Order(BaseModel):
+        dry_run: bool = Field(False, exclude=True)
+
+    def place(brief):
+        return brief.input.dry_run
+
+    team = Team([place], protocol="sequential", input_schema=Order)
+    with pytest.raises(ValueError, match="not the same once it is stored"):
+        team.run(Order(dry_run=True))
+    assert (team.run({"dry_run": True}).content, team.run(Order()).content) == (True, False)
+
     class Doubled(BaseModel):
         count: Annotated[int, AfterValidator(lambda number: 2 * number)]
 
     team = Team([priced], protocol="sequential", input_schema=Doubled)
-    assert team.run({"count": 1}).content == "Doubled: 20" and not caplog.text
-    team.run(Doubled(count=1))
-    assert "Pass its data as a dict" in caplog.text
+    assert team.run({"count": 1}).content == "Doubled: 20"
+    with pytest.raises(ValueError, match="Pass its data as a dict"):
+        team.run(Doubled(count=1))
+
+
+@pytest.mark.parametrize(
+    ("reply", "found"),
+    [
+        ("- [ ] 2\n- [ ] 3", None),
+        ("As shown in [1].", None),
+        ("By [1], they are: [2, 3].", [2, 3]),
+        ("So\n[]\nit is.", []),
+    ],
+)
+def test_a_checkbox_or_a_citation_is_no_list(inline, reply, found):
+    assert Agent(model=ScriptedModel([reply]), output_schema=list[int]).run("Which?").content == found
 
 
 def test_a_pre_hook_that_spoils_the_input_fails_the_member(inline):

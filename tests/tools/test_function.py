@@ -276,3 +276,21 @@ async def test_a_blocking_hook_cannot_start_the_tool_after_cancellation():
     cancelled.set()
     await asyncio.to_thread(finished.wait)
     assert effects == []
+
+
+def test_a_toolkit_that_would_lose_its_tools_gets_a_warning(caplog):
+    class Kit:
+        @tool
+        def look(self) -> str:
+            return "Seen."
+
+        @tool
+        def count(self) -> int:
+            return 1
+
+    class Other(Kit):
+        def look(self):
+            return "Seen again."
+
+    assert [each.name for each in as_tools([Kit, Other()])] == ["Kit", "count"]
+    assert "pass an instance" in caplog.text and "Other.look overrides a tool" in caplog.text

@@ -3,7 +3,7 @@
 from teamtape.core import transcript
 from teamtape.core.state import RunState
 from teamtape.schema.errors import Advice, RunNotContinuableError
-from teamtape.schema.events import Cut
+from teamtape.schema.events import Cut, RunStatus
 
 
 def cuts(run: RunState) -> dict[int, Cut]:
@@ -30,6 +30,8 @@ def before_answer(source: RunState) -> tuple[int, Cut]:
     if not (has_facts or has_answer or source.regenerating):
         problem = f"Run {source.run_id} holds no answer and no results, so there is nothing to regenerate from."
         ways = ("Call continue_run without regenerate", "Use teamtape resume")
+        if source.status is RunStatus.cancelled:
+            ways = ("Call continue_run with fork=True", "Use teamtape resume --fork")
         raise RunNotContinuableError(problem, advice=Advice(*(f"{way} to go on with it." for way in ways)))
     summary = next((step.id for step in source.steps if step.plan.summary), len(source.steps))
     cut = lines[index].cut if index < len(lines) else None

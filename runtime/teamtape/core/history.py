@@ -5,6 +5,7 @@ put first the conversation that the caller gave, then a member's own runs, and l
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from teamtape.core import transcript
 from teamtape.core.budget import estimate_tokens
@@ -100,7 +101,7 @@ def dialogue(turn: EarlierTurn) -> EarlierTurn:
 
 
 def _is_unchecked(run: RunState) -> bool:
-    return run.definition.checks_input and "pre" not in run.checks
+    return run.definition.outline.checks_input and "pre" not in run.checks
 
 
 def _given_turns(run: RunState, number: int) -> list[EarlierTurn]:
@@ -136,7 +137,9 @@ def _own_turn(replay: ReplayedRuns, run: RunState, key: TurnKey, covered: Place 
     messages = [_question(run), *(entry.message for entry in lines)]
     inner = [index for index, entry in enumerate(lines, 1) if not (entry.heard or entry.answered)]
     if not answered:
-        messages += [Message.of("user", each.text) for each in run.inbox.values() if not run.definition.checks_input]
+        messages += [
+            Message.of("user", each.text) for each in run.inbox.values() if not run.definition.outline.checks_input
+        ]
         messages.append(Message.of("assistant", _unanswered(replay, run)))
     elif inner and transcript.is_answer(messages[inner[-1]]):
         inner.pop()
@@ -154,7 +157,7 @@ def _question(run: RunState) -> Message:
 def unchecked_messages(run: RunState) -> list[Message]:
     """The user's words that history leaves out of an unfinished run, since its pre-hooks have not seen them."""
     asked = [*transcript.given_messages(run), transcript.question(run)] if _is_unchecked(run) else []
-    sent = run.inbox.values() if run.definition.checks_input else ()
+    sent = run.inbox.values() if run.definition.outline.checks_input else ()
     return [*asked, *(Message.of("user", each.text) for each in sent)]
 
 
@@ -217,8 +220,18 @@ def conversation_of(run: RunState, history: History) -> History:
     return History(turns=tuple(map(dialogue, earlier_turns(run, history))), limits=history.limits)
 
 
-def merged(conversation: History, own: History, name: str) -> History:
+def merged(conversation: History, own: History, name: str, window: Window) -> History:
     """A member's own runs within its team's conversation. A turn that it answered itself is shown once, as it ended."""
+    if window.tokens is not None:
+        room = window.tokens - sum(estimate_tokens(turn.messages) for turn in own.turns)
+        sizes = accumulate(estimate_tokens(turn.messages) for turn in reversed(conversation.turns))
+        first = len(conversation.turns) - sum(size <= room for size in sizes)
+        authored = tuple(
+            turn
+            for turn in conversation.turns[:first]
+            if turn.by == name and turn.key[0] in {each.key[0] for each in own.turns}
+        )
+        conversation = conversation.model_copy(update={"turns": authored + conversation.turns[first:]})
     if not (conversation.turns and own.turns):
         return History(turns=conversation.turns or own.turns, limits=conversation.limits | own.limits)
     delivered = {turn.key[0]: turn.messages[-1] for turn in conversation.turns if turn.by == name}

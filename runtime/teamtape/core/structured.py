@@ -193,8 +193,14 @@ def _values_in(text: str) -> Iterator[Json]:
             continue
         if _KEY_BEFORE.search(text, max(0, begin - _MAX_KEY_CHARS), begin) or _KEY_AFTER.match(text, start):
             yield _Broken("{", "its braces do not match")
-        else:
+        elif not _is_punctuation(value, text[text.rfind("\n", 0, begin) + 1 : begin]):
             yield value
+
+
+def _is_punctuation(value: Json, before: str) -> bool:
+    """A checkbox or a citation, such as [ ] or [1], unless it begins its line or follows a colon."""
+    is_like_one = isinstance(value, list) and len(value) <= 1 and all(type(item) is int for item in value)
+    return is_like_one and before.strip()[-1:] not in ("", ":", "`", ">")
 
 
 def _end_of_broken(text: str, begin: int) -> int:

@@ -62,7 +62,8 @@ async def compact_for_members(run: Run, steps: Sequence[StepState]) -> None:
     """A team summarises the conversation once for all its members, and leaves half the room for their own work."""
     assert run.spec.compaction is not None
     room = run.spec.compaction.max_tokens // 2
-    while any(joins_conversation(run, step) for step in steps):
+    members = run.state.definition.outline.members
+    while any(joins_conversation(run, step) and not members[step.plan.member or ""].checks_input for step in steps):
         turns = conversation_of(run.state, run.history).turns
         if estimate_tokens(message for turn in turns for message in turn.messages) <= room:
             return

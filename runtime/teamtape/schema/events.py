@@ -66,6 +66,8 @@ class Outline(Record):
     members: dict[str, "Outline"] = Field(default_factory=dict)
     remembers: bool = False
     """It is shown history, or one of its members is."""
+    checks_input: bool = False
+    """It has pre-hooks, so its models may be shown no words of the user's that have not passed them."""
 
 
 class Definition(Record):
@@ -76,8 +78,6 @@ class Definition(Record):
     reviewer: str | None = None
     window: Window | None = None
     max_tool_result_chars: int | None = None
-    checks_input: bool = False
-    """It has pre-hooks, so no model may be shown words of the user's that have not passed them."""
 
 
 @lru_cache(maxsize=256)

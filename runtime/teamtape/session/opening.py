@@ -191,6 +191,11 @@ class _Opening:
         if not source.started.turn.queued:  # Otherwise the fork queues too, and then takes the session as it is.
             turn["given"] = ()
         changes: dict[str, object] = {"definition": self.request.definition, "fork": fork}
+        window = read_definition(source.started.definition).window
+        if window and not (self.definition.window or forks.is_follow_up(fork)):
+            # Turning history off is for later turns. Another attempt at this one sees what it saw.
+            kept = self.definition.model_copy(update={"window": window})
+            changes["definition"] = kept.model_dump_json(exclude_defaults=True)
         changes["terms"] = self._terms(self.request.limits, source.terms)
         opening = opening_of(command.follow_up[0]) if isinstance(command, Branch) and command.follow_up else {}
         if forks.is_follow_up(fork):
@@ -283,7 +288,8 @@ class _Opening:
             turn = await self._admit(session, row, started, turn)
         snapshot = self.tapes.unflushed_snapshot(session, row) or await self.tapes.snapshot(session, row)
         replay = ReplayedRuns(snapshot) if turn.follows_up else None
-        earlier = await history(self.tapes, session, turn, self.definition.window, replay)
+        window = self.definition.window or read_definition(started.definition).window
+        earlier = await history(self.tapes, session, turn, window, replay)
         return Opened(snapshot=snapshot, epoch=row.epoch, history=earlier)
 
     async def _admit(self, session: SessionRow, row: RunRow, started: ev.Started, turn: ev.Turn) -> ev.Turn:

@@ -291,7 +291,7 @@ def checked_input(spec: Spec, question: Json, given: object = None) -> Json:
         raise ValueError(f"The input does not fit the input_schema of {spec.name}: {mismatch}.") from None
     is_instance = isinstance(given, BaseModel) or dataclasses.is_dataclass(given)
     if is_instance and type(read := spec.input_schema.instance(checked)) is type(given) and read != given:
-        logger.warning(
+        raise ValueError(
             "The input is not the same once it is stored as JSON and read as its input_schema. "
             "A secret or excluded field, or a validator that changes valid values, does that. Pass its data as a dict."
         )

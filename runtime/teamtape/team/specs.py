@@ -167,7 +167,7 @@ def _spec(
     functions: tuple[Function, ...] = (member.instructions,) if callable(member.instructions) else ()
     if member.add_datetime_to_context:
         functions += (CurrentTime(member.timezone_identifier, member.datetime_format),)
-    below = (each.spec.model or each.spec.members_model for each in members.values())
+    below = (each.spec.model or each.spec.members_model for each in members.values() if not each.spec.pre_hooks)
     members_model = next(filter(None, below), None) if own.compaction and not own.model else None
     models = [own.model, *spare, own.compaction and own.compaction.model, members_model]
     spec = Spec(
@@ -237,6 +237,7 @@ def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree], ma
         tools=tuple(spec.tools),
         output_schema=schema,
         members=outlines,
+        checks_input=bool(spec.pre_hooks),
         remembers=spec.window is not None or any(outline.remembers for outline in outlines.values()),
     )
     return Definition(
@@ -247,7 +248,6 @@ def _definition(member: Configured, spec: Spec, members: dict[str, SpecTree], ma
         reviewer=roster.reviewer,
         window=spec.window,
         max_tool_result_chars=max_result,
-        checks_input=bool(spec.pre_hooks),
     )
 
 

@@ -295,12 +295,18 @@ class ToolSet(ABC):
 
 def marked_methods(toolkit: object) -> list[str]:
     members = {name: member for kind in reversed(type(toolkit).__mro__) for name, member in vars(kind).items()}
-    return [name for name, member in members.items() if any(isinstance(each, Tool) for each in layers(member))]
+    return [name for name, member in members.items() if _is_marked(member)]
+
+
+def _is_marked(member: object) -> bool:
+    return any(isinstance(each, Tool) for each in layers(member))
 
 
 def _tools_of(item: Any) -> Sequence[Tool]:
     if isinstance(item, ToolSet):
         return item.tools()
+    if isinstance(item, type) and any(_is_marked(each) for kind in item.__mro__ for each in vars(kind).values()):
+        logger.warning("The class %s is one tool. To offer its methods, pass an instance of it.", item.__name__)
     if callable(item):
         if not inspect.isroutine(item) and not isinstance(item, Tool | functools.partial) and marked_methods(item):
             logger.warning(
@@ -311,6 +317,12 @@ def _tools_of(item: Any) -> Sequence[Tool]:
         raise ConfigurationError(
             f"A tool must be a function, or an object with methods marked @tool, but this is a {type(item).__name__}."
         )
+    inherited = {name for kind in type(item).__mro__ for name, each in vars(kind).items() if _is_marked(each)}
+    for name in sorted(inherited.difference(marked)):
+        if callable(getattr(item, name)):
+            logger.warning(
+                "%s.%s overrides a tool, and is not marked @tool, so it is not offered.", type(item).__name__, name
+            )
     return [each for name in marked for each in _tools_of(getattr(item, name))]
 
 

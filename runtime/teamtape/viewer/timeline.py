@@ -169,7 +169,7 @@ async def _history(tapes: Tapes, found: Found, run: RunState, call: Activity) ->
         if run.started.in_conversation:
             told = conversation_of(team, await shown_to(team, team.definition.window))
         return (
-            merged(told, await member_history(tapes, session, replay, run.run_id, run.name, window), run.name)
+            merged(told, await member_history(tapes, session, replay, run.run_id, run.name, window), run.name, window)
             if window
             else told
         )

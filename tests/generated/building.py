@@ -256,7 +256,7 @@ def _function(spec: p.Function, log: str, reports: bool) -> Code:
         if reports:
             run_context.report_usage(input_tokens=0, output_tokens=1, reasoning_tokens=1, calls=0)
         told = (*map(_said_in, brief.files), brief.input, brief.task, brief.outputs, brief.feedback, brief.instructions)
-        shown = (line("brief", *told), f"state: {behaviour.short_hash(brief.session_state)}")
+        shown = (*as_shown(brief.history), line("brief", *told), f"state: {behaviour.short_hash(brief.session_state)}")
         _record(log, "request", spec.name, shown)
         if spec.effect:
             behaviour.EFFECTS[spec.effect](brief.session_state, int(spec.name[1:]))

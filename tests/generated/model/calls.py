@@ -14,9 +14,13 @@ if TYPE_CHECKING:
 
 
 def call_tools(run: "Run", step: Step, calls: Sequence[Call]) -> Work[None]:
+    def calling(number: int) -> Work[tuple[int, str]]:
+        amount, step.finished[number] = yield from _call_tool(run, step, calls[number])
+        return amount, step.finished[number]
+
     audited = any("audit" in (owner.tool_hook or "") for owner in run.lineage)
     on_state = [n for n, call in enumerate(calls) if audited or call.tool.effect in (*behaviour.EFFECTS, "lookup")]
-    for amount, result in (yield from together([_call_tool(run, step, call) for call in calls], queued=on_state)):
+    for amount, result in (yield from together([calling(n) for n in range(len(calls))], queued=on_state)):
         step.amounts.append(amount)
         step.results.append(result)
 
@@ -41,7 +45,9 @@ def _call_tool(run: "Run", step: Step, call: Call) -> Work[tuple[int, str]]:
     try:
         result, writes, warnings = attempt(run.state, lambda state: _with_hooks(run, call, amount, state))
     except (RuntimeError, KeysCollide) as error:
+        run.own_results.append(str(error))
         return amount, f"{preface} {error}"
+    run.own_results.append(result)
     run.writes |= writes
     step.writes |= writes
     run.own_warnings += warnings
@@ -73,7 +79,7 @@ def _with_hooks(run: "Run", call: Call, amount: int, state: State) -> str:
 
 def call_function(member: Function, brief: Brief, state: State, shared: Shared) -> Step:
     told = (brief.question, brief.task, brief.outputs, brief.feedback, brief.instructions)
-    shown = (line("brief", *told), f"state: {behaviour.short_hash(state)}")
+    shown = (*brief.conversation, line("brief", *told), f"state: {behaviour.short_hash(state)}")
     shared.outcome.requests.append((member.name, shown))
     shared.spent["functions"] += 1
     if member.fails:

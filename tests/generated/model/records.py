@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from generated.behaviour import marks
 from generated.model.state import Warnings, Writes
@@ -14,6 +14,14 @@ Work = Generator[str, None, T]
 """Yields a status whenever it must wait for the user, and goes on from there when it is resumed."""
 
 SELF = "self"
+
+
+class Place(NamedTuple):
+    """Of a run in history. In each turn, members' runs come before the answers."""
+
+    turn: float
+    is_top: bool
+    order: int
 
 
 class Failure(Exception):
@@ -28,6 +36,29 @@ class Brief:
     outputs: dict[str, Any] = field(default_factory=dict)
     feedback: str = ""
     instructions: str = ""
+    history: dict[Place, Shown] = field(default_factory=dict)
+    """The conversation's turns."""
+
+    @property
+    def conversation(self) -> Shown:
+        return in_order(self.history)
+
+
+def in_order(turns: dict[Place, Shown]) -> Shown:
+    return tuple(each for place in sorted(turns) for each in turns[place])
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A run, as later runs are told of it."""
+
+    transcript: Shown
+    conversation: Shown
+    """Only the user's words and the answer."""
+    members: list[tuple[str, "Turn"]]
+    """The runs below it, in the order of their ends."""
+    number: int = 0
+    """Of a top run's turn in the session."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +84,16 @@ class Step:
     transfer: tuple[str, str] | None = None
     reply: Reply | None = None
     results: list[str] = field(default_factory=list)
+    finished: dict[int, str] = field(default_factory=dict)
+    """The results so far, by the call's place in the reply."""
     amounts: list[int] = field(default_factory=list)
     writes: Writes = field(default_factory=dict)
     lost_writes: bool = False
     warnings: Warnings = field(default_factory=list)
-    transcripts: list[tuple[str, Shown]] = field(default_factory=list)
+    turns: list[tuple[str, Turn]] = field(default_factory=list)
     """Of the member's run and those below it, for their history."""
+    tool_results: list[str] = field(default_factory=list)
+    """Of the member's run and those below it."""
 
     @property
     def ok(self) -> bool:
@@ -83,8 +118,8 @@ class Shared:
     permitted: bool
     tenant: str
     """The call's dependency."""
-    past: list[tuple[str, Shown]]
-    """The transcripts of earlier turns, and of their members, oldest first."""
+    past: list[Turn]
+    """The session's earlier turns, oldest first."""
     held: list[Held] = field(default_factory=list)
     spent: Counter[str] = field(default_factory=Counter)
     # These are set anew by each action.

@@ -1,5 +1,6 @@
 """One run of an agent or a team: hooks, the protocol, and then the schema and the review."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from generated import behaviour
 from generated.behaviour import line
 from generated.model.calls import call_function, call_tools
 from generated.model.protocols import PROTOCOLS, latest
-from generated.model.records import SELF, Brief, Failure, Request, Shared, Step, Work, together
+from generated.model.records import SELF, Brief, Failure, Place, Request, Shared, Step, Turn, Work, in_order, together
 from generated.model.state import Warnings, Writes, applied, attempt, merged
 from generated.program import Agent, Function, Member, Shown, State, Team
 
@@ -43,12 +44,21 @@ class Run:
     start: State
     previous: str | None = None
     """The member that answered the turn before."""
-    prelude: Shown = ()
+    chain: tuple[Turn, ...] = ()
+    """The turns that a follow-up goes on from."""
+    earlier: Sequence[tuple[str, Turn]] = ()
+    """The members' runs that had ended in the same top run when this one was asked."""
     back: GoingBack = field(default_factory=GoingBack)
 
     def __post_init__(self) -> None:
         self.member = self.lineage[-1]
         self.steps: list[Step] = []
+        self._batch: dict[int, Run | Step] = {}
+        """The members that are being asked, and the steps of those that have finished."""
+        self._asked: Sequence[Request] = ()
+        self._is_delegating = False
+        self._replying: Step | None = None
+        self.own_results: list[str] = []
         self.lines: list[str] = []
         self.writes: Writes = {}
         self.warnings: Warnings = []
@@ -67,17 +77,64 @@ class Run:
         return applied(self.start, self.writes)
 
     @property
-    def transcript(self) -> Shown:
-        """As later turns see it."""
-        return (line("user", self.question), *self.unsteered, *([line("assistant", self.output)] * bool(self.output)))
+    def turn(self) -> Turn:
+        question, answer = line("user", self.question), [line("assistant", self.output)] * bool(self.output)
+        return Turn((question, *self.unsteered, *answer), (question, *answer), self.members_turns)
+
+    @property
+    def unfinished_turn(self) -> Turn:
+        question, note = line("user", self.question), line("assistant", self.members_results)
+        transcript = (question, *self.unsteered, *self._open_lines(), note)
+        return Turn(transcript, (question, note), self.members_turns + self._turns_in_batch)
+
+    def _open_lines(self) -> list[str]:
+        """The rest of the batch of calls that is under way. A call that has not finished has a result with no marks."""
+        if step := self._replying:
+            reply = step.reply
+            count = len(reply.calls) + len(reply.delegates) + bool(reply.plans) + bool(reply.transfers)
+            return [line("calls"), *(line("tool", step.finished.get(number)) for number in range(count))]
+        batch = [self._batch.get(len(self.steps) + number) for number in range(len(self._asked))]
+        results = [line("tool", each.said if isinstance(each, Step) else "") for each in batch]
+        if any(request.by_leader for request in self._asked):
+            return [line("tool")] if self.member.protocol == "tasks" else results
+        return [line("calls"), *results] if self._is_delegating else []
 
     @property
     def unsteered(self) -> list[str]:
         return [each for each in self.lines if not each.startswith("user: #steer")]
 
     @property
-    def transcripts(self) -> list[tuple[str, Shown]]:
-        return [(self.member.name, self.transcript), *(each for step in self.steps for each in step.transcripts)]
+    def members_turns(self) -> list[tuple[str, Turn]]:
+        return [each for step in self.steps for each in step.turns]
+
+    @property
+    def _turns_in_batch(self) -> list[tuple[str, Turn]]:
+        batch = (self._batch[place] for place in sorted(self._batch))
+        below = (each.turns if isinstance(each, Step) else each.members_turns + each._turns_in_batch for each in batch)
+        return [turn for turns in below for turn in turns]
+
+    @property
+    def members_results(self) -> list[str]:
+        return [result for each in (*self.steps, *self._batch.values()) for result in each.tool_results]
+
+    @property
+    def tool_results(self) -> list[str]:
+        return [*self.own_results, *self.members_results]
+
+    def _history(self) -> dict[Place, Turn]:
+        """Its own earlier runs."""
+        name, top, count = self.member.name, self.lineage[0].name, self.member.history or len(self.chain)
+        past = [(turn.number, *each) for turn in self.shared.past for each in (*turn.members, (top, turn))]
+        runs = enumerate([*past, *((math.inf, *each) for each in self.earlier)])
+        own = {Place(number, whose == top, order): turn for order, (number, whose, turn) in runs if whose == name}
+        before = [place for place in own if place.turn < math.inf]
+        return {place: turn for place, turn in own.items() if place not in before[:-count]} if count else {}
+
+    def _told_by_team(self) -> dict[Place, Shown]:
+        """A turn that it answered itself is shown once, as its own."""
+        answered = {(place.turn, turn.transcript[-1]) for place, turn in self._history().items()}
+        turns = self.brief.history.items()
+        return {place: turn for place, turn in turns if not (place.is_top and (place.turn, turn[-1]) in answered)}
 
     def work(self) -> Work[Step]:
         """Raises `Failure` if the run ends without an answer."""
@@ -103,7 +160,7 @@ class Run:
         name = self.member.name
         if self.member.pre_hook == "edit":
             self.question += f" #pre.{name}"
-            self.brief = Brief(self.question)
+            self.brief = Brief(self.question, history=self.brief.history)
         elif self.member.pre_hook == "instruct" and not self.back.steering:
             self.instructions = f"#rule.{name}"
         elif self.member.pre_hook == "write":
@@ -159,7 +216,9 @@ class Run:
         if made < len(agent.replies) and not summary:
             step.reply = agent.replies[made]
             step.transfer = step.reply.transfers and (step.reply.transfers, behaviour.task(agent.name, made, 0))
+            self._replying = step
             yield from call_tools(self, step, step.reply.calls)
+            self._replying = None
             return
         if agent.fails:
             raise Failure("error", f"#fail.{agent.name}")
@@ -169,9 +228,8 @@ class Run:
         self.shared.outcome.streamed.append((agent.name, behaviour.as_text(step.output)))
 
     def _call_model(self, *retry: str) -> Shown:
-        name, window = self.member.name, self.member.history
-        turns = [turn for whose, turn in self.shared.past if whose == name][-window:] if window else []
-        earlier = [*(each for turn in turns for each in turn), *self.prelude]
+        name = self.member.name
+        earlier = in_order(self._told_by_team() | {at: turn.transcript for at, turn in self._history().items()})
         shown = (line("system", self.instructions), *earlier, line("user", self.question), *self.lines, *retry)
         self.shared.outcome.requests.append((name, shown))
         self.shared.spent["max_model_calls"] += 1
@@ -196,16 +254,22 @@ class Run:
     def delegate(self, requests: Sequence[Request]) -> Work[list[Step]]:
         """Members that the protocol asks appear in the transcript as if the leader had delegated to them."""
         self._steer()
+        self._is_delegating = True
         steps = yield from self.ask(requests)
+        self._is_delegating = False
         self.lines.append(line("calls"))
         self.report(*(step.said for step in steps))
         return steps
 
     def ask(self, requests: Sequence[Request]) -> Work[list[Step]]:
-        state = self.state
-        steps = yield from together([self._ask(each, len(self.steps) + n, state) for n, each in enumerate(requests)])
+        def asking(place: int, request: Request) -> Work[Step]:
+            step = self._batch[place] = yield from self._ask(request, place, state)
+            return step
+
+        state, self._asked = self.state, requests
+        steps = yield from together([asking(*each) for each in enumerate(requests, len(self.steps))])
         writes, clashes = merged(state, [step.writes for step in steps])
-        self.steps += steps
+        self.steps, self._batch, self._asked = self.steps + steps, {}, ()
         self.writes |= writes
         self.warnings += [*clashes, *(warning for step in steps for warning in step.warnings)]
         return steps
@@ -224,15 +288,16 @@ class Run:
         told = (brief.question, brief.task, brief.outputs, brief.feedback, brief.instructions)
         question = " ".join(behaviour.marks(*told, [seen.said for seen in request.sees]))
         run = Run((*self.lineage, member), self.shared, brief, question, state)
-        step = Step(member.name, key)
+        run.earlier = [*self.earlier, *self.members_turns]
+        step, self._batch[place] = Step(member.name, key), run
         try:
             last = yield from run.work()
         except Failure as failure:
-            step.error, step.transcripts, step.lost_writes = failure.marks, run.transcripts[1:], bool(run.writes)
+            step.error, step.turns, step.lost_writes = failure.marks, run.members_turns, bool(run.writes)
         else:
-            step.output, step.transfer, step.transcripts = run.output, last.transfer, run.transcripts
-            step.writes = run.writes
-        step.warnings = run.warnings + run.own_warnings
+            step.output, step.transfer, step.writes = run.output, last.transfer, run.writes
+            step.turns = [*run.members_turns, (member.name, run.turn)]
+        step.warnings, step.tool_results = run.warnings + run.own_warnings, run.tool_results
         return step
 
     def _brief(self, request: Request) -> Brief:
@@ -244,7 +309,11 @@ class Run:
             outer.outputs | {seen.member: seen.output for seen in request.sees if seen.ok},
             request.feedback or outer.feedback,
             " ".join([back.steering * steered, self.instructions, outer.instructions]),
+            {} if request.by_leader and self.member.protocol != "route" else self._conversation(),
         )
+
+    def _conversation(self) -> dict[Place, Shown]:
+        return self._told_by_team() | {place: turn.conversation for place, turn in self._history().items()}
 
     def _taken(self, member: str, key: object, place: int) -> Step | None:
         """The source's step that stands for this one."""

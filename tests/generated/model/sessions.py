@@ -6,7 +6,7 @@ from typing import Any
 
 from generated import behaviour, program as p
 from generated.behaviour import line
-from generated.model.records import Brief, Failure, Shared, Step, Work
+from generated.model.records import Brief, Failure, Shared, Step, Turn, Work
 from generated.model.runs import GoingBack, Run
 from generated.model.state import ABSENT, Clash, Warnings, applied, merge
 
@@ -56,6 +56,14 @@ class Session:
             dict(state),
             dict.fromkeys(state, turn),
         )
+
+    def history(self) -> list[Turn]:
+        """Each turn's answers, or else its run that is paused."""
+        turns = {place: top.run.turn for place, top in self.answers.items()}
+        answered = {turn for turn, _ in turns}
+        unfinished = [top for top in self.runs if top.status == "PAUSED" and top.turn not in answered]
+        turns |= {(top.turn, 0): top.run.unfinished_turn for top in unfinished}
+        return [replace(turns[place], number=place[0]) for place in sorted(turns)]
 
     def write(self, key: str, value: Any, turn: int) -> None:
         if self.written_in.get(key, 0) <= turn:
@@ -129,10 +137,9 @@ class World:
                 session.write(key, value, 0)
         for key, value in (action.state or {}).items():
             session.write(key, value, session.turns)
-        past = [each for place in sorted(session.answers) for each in session.answers[place].run.transcripts]
         previous = session.authors[max(session.authors)] if session.authors else None
         question = f"#{action.run}" + f" #file.{action.run}" * bool(self.program.attaches)
-        shared = Shared(action.permitted, f"#tenant.{action.session}", past)
+        shared = Shared(action.permitted, f"#tenant.{action.session}", session.history())
         run = Run((self.program.top,), shared, Brief(question), question, session.state, previous)
         return TopRun(action.run, action.session, question, session.turns, 0, run, action.limit)
 
@@ -140,13 +147,12 @@ class World:
         source = self.runs[action.source]
         old, question, turn, slot = source.run, source.question, source.turn, source.slot
         shared = Shared(old.shared.permitted, f"#tenant.{action.session}", old.shared.past)
-        run = Run(old.lineage, shared, Brief(question), question, old.start, old.previous, old.prelude)
+        run = Run(old.lineage, shared, Brief(question), question, old.start, old.previous, old.chain)
         if isinstance(action, p.FollowUp):
             session.turns += 1
             question, turn, slot = f"#{action.run}", session.turns, 0
-            shared.past = [*shared.past, *old.transcripts[1:]]
-            prelude = (*old.prelude, *old.transcript)
-            run = Run(old.lineage, shared, Brief(question), question, old.state, old.author, prelude)
+            shared.past = [*shared.past, replace(old.turn, number=source.turn)]
+            run = Run(old.lineage, shared, Brief(question), question, old.state, old.author, (*old.chain, old.turn))
         else:
             run = replace(run, back=_going_back(old, action))
             slots = [place[1] for place in session.answers if place[0] == turn]
@@ -209,7 +215,8 @@ def _going_back(source: Run, action: p.Fork) -> GoingBack:
 def _describe_answer(run: Run, outcome: p.Outcome) -> None:
     # The schema's validator adds 1 to the score, and the user must see it applied once.
     outcome.content = run.output | {"score": run.output["score"] + 1} if run.member.schema else run.output
-    outcome.messages = (*run.prelude, line("user", run.question), *run.lines, line("assistant", run.output))
+    chain = [each for turn in run.chain for each in turn.transcript]
+    outcome.messages = (*chain, line("user", run.question), *run.lines, line("assistant", run.output))
     # An edited answer has no reasoning, which could hold what the hook removed.
     outcome.reasoning = ["#draft"] * (run.member.thinks and run.wrote_answer and run.member.post_hook != "edit")
     outcome.own_calls = [amount for step in run.steps for amount in step.amounts]

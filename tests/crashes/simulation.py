@@ -32,12 +32,16 @@ class Schedule:
     noise: float = 0
     """The chance that a batch of mail is late, and that it comes twice."""
     seed: int = 0
+    shapes = SHAPES
+
+    def trial(self):
+        return Trial(self)
 
     @classmethod
     def at_random(cls, seed):
         chance = random.Random(seed)
-        shape = chance.choice(SHAPES)
-        boundaries = len(baseline(shape).boundaries)
+        shape = chance.choice(cls.shapes)
+        boundaries = len(baseline(shape, cls).boundaries)
         faults = [(chance.randrange(boundaries + 5), chance.choice(FAULTS)) for _ in range(chance.randint(1, 3))]
         return cls(shape, chance.random() < 0.5, tuple(faults), chance.choice([0, 0.05, 0.3]), seed)
 
@@ -51,6 +55,7 @@ class Outcome:
     problems: list = field(default_factory=list)
     actors: set = field(default_factory=set)
     pauses: int = 0
+    committed: Counter = field(default_factory=Counter)
 
 
 class Trial:
@@ -58,9 +63,15 @@ class Trial:
 
     def __init__(self, schedule):
         self.schedule, self.outcome = schedule, Outcome()
-        self.expected = baseline(schedule.shape) if schedule.faults or schedule.noise else None
-        self.team = team_of(schedule.shape, schedule.idempotent)
+        self.expected = baseline(schedule.shape, type(schedule)) if schedule.faults or schedule.noise else None
+        self.team = self.make_team()
         self.stalled = False
+
+    def make_team(self):
+        return team_of(self.schedule.shape, self.schedule.idempotent)
+
+    def result_of(self, requirement):
+        return "cloudy"
 
     def boundary(self, kind):
         number = len(self.outcome.boundaries)
@@ -100,12 +111,14 @@ class Trial:
         self.outcome.effects.append(key)
         await self.step("after effect")
 
+    def site(self):
+        site = self.world.sites[-1]
+        return site if site.driver.alive and site.moving.is_set() else self.world.new_site()
+
     async def call(self, make):
         """Make a call as a service would that is restarted when it dies, and failed over when it stalls."""
         while True:
-            site = self.world.sites[-1]
-            if not site.driver.alive or not site.moving.is_set():
-                site = self.world.new_site()
+            site = self.site()
             self.trouble.clear()
             calling = site.driver.run(make())
             trouble = asyncio.create_task(self.trouble.wait())
@@ -115,35 +128,47 @@ class Trial:
                 return calling.result()
             self.left_waiting.append(calling)
 
-    async def play(self):
-        schedule, self.trouble, self.left_waiting = self.schedule, asyncio.Event(), []
-        self.world = World(random.Random(schedule.seed), schedule.noise, self.boundary)
-        self.world.new_site()
-        run = await self.call(lambda: self.team.arun(QUESTION, run_id="r"))
+    async def finish(self, make):
+        run = await self.call(make)
         while run.status is RunStatus.paused:
             self.outcome.pauses += 1
-            self.check(not schedule.idempotent, "it paused, though its tools are idempotent")
+            self.check(not self.schedule.idempotent, "it paused, though its tools are idempotent")
             # A person looks at the outside world once things have settled, and says what happened.
             await asyncio.sleep(2 * STALL_SECONDS)
             for requirement in run.requirements:
                 happened = requirement.idempotency_key in self.outcome.effects
-                requirement.provide_result("cloudy") if happened else requirement.confirm()
+                requirement.provide_result(self.result_of(requirement)) if happened else requirement.confirm()
             run = await self.call(lambda run=run: self.team.acontinue_run(run))
+        return run
+
+    async def converse(self):
+        run = await self.finish(lambda: self.team.arun(QUESTION, run_id="r"))
+        return (run.status, run.content, [(step.member, step.output) for step in run.steps])
+
+    async def play(self):
+        schedule, self.trouble, self.left_waiting = self.schedule, asyncio.Event(), []
+        self.world = World(random.Random(schedule.seed), schedule.noise, self.boundary)
+        self.world.new_site()
+        self.outcome.answer = await self.converse()
         if schedule.faults or schedule.noise:
             await asyncio.sleep(3 * STALL_SECONDS)  # Whoever was stalled wakes up, and late mail arrives.
         for calling in self.left_waiting:
             self.check(calling.done(), "a caller was left waiting")
             self.check(not calling.done() or calling.cancelled() or calling.result(), "a caller got nothing")
-        self.outcome.answer = (run.status, run.content, [(step.member, step.output) for step in run.steps])
+        self.outcome.committed = self.world.committed
         self.outcome.actors = set(self.world.sites[0].processes)
 
-    def compare(self):
+    def compare_effects(self):
         outcome, expected = self.outcome, self.expected
-        self.check(outcome.answer == expected.answer, f"the answer differs: {outcome.answer}")
         self.check(len(set(outcome.effects)) == len(expected.effects), "an effect was lost, or happened twice anew")
         self.check(
             self.schedule.idempotent or len(outcome.effects) == len(set(outcome.effects)), "an effect happened twice"
         )
+
+    def compare(self):
+        outcome, expected = self.outcome, self.expected
+        self.check(outcome.answer == expected.answer, f"the answer differs: {outcome.answer}")
+        self.compare_effects()
         wanted = Counter(name for name, _ in expected.calls)
         spared = Counter(name for name, process in outcome.calls if not process.harmed)
         self.check(spared <= wanted, "a process that never died paid for one call twice")
@@ -178,8 +203,8 @@ def team_of(shape, idempotent):
 
 
 @cache
-def baseline(shape):
-    outcome = simulate(Schedule(shape))
+def baseline(shape, kind=Schedule):
+    outcome = simulate(kind(shape))
     assert outcome.answer[0] is RunStatus.completed and outcome.effects and not outcome.problems, outcome
     return outcome
 
@@ -194,16 +219,19 @@ class _Errors(logging.Handler):
 
 
 def simulate(schedule):
-    trial, loop = Trial(schedule), VirtualLoop()
+    trial, loop = schedule.trial(), VirtualLoop()
     Trial.current = trial
     random.seed(schedule.seed)  # The engine's jitter.
 
     async def client():
         return PROCESS.get().site.client
 
+    async def ask_session_actor(request):
+        return await (await client()).ask(request)
+
     async def replay(team, run_id, session_id, user_id):
         read = ReadRun(db=team.db._location, session_id=session_id, run_id=run_id)
-        return ReplayedRuns((await (await client()).ask(read)).snapshot)
+        return ReplayedRuns((await ask_session_actor(read)).snapshot)
 
     logger, errors = logging.getLogger("teamtape"), _Errors(trial.outcome.problems)
     logger.addHandler(errors)
@@ -211,6 +239,7 @@ def simulate(schedule):
         mock.patch.object(blocking, "_at_home", lambda: True),
         mock.patch("teamtape.team.calls.current_client", client),
         mock.patch("teamtape.team.calls.read_run", replay),
+        mock.patch("teamtape.team.runnable.ask_session_actor", ask_session_actor),
     ):
         try:
             loop.run_until_complete(asyncio.wait_for(trial.play(), 2000))
@@ -236,14 +265,14 @@ def _end(trial, loop):
     trial.world.sql.close()
 
 
-def every_boundary(shape, kinds, every_part=True):
+def every_boundary(shape, kinds, every_part=True, schedule=Schedule):
     """Each part crashed at each boundary of these kinds."""
-    clean = baseline(shape)
+    clean = baseline(shape, schedule)
     numbers = [number for number, (kind, _) in enumerate(clean.boundaries) if kind in kinds]
     faults = [fault for fault in FAULTS if fault in clean.actors or fault not in ACTORS]
     pairs = itertools.product(numbers, faults) if every_part else zip(numbers, itertools.cycle(faults))
     for count, (number, fault) in enumerate(pairs):
-        yield Schedule(shape, idempotent=(count + number) % 3 == 0, faults=((number, fault),))
+        yield schedule(shape, idempotent=(count + number) % 3 == 0, faults=((number, fault),))
 
 
 def failures(schedules):

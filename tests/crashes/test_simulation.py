@@ -1,7 +1,10 @@
 """`make simulate` is the long mode."""
 
+import random
+
 import pytest
 
+from crashes.simulated_conversations import CONVERSATIONS, ConversationSchedule
 from crashes.simulation import SHAPES, Schedule, baseline, every_boundary, failures, simulate
 from teamtape.session import appends
 
@@ -21,6 +24,21 @@ def test_invariants_1_to_4_with_each_part_crashed_at_every_event(shape, schedule
 @pytest.mark.timeout(3600)
 def test_invariants_1_to_4_under_random_crashes_and_late_and_repeated_mail(schedules):
     assert failures(map(Schedule.at_random, range(schedules))) == []
+
+
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", CONVERSATIONS)
+def test_a_conversation_is_the_same_after_a_crash_at_each_event(shape, every, schedules):
+    crashes = every_boundary(shape, {"after commit", "after effect"}, schedules >= 10_000, ConversationSchedule)
+    # The parts take turns, so a fixed stride could pick the same one each time.
+    crashes = list(crashes)
+    assert failures(random.Random(shape).sample(crashes, len(crashes) // every)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_conversation_is_the_same_under_random_crashes_and_late_and_repeated_mail(schedules):
+    assert failures(map(ConversationSchedule.at_random, range(schedules))) == []
 
 
 def test_a_late_result_settles_a_second_unknown_outcome():

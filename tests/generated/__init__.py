@@ -8,6 +8,7 @@
 | `features.py`   | which features a program uses, and the quick sample            | no               |
 | `model/`        | from a program to its right outcomes                           | no               |
 | `building.py`   | from a program to agents and teams                             | public names     |
+| `summaries.py`  | a summariser that loses nothing, and its reverse               | no               |
 | `running.py`    | from a program to its real outcomes                            | public names     |
 
 Every text in a program holds a mark, such as `#q3` or `#a1.9f2c`. A request is compared by the marks in each of its

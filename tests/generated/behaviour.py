@@ -7,12 +7,14 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from generated.program import Agent, Member, Shown, State
+from generated.program import Agent, Member, Shown, State, View
 
 DEFAULT_STATE = {"total": 1, "count": 0, "log": [], "table": {}}
 PERMISSION, REGION = "#permit", "#region"
 EDITED = 1000
 """What an approver adds to an amount."""
+MAX_TOKENS, MAX_RESULT_CHARS = 2000, 2000
+FILLER = " and so on" * 150
 
 
 def marks(*values: Any) -> list[str]:
@@ -103,9 +105,34 @@ def broken_json(agent: Agent) -> str:
     return f'{{"first_try": {draft(agent)}, "and then'
 
 
+def is_question(each: str) -> bool:
+    return bool(re.match(r"user:.* #q\d", each))
+
+
+def given(run: str) -> list[tuple[str, str]]:
+    """A conversation that comes with the question."""
+    return [(role, f"#given.{role}.{run}") for role in ("system", "user", "assistant")]
+
+
+def instructions(state: State) -> str:
+    return f"#orders.{short_hash(state)}"
+
+
+def despite_compaction(shown: Shown, view: View) -> Shown:
+    """What is fixed about a request whose summaries have been replaced by what they stand for.
+
+    The user's messages may have moved past calls, so their order is compared apart.
+    """
+    start = max(number for number, each in enumerate(shown) if is_question(each) or each.startswith("brief"))
+    if view != "whole":
+        said = [each for each in shown[:start] if re.match(r"(system|assistant):|user:.* #(q\d|say|given)", each)]
+        shown = (*([line("earlier", said)] if view == "marks" else said), *shown[start:])
+    return tuple(sorted(shown, key=lambda each: each.startswith("user")))
+
+
 def replies_made(shown: Shown) -> tuple[int, bool]:
     """How many replies with calls follow the question, and whether an answer does, which was sent back."""
-    start = max(number for number, each in enumerate(shown) if re.match(r"user:.* #q\d", each))
+    start = max(number for number, each in enumerate(shown) if is_question(each))
     roles = [each.partition(":")[0] for each in shown[start:]]
     return roles.count("calls"), "assistant" in roles
 

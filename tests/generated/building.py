@@ -1,19 +1,22 @@
 """From a program to real agents and teams. Their code notes what it is given in a file, which any process can reach."""
 
+import asyncio
 import functools
 import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel, field_validator
 
-from generated import behaviour, program as p
+from generated import behaviour, program as p, summaries
 from generated.behaviour import line
 from teamtape import (
     Agent,
     Brief,
+    Compaction,
     Decision,
     File,
     Message,
@@ -27,10 +30,12 @@ from teamtape import (
     protocols as protocol,
     tool,
 )
-from teamtape.models import ModelReply, Text
+from teamtape.models import ModelReply, Text, Usage
 from teamtape.testing import ScriptedModel, call
 
 Code = Callable[..., Any]
+SUMMARY_TOKENS = 1000
+"""Each summary reports this many reasoning tokens, by which a run's summaries are counted."""
 
 
 class Answer(BaseModel):
@@ -50,7 +55,11 @@ class QuickModel(ScriptedModel):
 
 
 def build(program: p.Program, db: SqliteDb, log: str) -> Agent | Team:
-    top = _member(program.top, log, _plain(program))
+    top = _member(program.top, log, SimpleNamespace(**vars(_plain(program)), views=p.views(program.top)))
+    if program.compacts:
+        top.compaction = Compaction(behaviour.MAX_TOKENS, instructions=summaries.INSTRUCTIONS)
+    if program.cuts_results:
+        top.max_tool_result_chars = behaviour.MAX_RESULT_CHARS
     top.db, top.session_state, top.dependencies = db, behaviour.DEFAULT_STATE, {"region": behaviour.REGION}
     return top
 
@@ -70,8 +79,8 @@ def as_shown(messages: Sequence[Message]) -> p.Shown:
 
 def _line(message: Message) -> str:
     text = " ".join([message.content or "", *(_said_in(part) for part in message.parts if isinstance(part, File))])
-    if message.role == "tool" and re.match(r".*person changed.*\n", text):
-        text += " #changed"
+    if message.role == "tool":
+        return summaries.result_line(text)
     return line("calls" if message.tool_calls else message.role, text)
 
 
@@ -84,6 +93,45 @@ def _record(log: str, *entry: Any) -> None:
         file.write(json.dumps(entry) + "\n")
 
 
+def read_log(log: Path) -> list[list[Any]]:
+    """Without a line that is still being written."""
+    return [json.loads(each) for each in log.read_text().split("\n")[:-1]]
+
+
+def hold_file(log: str | Path, who: str) -> Path:
+    """While it exists, the agent's call with the number in it does not return."""
+    return Path(f"{log}.{who}")
+
+
+async def _wait_if_held(log: str, who: str) -> None:
+    try:
+        number = int((hold := hold_file(log, who)).read_text())
+    except FileNotFoundError:
+        return
+    if sum(entry[:2] == ["request", who] for entry in read_log(Path(log))) == number:
+        _record(log, "held")
+        while hold.exists():
+            await asyncio.sleep(0.01)
+
+
+def _faults(request: Any, compacts: bool) -> Iterator[str]:
+    waiting: list[str] = []
+    for message in request.messages:
+        if (message.tool_call_id not in waiting) if message.role == "tool" else waiting:
+            yield "A call is parted from its result."
+        waiting = [each for each in waiting if each != message.tool_call_id] + [each.id for each in message.tool_calls]
+    if waiting:
+        yield "A call has no result."
+    if compacts and sum(len(message.content or "") for message in request.messages) > 4 * behaviour.MAX_TOKENS:
+        yield "A request is longer than max_tokens."
+
+
+def _summary(request: Any, who: str, log: str) -> ModelReply:
+    _record(log, "summary", who, lines := summaries.lines_in(request.messages[-1].content))
+    message = Message.of("assistant", summaries.summarise(lines, Path(log).parent))
+    return ModelReply(message=message, usage=Usage(output_tokens=SUMMARY_TOKENS, reasoning_tokens=SUMMARY_TOKENS))
+
+
 def _plain(spec: Any) -> Any:
     """For a closure to hold. Fingerprints follow the classes of records, which is slow."""
     return SimpleNamespace(**{name: value for name, value in vars(spec).items() if not any(p.parts(value))})
@@ -91,12 +139,12 @@ def _plain(spec: Any) -> Any:
 
 def _member(spec: p.Member, log: str, program: p.Program) -> Any:
     if isinstance(spec, p.Function):
-        return _function(_plain(spec), log, program.functions_report)
+        return _function(_plain(spec), log, program)
     kinds = dict.fromkeys(each.tool for reply in spec.replies for each in reply.calls)
     options = {
         "name": spec.name,
-        "model": QuickModel(_script(spec, log, program.reasoning_field)),
-        "tools": [_tool(kind, spec.name, log) for kind in kinds],
+        "model": QuickModel(_script(spec, log, program)),
+        "tools": [_tool(kind, spec.name, log, program.cuts_results) for kind in kinds],
         "output_schema": Answer if spec.schema else None,
         "pre_hooks": [_pre_hook(_plain(spec))] if spec.pre_hook else [],
         "post_hooks": [_post_hook(_plain(spec))] if spec.post_hook else [],
@@ -104,13 +152,19 @@ def _member(spec: p.Member, log: str, program: p.Program) -> Any:
         "limits": {"max_model_calls": None} | ({"max_rounds": 2} if getattr(spec, "reworks", False) else {}),
     }
     if spec.history:
-        options |= {"add_history_to_context": True, "num_history_runs": spec.history}
+        options |= {"add_history_to_context": True} | ({} if program.compacts else {"num_history_runs": spec.history})
+    if spec.computes_instructions:
+        options["instructions"] = _instructions
     if not isinstance(spec, p.Team):
         return Agent(**options)
     if spec.reviewer:
         options |= {"reviewer": spec.reviewer.name, "require_reviewer_approval": spec.requires_approval}
     members = [_member(each, log, program) for each in (*spec.members, spec.reviewer) if each]
     return Team(members, protocol=_protocol(spec), **options)
+
+
+def _instructions(session_state: p.State) -> str:
+    return behaviour.instructions(session_state)
 
 
 def _protocol(team: p.Team) -> Any:
@@ -142,13 +196,21 @@ def _supervisor(team: p.Team) -> Code:
     return supervise
 
 
-def _script(agent: p.Agent, log: str, reasoning_field: bool) -> Code:
+def _script(agent: p.Agent, log: str, program: p.Program) -> Code:
     async def script(request: Any) -> Any:
-        _record(log, "request", agent.name, shown := as_shown(request.messages))
+        for fault in _faults(request, program.compacts):
+            _record(log, "fault", f"{agent.name}: {fault}")
+        if request.messages[0].content == summaries.INSTRUCTIONS:
+            return _summary(request, agent.name, log)
+        shown = summaries.expanded(as_shown(request.messages), Path(log).parent)
         made, sent_back = behaviour.replies_made(shown)
+        if program.compacts:
+            shown = behaviour.despite_compaction(shown, program.views[agent.name])
+        _record(log, "request", agent.name, shown)
+        await _wait_if_held(log, agent.name)
         output, calls = behaviour.answer(agent.name, shown, agent.reviews, agent.schema), []
         if made < len(agent.replies) and request.tool_choice != "none":
-            text, calls = "", _calls(agent, made)
+            text, calls = behaviour.FILLER * program.compacts, _calls(agent, made)
         elif agent.fails:
             raise ModelError(f"#fail.{agent.name}", "invalid")
         elif agent.broken_json_first and not sent_back:
@@ -156,7 +218,7 @@ def _script(agent: p.Agent, log: str, reasoning_field: bool) -> Code:
         else:
             text = behaviour.as_text(output)
         thought = f"Perhaps {behaviour.draft(agent, output)}"
-        if agent.thinks and reasoning_field:
+        if agent.thinks and program.reasoning_field:
             message = Message(
                 role="assistant", parts=[Text(text=text)] * bool(text), tool_calls=calls, reasoning=thought
             )
@@ -194,10 +256,10 @@ class Notebook:
         return behaviour.note(self.notes, amount)
 
 
-def _tool(spec: p.Tool, owner: str, log: str) -> Any:
+def _tool(spec: p.Tool, owner: str, log: str, is_long: bool) -> Any:
     if spec.effect == "note":
         return Notebook(owner, log).note
-    function = _tool_function(spec.effect, spec.name, owner, log)
+    function = _tool_function(spec.effect, spec.name, owner, log, is_long)
     function.__name__ = spec.name
     rules = {spec.gate: True} if spec.gate else {}
     if spec.needs_permission:
@@ -208,7 +270,7 @@ def _tool(spec: p.Tool, owner: str, log: str) -> Any:
     return _decorated(marked, spec.is_async) if spec.wrapper else marked
 
 
-def _tool_function(effect: str, name: str, owner: str, log: str) -> Code:
+def _tool_function(effect: str, name: str, owner: str, log: str, is_long: bool) -> Code:
     @tool(requires_confirmation=True)
     def pay(amount: int) -> str:
         _record(log, "tool", owner, "pay", amount)
@@ -216,7 +278,7 @@ def _tool_function(effect: str, name: str, owner: str, log: str) -> Code:
 
     def echo(amount: int, unit: str = "cents") -> str:
         _record(log, "tool", owner, name, amount)
-        return f"#echo{amount}"
+        return f"#echo{amount}" + f"{behaviour.FILLER * 2} #middle {behaviour.FILLER * 2}" * is_long
 
     def relay(amount: int, unit: str = "cents") -> str:
         _record(log, "tool", owner, name, amount)
@@ -251,12 +313,15 @@ def _decorated(function: Code, is_async: bool) -> Code:
     return functools.wraps(function)(async_wrapper if is_async else wrapper)
 
 
-def _function(spec: p.Function, log: str, reports: bool) -> Code:
+def _function(spec: p.Function, log: str, program: p.Program) -> Code:
     def plain(brief: Brief, run_context: RunContext) -> Any:
-        if reports:
+        if program.functions_report:
             run_context.report_usage(input_tokens=0, output_tokens=1, reasoning_tokens=1, calls=0)
         told = (*map(_said_in, brief.files), brief.input, brief.task, brief.outputs, brief.feedback, brief.instructions)
-        shown = (*as_shown(brief.history), line("brief", *told), f"state: {behaviour.short_hash(brief.session_state)}")
+        history = summaries.expanded(as_shown(brief.history), Path(log).parent)
+        shown = (*history, line("brief", *told), f"state: {behaviour.short_hash(brief.session_state)}")
+        if program.compacts:
+            shown = behaviour.despite_compaction(shown, program.views[spec.name])
         _record(log, "request", spec.name, shown)
         if spec.effect:
             behaviour.EFFECTS[spec.effect](brief.session_state, int(spec.name[1:]))

@@ -7,12 +7,12 @@ import typing
 from collections.abc import Iterator
 
 from generated import behaviour, program as p
-from generated.generating import DECISIONS, generate
+from generated.generating import DECISIONS, MEANWHILE, generate
 from generated.model import expected
 from generated.model.protocols import PROTOCOLS
 
 _OUTCOMES = {
-    *(f"status {each}" for each in ("COMPLETED", "PAUSED", "STOPPED", "ERROR")),
+    *(f"status {each}" for each in ("COMPLETED", "PAUSED", "STOPPED", "ERROR", "CANCELLED")),
     *(f"warning {each}" for each in ("converted", "clash", "not kept", "other turn")),
     *(f"stop {each}" for each in ("max_model_calls", "max_tool_calls", "aborted", "rejected")),
     *(f"shown {each}" for each in ("#changed", "#permit", "#steer", "#rule", "#fixed", "#draft", "#fail", "#stamp")),
@@ -24,6 +24,7 @@ _OUTCOMES = {
 def every_feature() -> set[str]:
     """A new record or field in `program.py` joins these by itself."""
     features = _OUTCOMES | {f"decision {each}" for each in DECISIONS}
+    features |= {f"meanwhile {each}" for each in MEANWHILE}
     features |= {f"protocol={each}" for each in PROTOCOLS}
     features |= {f"effect={each}" for each in (*behaviour.EFFECTS, *behaviour.OTHER_TOOLS)}
     for record in vars(p).values():
@@ -71,6 +72,10 @@ def features_used(program: p.Program) -> Iterator[str]:
             yield "overlapping runs"
         if outcome.status:
             waiting[action.run] = set(outcome.waiting)
+        for other, result in zip(action.meanwhile.actions if action.meanwhile else (), outcome.meanwhile, strict=True):
+            yield f"meanwhile {getattr(other, 'if_busy', 'send')}"
+            if result.status:
+                waiting[other.run] = set(result.waiting)
 
 
 def _overtaken(reply: p.Reply, outcomes: list[p.Outcome]) -> bool:

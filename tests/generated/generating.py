@@ -18,7 +18,8 @@ WRITES |= {"decimal": 0.5, "tuple": 0.5, "number_key": 0.5}
 TOOLS = WRITES | {"collide": 0.7, "crash": 1.5, "echo": 4, "lookup": 3, "note": 6, "relay": 1.5, "overpay": 1}
 DECISIONS = {"confirm": 5, "edit": 2, "edit_in_place": 1, "edit_wrongly": 0.5, "reject": 1.5, "provide": 1}
 ACTIONS = {p.Ask: 4, p.Regenerate: 2, p.Rerun: 2, p.Correct: 1.5, p.ContinueFrom: 2, p.FollowUp: 1}
-ACTIONS |= {p.Select: 1.5, p.ForkSession: 1}
+ACTIONS |= {p.Select: 1.5, p.ForkSession: 1, p.Edit: 1.5, p.Send: 0.3}
+MEANWHILE = {"send": 6, "queue": 2, "interrupt": 2, "reject": 0.5, "parallel": 0.5}
 _MAX_ACTIONS = 10
 
 
@@ -27,6 +28,10 @@ def generate(seed: int) -> p.Program:
     top = draw.team(depth=0) if draw.chance(0.8) else draw.agent(is_top=True)
     program = p.Program(seed=seed, top=top, built_per_request=draw.chance(0.5))
     program = replace(program, attaches=draw.maybe(0.3, "text", "pdf"), reasoning_field=draw.chance(0.4))
+    if draw.chance(0.25):  # A PDF counts as so many tokens that a question alone could pass the limit.
+        program = replace(program, compacts=True, top=replace(top, history=1), attaches=program.attaches and "text")
+    else:
+        program = replace(program, cuts_results=draw.chance(0.2))
     actions = _Actions(program).all()
     # Once usage is reported, a limit on model calls also holds up members and tools, which the model does not know.
     is_limited = any(isinstance(part, p.Limit) and part.name == "max_model_calls" for part in p.parts(actions))
@@ -88,7 +93,9 @@ class _Members(_Dice):
             team = replace(team, reviewer=self.reviewer())
             # A supervisor cannot finish without the approval, and ours does not ask for it.
             team = replace(team, requires_approval=protocol != "hierarchical" and self.chance(0.4))
-        return replace(team, **self._organised(team))
+        team = replace(team, **self._organised(team))
+        # Nothing says where a nested team's turn stands among a member's own runs inside that turn.
+        return replace(team, history=0) if depth and _asks_again_with_history(team) else team
 
     def _organised(self, team: p.Team) -> dict[str, Any]:
         names = [member.name for member in team.members]
@@ -142,6 +149,7 @@ class _Members(_Dice):
             "pre_hook": self.maybe(0.3, "edit", "instruct", "write"),
             "post_hook": self.maybe(0.3, *["edit"] * 5, *["write"] * 3, "refuse"),
             "tool_hook": self.maybe(0.2, "stamp", "audit", "blocking_audit"),
+            "computes_instructions": self.chance(0.15),
         }
 
     def _calls(self) -> tuple[p.Call, ...]:
@@ -164,26 +172,62 @@ class _Members(_Dice):
 class _Actions(_Dice):
     def __init__(self, program: p.Program) -> None:
         super().__init__(f"actions {program.seed}")
-        self._world = World(program)
+        self._program, self._world, self._numbers = program, World(program), itertools.count()
         # Going on after an error also tries failed members again, which the model does not know.
         self._may_forget = not any(_can_fail(part) for part in p.parts(program.top))
+        # A debater that answers again, for a message, overwrites what the others wrote to the state in its round.
+        self._may_send = not any(getattr(part, "protocol", None) == "debate" for part in p.parts(program.top))
 
     def all(self) -> tuple[p.Action, ...]:
         actions: list[p.Action] = []
-        wanted = self.randint(2, 5)
+        wanted = self.randint(2, 5) + 2 * self._program.compacts
         while len(actions) < _MAX_ACTIONS:
             waiting = [top for top in self._world.runs.values() if top.waits]
             if waiting and (not wanted or self.chance(0.75)):
-                action = self._resume(self.choice(waiting))
+                top = self.choice(waiting)
+                action = self._send(top) if self._may_send and not top.limit and self.chance(0.2) else self._resume(top)
             elif not wanted:
                 break
-            elif action := self._draw(f"q{len(actions)}"):
+            elif action := self._draw():
                 wanted -= 1
             else:
                 continue
             self._world.perform(action)
+            if self._world.calls and self.chance(0.3) and (meanwhile := self._meanwhile(action)):
+                # Its calls were known only once it had been tried.
+                action, self._world = replace(action, meanwhile=meanwhile), World(self._program)
+                if getattr(meanwhile.actions[-1], "if_busy", None) == "interrupt":
+                    action = replace(action, stream=False)  # The held call's text races with the cancellation.
+                for each in (*actions, action):
+                    self._world.perform(each)
             actions.append(action)
         return tuple(actions)
+
+    def _send(self, to: TopRun | p.Action) -> p.Send:
+        return p.Send(session=to.session, run=getattr(to, "name", None) or to.run, text=f"#say{next(self._numbers)}")
+
+    def _meanwhile(self, action: p.Action) -> p.Meanwhile | None:
+        def ask(if_busy: str) -> p.Ask:
+            return p.Ask(session=action.session, run=f"q{next(self._numbers)}", if_busy=if_busy)
+
+        kind = self.weighted(MEANWHILE)
+        # How far other members have come at that moment would depend on timing.
+        calls = [call for call in self._world.calls if kind not in ("interrupt", "parallel") or not call[2]]
+        # So would what a run that stops at a limit, and goes on, has been told by then.
+        if not calls or self._world.runs[action.run].limit or not action.gives_dependency:
+            return None
+        if kind == "send":
+            if not self._may_send:
+                return None
+            others = [self._send(action) for _ in range(self.choice([1, 1, 2]))]
+        elif kind == "queue":
+            others = [ask("queue") for _ in range(self.randint(1, 2))]
+            others += [self._send(self.choice([action, *others]))] * (self._may_send and self.chance(0.4))
+        else:
+            # The model does not know where a question goes that is interrupted before its pre-hooks.
+            queues = kind == "interrupt" and not self._program.top.pre_hook and self.chance(0.4)
+            others = [*[ask("queue")] * queues, ask(kind)]
+        return p.Meanwhile(*self.choice([*calls, calls[-1]])[:2], tuple(others))
 
     def _resume(self, top: TopRun) -> p.Resume:
         calls = list(dict.fromkeys(held.call for held in top.run.shared.held))
@@ -200,15 +244,19 @@ class _Actions(_Dice):
             session=top.session, run=top.name, decisions=decisions, stream=stream, gives_dependency=not forgets
         )
 
-    def _draw(self, run: str) -> p.Action | None:
+    def _draw(self) -> p.Action | None:
         """None if the kind of action that was drawn is not possible now."""
         sessions = self._world.sessions
         session = self.choice([*sessions, *list(sessions)[-1:]] or ["s0"])
-        kind, fields = self.weighted(ACTIONS), {"session": session, "run": run, "stream": self.chance(0.4)}
+        kind = p.Ask if self._program.compacts and self.chance(0.4) else self.weighted(ACTIONS)
+        fields = {"session": session, "run": f"q{next(self._numbers)}", "stream": self.chance(0.4)}
         if kind is p.Ask:
             state = {"total": self.randint(2, 99)} if self.chance(0.15) else None
-            name = self.choice(["max_model_calls", "max_tool_calls"])
+            # The model does not know how many summaries are made.
+            name = self.choice(["max_model_calls", "max_tool_calls"][self._program.compacts :])
             limit = self.maybe(0.25, p.Limit(name, self.randint(0, 3), self.randint(2, 6)))
+            fields["if_busy"] = self.maybe(0.2, "queue", "interrupt", "reject") or "parallel"
+            fields["gives_conversation"] = self.chance(0.15)
             return p.Ask(**fields, state=state, permitted=self.chance(0.6), limit=limit)
         completed = [top for top in sessions[session].runs if top.status == "COMPLETED"] if sessions else []
         if not completed:
@@ -218,22 +266,39 @@ class _Actions(_Dice):
             has_rival = sum(top.turn == source.turn for top in completed) > 1
             return p.Select(session=session, run=source.name) if has_rival else None
         if kind is p.ForkSession:
-            up_to = self.maybe(0.5 * (source.session == session), source.name)
-            return p.ForkSession(session=f"s{len(sessions)}", source=session, up_to=up_to)
+            end = self.maybe(0.6 * (source.session == session), {"up_to": source.name}, {"before": source.name})
+            return p.ForkSession(session=f"s{len(sessions)}", source=session, **end or {})
+        if kind is p.Send:
+            return self._send(source)
         return self._fork(kind, source, fields | {"source": source.name})
 
     def _fork(self, kind: type[p.Fork], source: TopRun, fields: dict[str, Any]) -> p.Fork | None:
         fields["gives_dependency"] = not (self._may_forget and self.chance(0.25))
+        # The model does not know at which place these forks hear their source's messages.
+        if source.run.heard and kind in (p.ContinueFrom, p.Rerun, p.Correct):
+            return None
         if kind is not p.FollowUp:
             fields |= {"steered": kind is not p.Correct and self.chance(0.5), "keeps_source": self.chance(0.2)}
+            # Nothing says where history puts a given conversation that has two answers.
+            fields["keeps_source"] &= not source.run.given
         if kind is p.ContinueFrom:
-            fields["batches"] = self.randrange(len(source.run.checkpoints))
+            fields |= {
+                "batches": self.randrange(len(source.run.checkpoints)),
+                "adds_words": self._may_send and not fields["steered"] and self.chance(0.5),
+            }
         if kind in (p.Rerun, p.Correct):
             asked = [step.member for step in source.run.steps if step.member != SELF]
             if not (workers := [name for name in asked if not source.run.member_named(name).reviews]):
                 return None
             fields["member"] = self.choice(workers)
         return kind(**fields)
+
+
+def _asks_again_with_history(team: p.Team) -> bool:
+    below = [part for part in p.parts(team) if isinstance(part, p.Agent)]
+    repeating = ("coordinate", "hierarchical", "debate")
+    repeats = any(isinstance(each, p.Team) and (each.reworks or each.protocol in repeating) for each in below)
+    return repeats and any(each.history for each in below[1:])
 
 
 def _can_fail(part: object) -> bool:

@@ -7,6 +7,12 @@ from typing import Any, Literal
 State = dict[str, Any]
 Shown = tuple[str, ...]
 """A line for each message: its role, and the marks in it."""
+View = Literal["whole", "dialogue", "marks"]
+"""How much of its earlier turns is compared in a member's request, under compaction.
+
+A team that shows its members the conversation summarises only the dialogue. That summary repeats the turns which a
+member with history answered itself, so there only the set of marks is fixed.
+"""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ class Agent:
     thinks: bool = False
     broken_json_first: bool = False
     history: int = 0
+    """How many turns it is sent. In a program that compacts, any number means all of them."""
+    computes_instructions: bool = False
     pre_hook: Literal["edit", "instruct", "write"] | None = None
     post_hook: Literal["edit", "write", "refuse"] | None = None
     tool_hook: Literal["stamp", "audit", "blocking_audit"] | None = None
@@ -99,6 +107,17 @@ class Action:
     session: str
     stream: bool = False
     gives_dependency: bool = True
+    meanwhile: "Meanwhile | None" = None
+
+
+@dataclass(frozen=True)
+class Meanwhile:
+    """A model call is held until the user has taken these actions."""
+
+    who: str
+    call: int
+    """Which of that agent's calls in the action, from 1."""
+    actions: tuple["Ask | Send", ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +126,14 @@ class Ask(Action):
     state: State | None = None
     permitted: bool = True
     limit: Limit | None = None
+    if_busy: Literal["parallel", "queue", "interrupt", "reject"] = "parallel"
+    gives_conversation: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Send(Action):
+    run: str
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +170,12 @@ class Correct(Fork):
 class ContinueFrom(Fork):
     batches: int
     """How many replies with calls are kept, with their results."""
+    adds_words: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edit(Fork):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +192,7 @@ class Select(Action):
 class ForkSession(Action):
     source: str
     up_to: str | None = None
+    before: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +208,10 @@ class Program:
     """Each function member reports one token of usage."""
     dependency_as: Literal["resource", "run_resource", "large"] | None = None
     """How each call gives its dependency, if not as a short text."""
+    compacts: bool = False
+    """Questions and replies with calls are long, and requests are kept under `behaviour.MAX_TOKENS`."""
+    cuts_results: bool = False
+    """What `echo` returns is too long to be shown whole."""
     actions: tuple[Action, ...] = ()
 
 
@@ -182,6 +220,12 @@ class Outcome:
     """What one action did. Whatever may happen in parallel is sorted."""
 
     raised: str | None = None
+    accepted: bool | None = None
+    """What `send` returned."""
+    faults: list[str] = field(default_factory=list)
+    """Rules that were broken, where no exact result is predicted."""
+    meanwhile: list["Outcome"] = field(default_factory=list)
+    """Their requests and tools are listed with this action's."""
     requests: list[tuple[str, Shown]] = field(default_factory=list)
     """Each model call and each call of a function member: who it was, and what it was shown."""
     tools_run: list[tuple[str, str, int]] = field(default_factory=list)
@@ -216,6 +260,17 @@ def parts(value: object) -> Iterator[Any]:
     if isinstance(value, tuple):
         for item in value:
             yield from parts(item)
+
+
+def views(top: Agent) -> dict[str, View]:
+    members = [part for part in parts(top) if isinstance(part, Member)]
+    found: dict[str, View] = {member.name: "dialogue" for member in members}
+    for owner in members[1:]:
+        if getattr(owner, "history", 0):
+            found |= {part.name: "marks" for part in parts(owner) if isinstance(part, Member)}
+    if not isinstance(top, Team) or (top.protocol in ("coordinate", "tasks") and not top.reviewer):
+        found[top.name] = "whole"
+    return found
 
 
 def chosen(record: Any) -> dict[str, Any]:

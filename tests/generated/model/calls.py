@@ -78,9 +78,9 @@ def _with_hooks(run: "Run", call: Call, amount: int, state: State) -> str:
 
 
 def call_function(member: Function, brief: Brief, state: State, shared: Shared) -> Step:
-    told = (brief.question, brief.task, brief.outputs, brief.feedback, brief.instructions)
+    told = (brief.question, brief.task, brief.outputs, brief.feedback, brief.instructions, brief.messages)
     shown = (*brief.conversation, line("brief", *told), f"state: {behaviour.short_hash(state)}")
-    shared.outcome.requests.append((member.name, shown))
+    shown = shared.request(member.name, shown)
     shared.spent["functions"] += 1
     if member.fails:
         return Step(member.name, error=[f"#fail.{member.name}"])

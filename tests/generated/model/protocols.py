@@ -84,6 +84,7 @@ def broadcast(run: "Run") -> Work[Step]:
 def hierarchical(run: "Run") -> Work[Step]:
     for place, [name] in enumerate(run.member.waves):
         yield from run.delegate([Request(name, behaviour.task(run.member.name, 0, place), latest(run.steps))])
+        run.supervise()
     if not (work := [step for step in run.steps if step.ok]):
         raise Failure("aborted", "#nothing")
     return work[-1]

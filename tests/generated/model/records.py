@@ -1,32 +1,41 @@
 """What the model keeps of a run."""
 
 from collections import Counter
-from collections.abc import Container, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from generated.behaviour import marks
+from generated.behaviour import despite_compaction, marks
 from generated.model.state import Warnings, Writes
-from generated.program import Call, Outcome, Reply, Shown
+from generated.program import Call, Outcome, Program, Reply, Shown, views
+
+if TYPE_CHECKING:
+    from generated.model.runs import Run
 
 T = TypeVar("T")
 Work = Generator[str, None, T]
 """Yields a status whenever it must wait for the user, and goes on from there when it is resumed."""
 
 SELF = "self"
+GIVEN, MEMBER, TOP = range(3)
+"""The order within a turn: a conversation that came with the question, members' runs, and the answers."""
 
 
 class Place(NamedTuple):
-    """Of a run in history. In each turn, members' runs come before the answers."""
+    """Of a run in history."""
 
     turn: float
-    is_top: bool
+    rank: int
     order: int
 
 
 class Failure(Exception):
     def __init__(self, stop_reason: str, *causes: Any) -> None:
         self.stop_reason, self.marks = stop_reason, marks(*causes)
+
+
+class Interrupted(Exception):
+    pass
 
 
 @dataclass
@@ -38,6 +47,10 @@ class Brief:
     instructions: str = ""
     history: dict[Place, Shown] = field(default_factory=dict)
     """The conversation's turns."""
+    messages: Sequence[str] = ()
+    """What the user has sent into the run."""
+    authors: dict[Place, str | None] = field(default_factory=dict)
+    """Of the conversation's answers."""
 
     @property
     def conversation(self) -> Shown:
@@ -57,6 +70,9 @@ class Turn:
     """Only the user's words and the answer."""
     members: list[tuple[str, "Turn"]]
     """The runs below it, in the order of their ends."""
+    given: Shown = ()
+    author: str | None = None
+    """The member whose output became the answer."""
     number: int = 0
     """Of a top run's turn in the session."""
 
@@ -70,6 +86,8 @@ class Request:
     sees: Sequence["Step"] = ()
     feedback: str = ""
     by_leader: bool = False
+    again: "Step | None" = None
+    """Its answer that missed a message."""
 
 
 @dataclass(eq=False)
@@ -92,6 +110,11 @@ class Step:
     warnings: Warnings = field(default_factory=list)
     turns: list[tuple[str, Turn]] = field(default_factory=list)
     """Of the member's run and those below it, for their history."""
+    heard: int = 0
+    """How many of the user's messages it has seen."""
+    request: Request | None = None
+    run: "Run | None" = None
+    """The member's run, which goes on if its answer is withdrawn."""
     tool_results: list[str] = field(default_factory=list)
     """Of the member's run and those below it."""
 
@@ -120,12 +143,21 @@ class Shared:
     """The call's dependency."""
     past: list[Turn]
     """The session's earlier turns, oldest first."""
+    program: Program
     held: list[Held] = field(default_factory=list)
     spent: Counter[str] = field(default_factory=Counter)
     # These are set anew by each action.
     has_dependency: bool = True
     notes: dict[str, list[int]] = field(default_factory=dict)
     outcome: Outcome = field(default_factory=Outcome)
+    at_call: Callable[["Run"], None] = lambda run: None
+    """Called while a model works."""
+
+    def request(self, name: str, shown: Shown) -> Shown:
+        if self.program.compacts:
+            shown = despite_compaction(shown, views(self.program.top)[name])
+        self.outcome.requests.append((name, shown))
+        return shown
 
 
 def together(jobs: Sequence[Work[T]], queued: Container[int] = ()) -> Work[list[T]]:

@@ -86,3 +86,16 @@ async def test_invariant_12_generated_programs_agree_with_the_model_on_both_runt
         ]
         summary = f"{len(faults)} of {len(seeds)} programs differ from the model: {sorted(faults)[:100]}"
         pytest.fail("\n\n".join([summary, *reports]), pytrace=False)
+
+
+async def test_a_members_runs_for_two_kept_answers_are_summarised_one_at_a_time(runtime, db, tmp_path, logged):
+    replies = tuple(p.Reply((p.Call(p.Tool("echo"), amount),)) for amount in (1, 2))
+    members = (p.Agent(name="a2", replies=replies, history=1), p.Function(name="f3"))
+    actions = (
+        p.Ask(session="s0", run="q0"),
+        p.Rerun(session="s0", run="q1", source="q0", member="f3", keeps_source=True),
+        p.Ask(session="s0", run="q2"),
+    )
+    top = p.Team(name="t1", protocol="broadcast", members=members, history=1)
+    program = p.Program(seed=0, top=top, compacts=True, actions=actions)
+    assert await first_fault(program, Runner(program, db, tmp_path, logged)) is None

@@ -18,6 +18,8 @@ from teamtape.stores.tapes import Tapes
 LOOKBACK = 50
 """How many turns are searched for a member's own runs, or for a long result."""
 _PAGE = 16
+_RUNS_PER_ANSWER = 1000
+"""Where history keeps several answers to a turn, a member's runs for each have keys of their own."""
 
 
 class _Earlier(NamedTuple):
@@ -56,7 +58,8 @@ async def member_history(
         for index, run in reversed(list(enumerate(runs_of(name, each.replay, each.top, before)))):
             wanted = builder.summary is None and window.summaries
             compaction = await _holding(tapes, session, turn, window, each, run) if wanted else None
-            if not builder.add(each.replay, run, (each.turn.number, index), compaction, counts=before is None):
+            key = (each.turn.number, each.order * _RUNS_PER_ANSWER + index)
+            if not builder.add(each.replay, run, key, compaction, counts=before is None):
                 return False
         return True
 

@@ -378,8 +378,9 @@ class Run:
     def _answer_again(self, step: Step) -> Work[Step]:
         """An answer that somebody has looked at, or that was one of several, stays in the transcript."""
         if step.member == SELF:
-            if len(self.lineage) == 1:
+            if len(self.lineage) == 1:  # The reviewer has seen it, so it is written afresh.
                 self._withdraw(step)
+                self._sent_back_at = None
             return (yield from self.reply(summary=True))
         request = replace(step.request, again=step)
         is_latest = step is self.steps[-1] and self.member.protocol != "hierarchical"

@@ -354,6 +354,13 @@ class Run:
                 run.inbox = list(self.heard)
                 run.pass_on_messages()
 
+    def take_members_writes(self) -> None:
+        """What the member at work has finished, when the run is interrupted."""
+        for run in self._batch.values():
+            if isinstance(run, Run):
+                run.take_members_writes()
+                self.writes |= run.writes
+
     def supervise(self) -> None:
         self._receive()
         self._supervised = len(self.heard)

@@ -10,6 +10,7 @@ from conversations.chatting import echo, lines
 from protocols.cases import CASES, QUESTION
 from support import heard_text, http_model, run_script, said, speaker, wait_until
 from teamtape import Agent, InputCheckError, Resource, RunContext, RunNotFoundError, RunStatus, Sequential, Team, tool
+from teamtape.protocols import Debate
 from teamtape.testing import ScriptedModel, call
 
 
@@ -148,6 +149,24 @@ def test_a_fork_after_a_message_repeats_no_call_from_before_it(inline, server, d
         "after the user's message",
         "after the answer",
     ]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_member_that_answers_again_does_not_undo_what_others_wrote(inline, server, db, nested):
+    def note(text: str, run_context: RunContext):
+        run_context.session_state["log"].append(text)
+
+    def script(request):
+        if request.messages[-1].role == "tool":
+            return "Answer: yes"
+        return call("note", text="again" if request.messages[-1].content == "More." else speaker(request))
+
+    first, second = (Agent(name=name, tools=[note]) for name in "ab")
+    members = [Team([first], name="inner", protocol="sequential") if nested else first, second]
+    team = Team(members, protocol=Debate(rounds=0), model=http_model(server), session_state={"log": []}, db=db)
+    server.script = sending_at(server, 3, lambda: team.asend("r", "More."))(script)
+    run = team.run("Go.", run_id="r")
+    assert (run.session_state, run.warnings) == ({"log": ["a", "b", "again"]}, [])
 
 
 def test_the_active_member_may_still_pass_control(runtime, server, db):

@@ -175,8 +175,6 @@ class _Actions(_Dice):
         self._program, self._world, self._numbers = program, World(program), itertools.count()
         # Going on after an error also tries failed members again, which the model does not know.
         self._may_forget = not any(_can_fail(part) for part in p.parts(program.top))
-        # A debater that answers again, for a message, overwrites what the others wrote to the state in its round.
-        self._may_send = not any(getattr(part, "protocol", None) == "debate" for part in p.parts(program.top))
 
     def all(self) -> tuple[p.Action, ...]:
         actions: list[p.Action] = []
@@ -185,7 +183,7 @@ class _Actions(_Dice):
             waiting = [top for top in self._world.runs.values() if top.waits]
             if waiting and (not wanted or self.chance(0.75)):
                 top = self.choice(waiting)
-                action = self._send(top) if self._may_send and not top.limit and self.chance(0.2) else self._resume(top)
+                action = self._send(top) if not top.limit and self.chance(0.2) else self._resume(top)
             elif not wanted:
                 break
             elif action := self._draw():
@@ -217,12 +215,10 @@ class _Actions(_Dice):
         if not calls or self._world.runs[action.run].limit or not action.gives_dependency:
             return None
         if kind == "send":
-            if not self._may_send:
-                return None
             others = [self._send(action) for _ in range(self.choice([1, 1, 2]))]
         elif kind == "queue":
             others = [ask("queue") for _ in range(self.randint(1, 2))]
-            others += [self._send(self.choice([action, *others]))] * (self._may_send and self.chance(0.4))
+            others += [self._send(self.choice([action, *others]))] * self.chance(0.4)
         else:
             # The model does not know where a question goes that is interrupted before its pre-hooks.
             queues = kind == "interrupt" and not self._program.top.pre_hook and self.chance(0.4)
@@ -284,7 +280,7 @@ class _Actions(_Dice):
         if kind is p.ContinueFrom:
             fields |= {
                 "batches": self.randrange(len(source.run.checkpoints)),
-                "adds_words": self._may_send and not fields["steered"] and self.chance(0.5),
+                "adds_words": not fields["steered"] and self.chance(0.5),
             }
         if kind in (p.Rerun, p.Correct):
             asked = [step.member for step in source.run.steps if step.member != SELF]

@@ -22,7 +22,7 @@ from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.errors import Advice, RunNotContinuableError, nearest
-from teamtape.schema.events import Cut, Discarded, Fork, Place, RunStatus, Sent, Started
+from teamtape.schema.events import NO_CHANGE, Cut, Discarded, Fork, Place, RunStatus, Sent, Started
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 if TYPE_CHECKING:  # Reading a tape needs no messages.
@@ -135,7 +135,14 @@ def member_fork(started: Started, ask: "StepRequest", runs: Runs) -> tuple[Start
     last = base.steps[-1] if base.steps else None
     half_done = last and not last.is_member and not (last.result and last.result.error is None)
     cut = Cut(steps=len(base.steps), exchanges=len(last.exchanges) if last and half_done else None)
-    fork = Fork(mode="branch", base=base.run_id, position=position, cut=cut, steering=news or None)
+    fork = Fork(
+        mode="branch",
+        base=base.run_id,
+        position=position,
+        cut=cut,
+        steering=news or None,
+        amends=ask.amends and base.status is RunStatus.completed,
+    )
     return started.model_copy(update={"fork": fork, "input": base.started.input}), base
 
 
@@ -233,7 +240,7 @@ def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
     run.steers_transcript = not run.regenerating
     if fork.mode == "branch" and fork.message_index is None:
         run.looks_up = base.looks_up  # A fork of an unfinished rerun carries it on.
-    for step in base.steps[: cut.steps]:
+    for step in map(_without_changes, base.steps) if fork.amends else base.steps[: cut.steps]:
         origin = step.origin.pinned(fork)
         kept = cut.exchanges if step.id == cut.steps - 1 else None
         if kept is None and not step.outstanding and (run.regenerating or not step.abandoned):
@@ -249,6 +256,16 @@ def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
         if base.ended.stop_reason in ("error", "aborted") and fork.message_index is None:
             reopen_failures(run)
     run.inherited = next((step.id for step in run.steps if step.outstanding), len(run.steps))
+
+
+def _without_changes(step: StepState) -> StepState:
+    def plain(call: CallState) -> CallState:
+        return replace(call, ended=call.ended and call.ended.model_copy(update={"state": NO_CHANGE}))
+
+    exchanges = [replace(exchange, calls=[*map(plain, exchange.calls)]) for exchange in step.exchanges]
+    return replace(
+        step, exchanges=exchanges, result=step.result and step.result.model_copy(update={"state": NO_CHANGE})
+    )
 
 
 def reopen_failures(run: RunState) -> None:

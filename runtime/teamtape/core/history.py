@@ -217,7 +217,11 @@ def conversation_of(run: RunState, history: History) -> History:
     """What a team shows its members."""
     if not (history.turns or run.given):
         return history
-    return History(turns=tuple(map(dialogue, earlier_turns(run, history))), limits=history.limits)
+    turns = [dialogue(turn) for turn in earlier_turns(run, history)]
+    for number, turn in enumerate(turns if run.path else ()):
+        if turn.key[0] and 0 <= turn.key[1] < TOP // 2:  # A nested team's own run comes after its members' runs.
+            turns[number] = turn.model_copy(update={"key": (turn.key[0], turn.key[1] + TOP // 2)})
+    return History(turns=tuple(turns), limits=history.limits)
 
 
 def merged(conversation: History, own: History, name: str, window: Window) -> History:

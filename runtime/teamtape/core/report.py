@@ -88,10 +88,10 @@ def _warnings(replay: ReplayedRuns, run: RunState, members: dict[int, out.RunOut
             failed = step.result and step.result.error is not None and step.id not in taken_up
             if failed and (keys := [*child.changes().put, *child.changes().drop]):
                 found.append(f"{child.name} failed, so its changes to session_state are not kept: {keys}.")
-    return list(dict.fromkeys([*found, *run.warnings, *run.changes_by_steps()[1], *_losses(run)]))
+    return list(dict.fromkeys([*found, *run.warnings, *run.changes_by_steps()[1], *_losses(replay, run)]))
 
 
-def _losses(run: RunState) -> Iterator[str]:
+def _losses(replay: ReplayedRuns, run: RunState) -> Iterator[str]:
     """What the run's model was not shown."""
     for step in (*run.compactions, *run.steps):
         if step.covers and step.result and step.result.error is not None:
@@ -102,7 +102,10 @@ def _losses(run: RunState) -> Iterator[str]:
             yield f"{who} of {run.name} was not shown {cut:,} characters of long results or turns, which did not fit."
     is_over = run.ended and run.status is not RunStatus.paused and not run.ended.interrupted
     if (run.inbox or run.heard) and not run.path and is_over:
-        seen = max((step.heard for step in run.steps if step.exchanges or step.public(run.run_id).ok), default=0)
+        steps = (step for each in family(replay, run) for step in each.steps)
+        seen = max(
+            (step.heard for step in steps if step.exchanges or (step.result and step.result.error is None)), default=0
+        )
         if unseen := len(run.inbox) + len(run.heard) - seen:
             yield f"It ended before it saw {unseen} of the messages sent to it. Going on with it, or a fork, sees them."
 

@@ -67,6 +67,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         offers=plan.offers,
         attempt=step.reopened,
         resumes=tuple((origin.child, origin.position) for origin in resumes),
+        amends=plan.amends or bool(step.resumes and state.fork and state.fork.amends),
         reuse=(reuse.child, reuse.position) if reuse else None,
         force=state.fork.rerun if reuse and state.fork else (),
         conversation=conversation_of(state, run.history) if joins_conversation(run, step) else NO_HISTORY,

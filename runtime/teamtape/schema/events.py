@@ -110,6 +110,8 @@ class Fork(Record):
     """How many of the user's later messages it keeps, if not all."""
     windowed: bool = False
     """A follow-up that keeps only its source's turn. It reads the turns before that as history."""
+    amends: bool = False
+    """A member's run goes on from one whose changes to the state its team already has."""
 
 
 class Turn(Record):

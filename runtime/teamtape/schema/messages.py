@@ -309,6 +309,8 @@ class StepRequest(RunRequest[Outcome]):
     """How many times the step was reopened after failing."""
     resumes: tuple[tuple[str, int | None], ...] = ()
     """Runs, each with a position on its tape. This one takes up the work of the first that exists."""
+    amends: bool = False
+    """That run had completed, and the team has its changes to the state."""
     reuse: tuple[str, int | None] | None = None
     force: tuple[str, ...] = ()
     conversation: History = Field(default_factory=no_history)

@@ -265,11 +265,11 @@ class World:
 
     def _cancel(self, top: TopRun, outcome: p.Outcome) -> None:
         top.status = outcome.status = "CANCELLED"
-        top.run.take_members_writes()
-        outcome.stop_reason, outcome.state = "cancelled", top.run.state
         session, outcome.warnings = self.sessions[top.session], _unseen(top.run)
         if all(turn != top.turn for turn, _ in session.answers):  # A fork that does not complete replaces nothing.
-            outcome.warnings += session.take_writes(top)
+            top.run.take_members_writes()
+            outcome.warnings = session.take_writes(top)
+        outcome.stop_reason, outcome.state = "cancelled", top.run.state
 
 
 def _unseen(run: Run) -> Warnings:

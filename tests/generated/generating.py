@@ -93,9 +93,7 @@ class _Members(_Dice):
             team = replace(team, reviewer=self.reviewer())
             # A supervisor cannot finish without the approval, and ours does not ask for it.
             team = replace(team, requires_approval=protocol != "hierarchical" and self.chance(0.4))
-        team = replace(team, **self._organised(team))
-        # Nothing says where a nested team's turn stands among a member's own runs inside that turn.
-        return replace(team, history=0) if depth and _asks_again_with_history(team) else team
+        return replace(team, **self._organised(team))
 
     def _organised(self, team: p.Team) -> dict[str, Any]:
         names = [member.name for member in team.members]
@@ -288,13 +286,6 @@ class _Actions(_Dice):
                 return None
             fields["member"] = self.choice(workers)
         return kind(**fields)
-
-
-def _asks_again_with_history(team: p.Team) -> bool:
-    below = [part for part in p.parts(team) if isinstance(part, p.Agent)]
-    repeating = ("coordinate", "hierarchical", "debate")
-    repeats = any(isinstance(each, p.Team) and (each.reworks or each.protocol in repeating) for each in below)
-    return repeats and any(each.history for each in below[1:])
 
 
 def _can_fail(part: object) -> bool:

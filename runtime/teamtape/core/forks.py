@@ -214,6 +214,9 @@ def inherit(run: RunState, fork: Fork, base: RunState) -> None:
     elif fork.mode != "reuse":
         run.prelude = base.prelude
         _keep_conversation(run, fork, base)
+    if fork.amends and fork.steering is None and (checked := base.checks.get("pre")):
+        # It is the same piece of work, so its pre-hooks do not run and write a second time.
+        run.checks["pre"], run.input = checked.model_copy(update={"state": NO_CHANGE}), base.input
     if fork.mode == "edit":
         run.steers_transcript = True
     if fork.mode in ("rerun", "reuse"):

@@ -217,11 +217,7 @@ def conversation_of(run: RunState, history: History) -> History:
     """What a team shows its members."""
     if not (history.turns or run.given):
         return history
-    turns = [dialogue(turn) for turn in earlier_turns(run, history)]
-    for number, turn in enumerate(turns if run.path else ()):
-        if turn.key[0] and 0 <= turn.key[1] < TOP // 2:  # A nested team's own run comes after its members' runs.
-            turns[number] = turn.model_copy(update={"key": (turn.key[0], turn.key[1] + TOP // 2)})
-    return History(turns=tuple(turns), limits=history.limits)
+    return History(turns=tuple(map(dialogue, earlier_turns(run, history))), limits=history.limits)
 
 
 def merged(conversation: History, own: History, name: str, window: Window) -> History:
@@ -259,19 +255,22 @@ def merged(conversation: History, own: History, name: str, window: Window) -> Hi
     return History(turns=tuple(turns), limits=conversation.limits | own.limits)
 
 
-def runs_of(name: str, replay: ReplayedRuns, top: RunState, before: str | None = None) -> list[RunState]:
-    """A member's completed runs under `top`, in order. With `before`, those that had ended when that run was asked."""
+def runs_of(name: str, replay: ReplayedRuns, top: RunState, before: str | None = None) -> list[tuple[int, RunState]]:
+    """A member's completed runs under `top`, each with its place among all of those. A team follows its members.
+
+    With `before`, only those that had ended when that run was asked.
+    """
     path = [int(number) for number in before.split(SEPARATOR)[1:]] if before else None
-    return [run for run in _below(replay, top, path) if run.name == name and run.status is RunStatus.completed]
+    runs = enumerate(_below(replay, top, path))
+    return [(place, run) for place, run in runs if run and run.name == name and run.status is RunStatus.completed]
 
 
-def _below(replay: ReplayedRuns, run: RunState, path: Sequence[int] | None) -> Iterator[RunState]:
+def _below(replay: ReplayedRuns, run: RunState, path: Sequence[int] | None) -> Iterator[RunState | None]:
+    """None keeps the place of a run whose work a later one took up, and so holds too."""
     asked = run.steps[path[0]] if path else None
-    # A run that takes up another's work holds that work too.
     resumed = {step.plan.resumes for step in run.steps[: asked.id + 1 if asked else None]}
     for step, child in children(replay, run):
         if step is asked and path and path[1:]:
             yield from _below(replay, child, path[1:])
-        elif step.id not in resumed and (asked is None or step.id < asked.group):
-            yield child
-            yield from _below(replay, child, None)
+        elif asked is None or step.id < asked.group:
+            yield from (None if step.id in resumed else each for each in (*_below(replay, child, None), child))

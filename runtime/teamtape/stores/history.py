@@ -55,7 +55,7 @@ async def member_history(
     builder, turn = HistoryBuilder(window), _turn_of(replay.top)
 
     async def add(each: _Earlier, before: str | None = None) -> bool:
-        for index, run in reversed(list(enumerate(runs_of(name, each.replay, each.top, before)))):
+        for index, run in reversed(runs_of(name, each.replay, each.top, before)):
             wanted = builder.summary is None and window.summaries
             compaction = await _holding(tapes, session, turn, window, each, run) if wanted else None
             key = (each.turn.number, each.order * _RUNS_PER_ANSWER + index)

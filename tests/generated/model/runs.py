@@ -215,7 +215,9 @@ class Run:
             self._steer()
             if not (rewrites := self.member.schema and not isinstance(chosen.output, dict)):
                 yield from self._review(chosen, may_ask=False)
-            while self._has_missed(chosen) and not (rewrites and self.member.protocol != "hierarchical"):
+            # A message that the team first hears of when it rewrites the answer goes only to that.
+            is_late = rewrites and self.member.protocol != "hierarchical" and chosen.heard >= len(self.heard)
+            while self._has_missed(chosen) and not is_late:
                 chosen = yield from self._answer_again(chosen)
             if chosen.member != SELF:
                 self.author = chosen.member
@@ -367,7 +369,13 @@ class Run:
 
     @property
     def has_unseen_messages(self) -> bool:
-        return max([self._supervised, *(step.heard for step in self.steps)]) < len(self.inbox)
+        return self._seen < len(self.inbox)
+
+    @property
+    def _seen(self) -> int:
+        """A member that failed may have seen some all the same."""
+        counts = (step.run._seen if step.run and not step.ok else step.heard for step in self.steps)
+        return max([self._supervised, *counts])
 
     def _has_missed(self, step: Step) -> bool:
         self._receive()
@@ -375,12 +383,17 @@ class Run:
 
     def _withdraw(self, step: Step) -> None:
         """Its listener is told to discard the text."""
-        if step.run:
-            step.run._withdraw(step.run.chosen)
+        if run := step.run:
+            if run._is_alone(run.chosen):
+                run._withdraw(run.chosen)
             return
         text = (self.member.name if step.member == SELF else step.member, behaviour.as_text(step.output))
         if text in self.shared.outcome.streamed:
             self.shared.outcome.streamed.remove(text)
+
+    def _is_alone(self, step: Step) -> bool:
+        """A debater's answer was one of several, and stays."""
+        return step.member == SELF or self.member.protocol != "debate"
 
     def _answer_again(self, step: Step) -> Work[Step]:
         """An answer that somebody has looked at, or that was one of several, stays in the transcript."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import cast, get_args
 
-from aiohttp import web
+from fastapi import HTTPException
 
 from teamtape.evaluation.comparison import PRICES, paired, price_of_one_item
 from teamtape.evaluation.report import caveats
@@ -46,7 +46,7 @@ def _about(info: EvaluationInfo) -> dict[str, Json]:
 async def evaluation_view(db: Db, query: Query) -> Json:
     page, which = query.page(_ITEMS_A_PAGE), cast(stored.Which, query.optional("which") or "all")
     if which not in get_args(stored.Which):
-        raise web.HTTPBadRequest(text=f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
+        raise HTTPException(400, f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
     info = await info_or_raise(db, query.text("name"))
     items = await stored.read_items(db, info.key, which=which, limit=page.size + 1, offset=page.offset)
     total = {"all": info.total, "failed": info.failed, "answered": info.total - info.failed}.get(which)
@@ -79,7 +79,7 @@ async def comparison_view(db: Db, query: Query) -> Json:
     scorers = [name for name in first.scores if name in second.scores]
     scorer = query.optional("scorer") or next(iter(scorers), None)
     if scorer is not None and scorer not in scorers:
-        raise web.HTTPNotFound(text=f"The two have no scorer {scorer!r} in common.")
+        raise HTTPException(404, f"The two have no scorer {scorer!r} in common.")
     page, changes = query.page(_ITEMS_A_PAGE), await _changes(db, first, second, scorer) if scorer else []
     some = changes[page.offset : page.offset + page.size]
     before, after = [await _answers(db, info, [row for row, _, _ in some]) for info in (first, second)]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from aiohttp import web
+from fastapi import HTTPException
 
 from teamtape.schema.base import Json, as_text, valid_text
 
@@ -34,14 +34,14 @@ class Query:
 
     def text(self, name: str) -> str:
         if (value := self.optional(name)) is None:
-            raise web.HTTPBadRequest(text=f"The address lacks {name}=.")
+            raise HTTPException(400, f"The address lacks {name}=.")
         return value
 
     def number(self, name: str) -> int | None:
         if (value := self.optional(name)) is None:
             return None
         if not (value.isascii() and value.isdigit() and len(value) <= _MAX_DIGITS and int(value)):
-            raise web.HTTPBadRequest(text=f"{name}={value!r} must be a whole number, 1 or more.")
+            raise HTTPException(400, f"{name}={value!r} must be a whole number, 1 or more.")
         return int(value)
 
     def page(self, size: int) -> Page:

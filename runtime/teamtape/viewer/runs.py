@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from aiohttp import web
+from fastapi import HTTPException
 
 from teamtape.core.budget import Account
 from teamtape.core.forks import source_of
@@ -130,7 +130,7 @@ async def diff_view(tapes: Tapes, query: Query) -> Json:
     second = await find_run(tapes, query.text("id"), query.optional("session"))
     fork = second.replay.top.fork
     if (other := query.optional("against") or (fork.source or fork.base if fork else None)) is None:
-        raise web.HTTPNotFound(text="This run is no fork, so it has no source to be compared with.")
+        raise HTTPException(404, "This run is no fork, so it has no source to be compared with.")
     in_same_session = source_of(fork) is not None and not query.optional("against")
     first = await find_run(tapes, other, second.session.session_id if in_same_session else None)
     before, after = output_of(first.replay), output_of(second.replay)

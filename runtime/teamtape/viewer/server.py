@@ -6,15 +6,18 @@ import threading
 import webbrowser
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPMethod
 from importlib import resources
 from pathlib import PurePath
 
 from aiohttp import web
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import PlainTextResponse
 from pydantic_core import to_json
 
-from teamtape.blocking import wait
 from teamtape.schema.base import Json
-from teamtape.schema.errors import ConfigurationError, TeamtapeError, bad_value
+from teamtape.schema.errors import ConfigurationError, TeamtapeError
+from teamtape.server.hosting import host_name, in_background, listen
 from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer import evaluations, runs, sessions, timeline
@@ -61,19 +64,11 @@ def viewing(db: Db, port: int = 0) -> Iterator[str]:
     """Serve the page in the background while the block runs. Gives its URL, which holds the token."""
     if not isinstance(db, Db):
         raise ConfigurationError(f"The viewer needs a SqliteDb or a PostgresDb, not a {type(db).__name__}.")
-    if not isinstance(port, int) or not 0 <= port < 2**16:
-        raise bad_value("port", port, "a number from 0 to 65535")
     db.get_sessions(limit=1)  # A file that is no tape is better reported now than on the page.
     site = _Site(db)
-    runner = wait(site.listen(port))
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}/{site.token}/"
-    finally:
-        wait(runner.cleanup())
-
-
-async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(_HEADERS)
+    listening = listen("127.0.0.1", port)
+    with in_background(site.app(), listening):
+        yield f"http://127.0.0.1:{listening.getsockname()[1]}/{site.token}/"
 
 
 class _Site:
@@ -84,53 +79,53 @@ class _Site:
         folder = resources.files("teamtape.viewer") / "static"
         self._files = {file.name: file for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}
 
-    async def listen(self, port: int) -> web.AppRunner:
-        app = web.Application()
-        app.on_response_prepare.append(_add_headers)
-        app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, "127.0.0.1", port).start()
-        except OSError as error:
-            await runner.cleanup()
-            raise ConfigurationError(f"Cannot listen on port {port} ({error.strerror}). Choose another.") from None
-        return runner
+    def app(self) -> FastAPI:
+        # A span would hold the path, and so the token.
+        app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+        app.add_route("/{path:path}", self._handle, methods=list(HTTPMethod))
+        return app
 
-    async def _handle(self, request: web.Request) -> web.Response:
-        token, slash, path = request.match_info["path"].partition("/")
+    async def _handle(self, request: Request) -> Response:
+        try:
+            response = await self._answer(request)
+        except HTTPException as refusal:
+            response = PlainTextResponse(refusal.detail, refusal.status_code, refusal.headers)
+        except web.HTTPException as refusal:
+            response = PlainTextResponse(refusal.text, refusal.status)
+        except TeamtapeError as error:
+            response = PlainTextResponse(str(error), 404 if isinstance(error, LookupError) else 503)
+        response.headers.update(_HEADERS)
+        return response
+
+    async def _answer(self, request: Request) -> Response:
+        token, slash, path = request.path_params["path"].partition("/")
         # Any port will do, so that the page can be reached through an SSH tunnel.
-        if request.headers.get("Host", "").partition(":")[0].lower() not in _LOOPBACK_NAMES:
-            return web.Response(status=403, text="This page answers only to 127.0.0.1 and localhost.")
+        if host_name(request.headers.get("Host", "")) not in _LOOPBACK_NAMES:
+            raise HTTPException(403, "This page answers only to 127.0.0.1 and localhost.")
         if not secrets.compare_digest(token.encode(errors="replace"), self.token.encode()):
-            return web.Response(status=403, text="Open the whole URL that the viewer printed. Each start has its own.")
+            raise HTTPException(403, "Open the whole URL that the viewer printed. Each start has its own.")
         if request.method not in ("GET", "HEAD"):
-            return web.Response(status=405, text="The viewer only reads.", headers={"Allow": "GET, HEAD"})
+            raise HTTPException(405, "The viewer only reads.", {"Allow": "GET, HEAD"})
         if not slash:
-            return web.Response(status=308, headers={"Location": f"/{self.token}/"})
+            return Response(status_code=308, headers={"Location": f"/{self.token}/"})
         if path.startswith("api/"):
             return await self._view(path.removeprefix("api/"), request)
         if file := self._files.get(path or "index.html"):
-            kind = _TYPES[PurePath(file.name).suffix]
-            return web.Response(body=file.read_bytes(), content_type=kind, charset="utf-8")
-        return web.Response(status=404, text="There is no such file.")
+            return Response(file.read_bytes(), media_type=f"{_TYPES[PurePath(file.name).suffix]}; charset=utf-8")
+        raise HTTPException(404, "There is no such file.")
 
-    async def _view(self, name: str, request: web.Request) -> web.Response:
-        try:
-            view = await self._read(name, Query(request.query))
-        except TeamtapeError as error:
-            return web.Response(status=404 if isinstance(error, LookupError) else 503, text=str(error))
-        body = to_json(view, inf_nan_mode="null")
+    async def _view(self, name: str, request: Request) -> Response:
+        body = to_json(await self._read(name, Query(request.query_params)), inf_nan_mode="null")
         tag = f'"{hashlib.blake2b(body, digest_size=12).hexdigest()}"'
         if request.headers.get("If-None-Match") == tag:
-            return web.Response(status=304, headers={"ETag": tag})
-        return web.Response(body=body, content_type="application/json", headers={"ETag": tag})
+            return Response(status_code=304, headers={"ETag": tag})
+        return Response(body, media_type="application/json", headers={"ETag": tag})
 
     async def _read(self, name: str, query: Query) -> Json:
         if name in _EVALUATION_VIEWS:
             return await _EVALUATION_VIEWS[name](self._db, query)
         if name not in _TAPE_VIEWS:
-            raise web.HTTPNotFound(text="There is no such page.")
+            raise HTTPException(404, "There is no such page.")
         if (view := await transact(self._db, lambda tapes: _TAPE_VIEWS[name](tapes, query), None)) is None:
-            raise web.HTTPNotFound(text="Nothing is on this tape yet. Runs appear here as soon as they start.")
+            raise HTTPException(404, "Nothing is on this tape yet. Runs appear here as soon as they start.")
         return view

@@ -3,7 +3,7 @@
 import time
 from itertools import groupby
 
-from aiohttp import web
+from fastapi import HTTPException
 
 from teamtape.core.ids import split_id
 from teamtape.core.replay import ReplayedRuns
@@ -55,9 +55,7 @@ async def session_view(tapes: Tapes, query: Query) -> Json:
     session = await session_or_raise(tapes, query.text("id"), None)
     if only := query.number("turn"):
         if only > session.turns:
-            raise web.HTTPNotFound(
-                text=f"Session {session.session_id!r} has no turn {only}; its last is {session.turns}."
-            )
+            raise HTTPException(404, f"Session {session.session_id!r} has no turn {only}; its last is {session.turns}.")
         page = query.page(_RUNS_A_PAGE)
         turns = await read_turns(tapes, session, only, only, page)
         return _about(session) | {"page": page.of(turns[0]["total"] if turns else 0), "listed": turns}

@@ -9,8 +9,9 @@ import textwrap
 import time
 from pathlib import Path
 
-from teamtape import Agent, OpenAIChat, Team, tool
+from teamtape import Agent, Message, Model, OpenAIChat, Team, tool
 from teamtape.events import TextDelta, TextDiscarded
+from teamtape.models import ModelReply
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -102,6 +103,24 @@ class Ledger:
 
     async def await_at(self, gate="gate"):
         await await_until(lambda: self.is_open(gate), 120)
+
+
+class Dictation(Model):
+    """Writes its first word at once, and word n when the gate `word<n>` is open."""
+
+    id = "dictation"
+
+    def __init__(self, ledger, words):
+        self.ledger, self.words = ledger, words
+
+    async def respond(self, request, on_text=None):
+        self.ledger.add(os.getpid(), "calls")
+        for number, word in enumerate(self.words):
+            if number:
+                await self.ledger.await_at(f"word{number}")
+            if on_text:
+                on_text(word)
+        return ModelReply(message=Message.of("assistant", "".join(self.words)))
 
 
 def _import_path(folder):

@@ -90,6 +90,11 @@ class Client:
             task = m.Task(scope=scope, placement=placed.placement, model=packed_model)
             return (await self._send(call, task, placed.payloads)).snapshot
 
+    async def warm_up(self, tree: SpecTree, db: Location) -> None:
+        """Start the actors that a run would, without waiting until they are up."""
+        await self._session_actors(db)
+        await self._placed(tree, None)
+
     async def _send(self, call: Call, task: m.Task, payloads: dict[str, str]) -> m.Done:
         command, run_id, session_id = call.command, call.command.run_id, call.command.session_id
         try:

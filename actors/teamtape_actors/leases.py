@@ -1,4 +1,4 @@
-"""A team actor's heartbeat. It keeps the actor's runs its own, and brings word of those that were cancelled."""
+"""A team actor's heartbeat. It keeps its runs its own, and brings word of those that are cancelled or watched."""
 
 import asyncio
 from collections.abc import Iterator
@@ -9,10 +9,13 @@ from typing import Any
 from teamtape.engine.run import Services
 from teamtape.schema.codec import Location
 from teamtape.schema.errors import TeamtapeError
-from teamtape.schema.messages import Renew, Scope
+from teamtape.schema.messages import Publish, Renew, Scope
+from teamtape_actors.drafts import Drafts
 
 _BEAT_SECONDS = 0.4
+_PUBLISH_SECONDS = 0.05
 _MAX_MISSED_RELEASES = 20
+_RUNS_A_REQUEST = 500
 
 
 @dataclass
@@ -22,6 +25,9 @@ class _Lease:
     session_actor: str
     drives: dict[tuple[str, int], "asyncio.Task[Any]"] = field(default_factory=dict)
     released: set[tuple[str, int]] = field(default_factory=set)
+    drafts: dict[str, Drafts] = field(default_factory=dict)
+    watched: tuple[str, ...] = ()
+    publishing: "asyncio.Task[None] | None" = None
 
 
 class Leases:
@@ -32,16 +38,22 @@ class Leases:
         self._first = True
 
     @contextmanager
-    def holding(self, scope: Scope, run_id: str, drive: "asyncio.Task[Any]") -> Iterator[None]:
+    def holding(
+        self, scope: Scope, run_id: str, drive: "asyncio.Task[Any]", drafts: Drafts | None = None
+    ) -> Iterator[None]:
         """Renew the lease while the drive goes on, and cancel the drive if its run is cancelled."""
         if (lease := self._leases.get(scope.db)) is None:
             lease = self._leases[scope.db] = _Lease(scope.session_actor)
             self._services.keep(asyncio.create_task(self._beat(scope.db, lease)))
         lease.drives[run_id, scope.epoch] = drive
+        if drafts:
+            lease.drafts[run_id] = drafts
         try:
             yield
         finally:
             del lease.drives[run_id, scope.epoch]
+            if drafts and lease.drafts.get(run_id) is drafts:
+                del lease.drafts[run_id]
             if not drive.done() or drive.cancelled() or drive.exception():
                 lease.released.add((run_id, scope.epoch))
 
@@ -86,3 +98,20 @@ class Leases:
                 drive.cancel()
             else:
                 lease.released.add(cancelled)
+        lease.watched = renewed.watched
+        if lease.watched and (lease.publishing is None or lease.publishing.done()):
+            lease.publishing = self._services.keep(asyncio.create_task(self._publish(db, lease)))
+
+    async def _publish(self, db: Location, lease: _Lease) -> None:
+        """Store what is new in the drafts of the runs that are watched, for as long as any is."""
+        while watched := [lease.drafts[run_id] for run_id in lease.watched if run_id in lease.drafts]:
+            for start in range(0, len(watched), _RUNS_A_REQUEST):
+                news = {each: new for each in watched[start : start + _RUNS_A_REQUEST] if (new := each.take())}
+                publish = Publish(db=db, runs=tuple(each.ids for each in news), drafts=tuple(news.values()))
+                try:
+                    if news:
+                        await self._services.sender.request(lease.session_actor, publish)
+                except TeamtapeError:
+                    for each in news:
+                        each.start_over()
+            await asyncio.sleep(_PUBLISH_SECONDS)

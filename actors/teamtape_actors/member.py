@@ -25,7 +25,7 @@ from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema.codec import Location, decode_specs, json_text
 from teamtape.schema.events import Ended, Resumed, RunStatus, Started, Terms
 from teamtape.schema.history import NO_HISTORY
-from teamtape.schema.messages import AskMember, Claim, Notify, Outcome, ReadHistory, StepRequest
+from teamtape.schema.messages import AskMember, Claim, Missed, Notify, Outcome, ReadHistory, StepRequest
 from teamtape.schema.steps import Verdict
 from teamtape_actors.worker import LoadedTask, Worker, this_task
 
@@ -83,6 +83,8 @@ class MemberActor(Worker):
         replay = ReplayedRuns(opened.snapshot)
         if (state := replay.find(ask.run_id)) is None:
             return await self._start(loaded, ask, writer, replay)
+        if scope.stream:
+            loaded.notify(Missed())  # Its last writer may have died with mail unsent.
         if ended := state.ended:
             completed = ended.status is RunStatus.completed
             reopened = len(ask.messages) > len(state.taken) if completed else ask.attempt > state.terms.attempt

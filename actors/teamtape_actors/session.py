@@ -1,8 +1,9 @@
 """The session actor owns the tape: it alone writes runs, computes checkpoints, forks, and grants budgets.
 
-It takes `StartRun`, `ResumeRun` and `ForkRun` from team actors; `Append`, `Claim`, `Renew` and the reads from whoever
-drives a run; `Send`, `Cancel`, `Select` and `ForkSession` from drivers; and `Acquire` and `RateLimited` about model
-endpoints. It never calls a model or the user's code. A reply is sent once its transaction is durable.
+It takes `StartRun`, `ResumeRun` and `ForkRun` from team actors; `Append`, `Claim`, `Renew`, `Publish` and the reads
+from whoever drives a run; `Send`, `Cancel`, `Select`, `ForkSession`, `Watch` and `Drain` from drivers; and `Acquire`
+and `RateLimited` about model endpoints. It never calls a model or the user's code. A reply is sent once its transaction
+is durable.
 """
 
 import asyncio
@@ -87,6 +88,18 @@ class SessionActor(Actor):
     @m.ForkSession.handler
     async def fork_session(self, message: m.ForkSession, notify: m.Notify) -> m.Done:
         return await self._tape(message).commit(message, sessions.fork_session)
+
+    @m.Watch.handler
+    async def watch(self, message: m.Watch, notify: m.Notify) -> m.Done:
+        return await self._tape(message).commit(message, sessions.watch)
+
+    @m.Publish.handler
+    async def publish(self, message: m.Publish, notify: m.Notify) -> m.Done:
+        return await self._tape(message).commit(message, sessions.publish)
+
+    @m.Drain.handler
+    async def drain(self, message: m.Drain, notify: m.Notify) -> m.Drained:
+        return await self._tape(message).commit(message, sessions.drain)
 
     @m.Acquire.handler
     async def acquire(self, message: m.Acquire, notify: m.Notify) -> m.Done:

@@ -7,6 +7,7 @@ to open a run, and then drives that run with the one loop, under a lease. It nev
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from teamtape.core.replay import ReplayedRuns, family
@@ -17,7 +18,9 @@ from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema import messages as m
 from teamtape.schema.codec import Snapshot
 from teamtape.schema.errors import RunNotFoundError
-from teamtape.schema.live import RunStarted
+from teamtape.schema.events import Resumed, RunStatus, Started
+from teamtape.schema.live import EventPlace, RunStarted
+from teamtape_actors.drafts import Drafts
 from teamtape_actors.leases import Leases
 from teamtape_actors.member import MemberActor
 from teamtape_actors.worker import LoadedTask, this_task
@@ -99,6 +102,8 @@ class TeamActor(MemberActor):
                 loaded.notify(m.Accepted())
             if opened.behind:
                 opened = await self._queue(loaded, request, opened)
+            if scope.stream and opened.lease is not None and first_lease is None:
+                loaded.notify(m.Missed(elsewhere=True))
             if opened.epoch is not None:
                 if snapshot := await self._drive(loaded, request, opened):
                     return snapshot
@@ -140,7 +145,7 @@ class TeamActor(MemberActor):
         return await self.services.sender.request(scope.session_actor, request.model_copy(update={"joined": True}))
 
     async def _drive(self, loaded: LoadedTask, request: m.Open, opened: m.Opened) -> Snapshot | None:
-        """The finished run, or None if it was cancelled or taken over."""
+        """The run once it has ended or is suspended, or None if it was cancelled or taken over."""
         assert opened.snapshot is not None
         state = (replay := ReplayedRuns(opened.snapshot)).top
         turn = state.started.turn
@@ -148,27 +153,39 @@ class TeamActor(MemberActor):
         shared = {"user_id": turn.user_id, "metadata": turn.metadata, "permissions": state.terms.permissions}
         shared["forgotten"] = tuple(set(state.terms.dependencies).difference(request.command.dependencies))
         scope = loaded.task.scope.model_copy(update=shared | {"epoch": opened.epoch, "batch": turn.batch})
-        run = self.new_run(loaded, scope, state, request.writer)
+        drafts = Drafts(scope, state.run_id, loaded.notify)
+        run = self.new_run(replace(loaded, notify=drafts.relay), scope, state, request.writer)
         run.history, run.new_dependencies = opened.history, bool(request.command.dependencies)
         if loaded.task.deaths:
             check_suspicion(run, loaded.task, family(replay, state))
         if scope.stream:
-            loaded.notify(m.Streamed(event=RunStarted(run_id=state.run_id, member=state.name)))
+            loaded.notify(_opening(replay, request))
         driving = asyncio.create_task(drive(run))
-        with self._leases.holding(scope, state.run_id, driving):
+        with self._leases.holding(scope, state.run_id, driving, drafts):
             try:
-                await driving
+                ended = await driving
             except Fenced:
                 return None
             except asyncio.CancelledError:
                 if this_task().cancelling():
                     raise
                 return None
+        if ended.status is RunStatus.running:
+            return (await run.journal.ask(m.ReadRun)).snapshot
         return run.journal.snapshot
 
     async def finish_writing(self) -> None:
         await super().finish_writing()
         await self._leases.release_ended()
+
+
+def _opening(replay: ReplayedRuns, request: m.Open) -> m.Streamed | m.Missed:
+    """How a stream begins. One that goes on with a run starts there, and one that joins a run is told all of it."""
+    top = replay.top
+    rows = [row for row in replay.rows[top.run_id] if not row.path and isinstance(row.events[0], Started | Resumed)]
+    if request.joined or request.deaths or (rows[1:] and not isinstance(request.command, m.Resume)):
+        return m.Missed()
+    return m.Streamed(event=RunStarted(run_id=top.run_id, member=top.name), place=EventPlace(rows[-1].position, 0))
 
 
 class AgentActor(TeamActor):

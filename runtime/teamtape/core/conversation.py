@@ -13,9 +13,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 def opening_of(given: Json) -> dict[str, Any]:
     """The fields of `Started` that an input stands for. Raises `ValueError` for a conversation that none can answer."""
-    listed = given if isinstance(given, list) else [given]
-    is_conversation = any(map(_is_message, listed)) and (listed is given or given["role"] == "user")
-    if not is_conversation:
+    if not (listed := messages_in(given)):
         return {"input": given, "messages": (), "images": (), "files": ()}
     *earlier, last = messages = [_message(number, each) for number, each in enumerate(listed)]
     _check_calls(messages)
@@ -27,6 +25,12 @@ def opening_of(given: Json) -> dict[str, Any]:
         "images": tuple(part for part in last.parts if isinstance(part, Image)),
         "files": tuple(part for part in last.parts if isinstance(part, File)),
     }
+
+
+def messages_in(given: Json) -> list[Json]:
+    """The items of an input that is a conversation, and none of any other."""
+    listed = given if isinstance(given, list) else [given]
+    return listed if any(map(_is_message, listed)) and (listed is given or given["role"] == "user") else []
 
 
 def _is_message(value: Json) -> bool:

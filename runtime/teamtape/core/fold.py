@@ -27,7 +27,7 @@ def begin(run_id: str, started: Started, at: float, base: RunState | None) -> Ru
 
 
 def apply(run: RunState, event: Event, at: float) -> None:
-    if isinstance(event, ev.ToolEnded | ev.Checked | ev.Heard | ev.Ended | ev.Selected):
+    if isinstance(event, ev.ToolEnded | ev.Checked | ev.Heard | ev.Ended | ev.Suspended | ev.Selected):
         run.warnings += event.warnings
     match event:
         case ev.Decided():
@@ -68,6 +68,8 @@ def apply(run: RunState, event: Event, at: float) -> None:
             run.stops.append((len(run.steps), event))
             if is_orderly(event):
                 run.tools_since_pause = frozenset()
+        case ev.Suspended():
+            run.tools_since_pause = frozenset()
         case ev.Resumed():
             _resume(run, event, at)
         case ev.Sent() if event.id not in run.taken:

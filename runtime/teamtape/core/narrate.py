@@ -12,7 +12,7 @@ from teamtape.schema.steps import SELF
 def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
     who: dict[str, Json] = {"run_id": run.run_id, "member": run.name}
     match event:
-        case ev.AttemptFailed() | ev.Answered() if event.step < 0:
+        case ev.AttemptFailed() | ev.Replied() | ev.Answered() if event.step < 0:
             pass  # A compaction's text is not streamed.
         case ev.Reopened() if not run.steps[event.step].is_member:
             yield live.TextDiscarded(**who, reason=NEW_MESSAGE)
@@ -24,6 +24,11 @@ def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
                     yield live.TextDiscarded(**who, reason=plan.reason)
                 elif plan.member != SELF:
                     yield live.Routed(**who, to=plan.member, task=plan.task, reason=plan.reason, round=plan.round)
+        case ev.Replied(reused=True):
+            if event.message.reasoning:
+                yield live.ReasoningDelta(**who, content=event.message.reasoning)
+            if event.message.content:
+                yield live.TextDelta(**who, content=event.message.content)
         case ev.AttemptFailed():
             yield live.TextDiscarded(**who, reason=event.error)
         case ev.Discarded():

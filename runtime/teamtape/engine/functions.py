@@ -12,6 +12,7 @@ from teamtape.engine.spec import Hook
 from teamtape.schema.base import MAX_RESULT_CHARS, as_text, digest, valid_text
 from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import Ended
+from teamtape.schema.live import EventPlace
 from teamtape.schema.steps import Move
 from teamtape.tools import call_by_name, call_user, declares, to_json
 from teamtape.tools.calling import parameters_of
@@ -27,6 +28,8 @@ async def call_function(run: Run) -> Ended:
     function, brief = run.spec.function, run.brief
     assert function is not None and brief is not None
     await run.journal.commit()
+    # A stream takes a generator for a model call that opens with the run.
+    place, yielded = EventPlace(run.journal.position, 0, step=0) if run.journal.position else None, None
     state, context = run.tracked_state(brief.session_state), None
     told: dict[str, Any] = {"session_state": state}
     if run.history.turns or run.state.heard:
@@ -47,7 +50,7 @@ async def call_function(run: Run) -> Ended:
             context = offered["run_context"] = await run.context(digest(run.state.run_id), state)
         returned = await call_by_name(function, offered)
         if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
-            returned = await _generated(run, returned)
+            returned, yielded = await _generated(run, returned, place)
         if context:
             state.adopt(context)
         moves = _moves(run, returned)
@@ -59,7 +62,8 @@ async def call_function(run: Run) -> Ended:
             return Ended(moves=moves, state=change)
         if (size := len(as_text(output))) > MAX_RESULT_CHARS:
             return unfinished("error", f"Its result has {size:,} characters, and the limit is {MAX_RESULT_CHARS:,}.")
-        return Ended(output=run.output_schema.read(output) if run.output_schema else output, state=change)
+        output = run.output_schema.read(output) if run.output_schema else output
+        return Ended(output=output, state=change, yielded=bool(yielded) and output == yielded)
     except (StopRun, ForgottenDependency):
         raise
     except Mismatch as mismatch:
@@ -69,9 +73,9 @@ async def call_function(run: Run) -> Ended:
         return unfinished("error", describe(error))
 
 
-async def _generated(run: Run, generator: Any) -> Any:
-    """Its text, which is streamed and joined. If it yields anything else, its moves or the list of its items."""
-    sender, items, chars = TextSender(run), [], 0
+async def _generated(run: Run, generator: Any, place: EventPlace | None) -> tuple[Any, str]:
+    """Its result, and the text that it yielded, which is streamed if there is a `place`."""
+    sender, items, chars = place and TextSender(run, place), [], 0
     returned: list[Any] = []
     try:
         async with contextlib.aclosing(
@@ -83,14 +87,20 @@ async def _generated(run: Run, generator: Any) -> Any:
                 if isinstance(text := taken[0], str) and text:
                     if (chars := chars + len(text)) > MAX_RESULT_CHARS:
                         raise ValueError(f"It yielded more than {MAX_RESULT_CHARS:,} characters, which is the limit.")
-                    if run.scope.stream:
+                    if sender:
                         sender.send(valid_text(text))
     except Exception:
-        if chars and run.scope.stream:
+        if chars and sender:
             sender.withdraw("The member failed.")
         raise
     finally:
-        sender.flush()
+        if sender:
+            sender.flush()
+    return _result(run, items, returned), valid_text("".join(item for item in items if isinstance(item, str)))
+
+
+def _result(run: Run, items: list[Any], returned: list[Any]) -> Any:
+    """A generator's text, joined. If it yielded anything else, its moves or the list of its items."""
     if returned and returned[0] is not None:
         return returned[0]
     others = [item for item in items if not isinstance(item, str)]

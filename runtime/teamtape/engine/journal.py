@@ -18,6 +18,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.codec import Snapshot, encode, json_list
 from teamtape.schema.events import Ended, Event, Started, ToolEnded, UsageReported
 from teamtape.schema.limits import UNHEARD, Denial
+from teamtape.schema.live import EventPlace
 from teamtape.schema.masking import unmasked, with_masked_error
 from teamtape.schema.messages import Append, Appended, Notification, Notify, R, Scope, SessionRequest, Stalled, Streamed
 
@@ -53,6 +54,8 @@ class Journal:
     ) -> None:
         self.state, self.writer = state, writer
         self.snapshot: Snapshot | None = None
+        self.position = 0
+        """Of its latest row, if the run is streamed or watched."""
         self._sender, self._scope, self.secrets = sender, scope, secrets
         self._watch, self._notify, self._keep = watch, notify, keep
         self._queued: list[tuple[Event, str, bool]] = []
@@ -94,13 +97,17 @@ class Journal:
         self.ending = self.state.ended is not None
         return self.ending
 
-    async def request(self, event: Event) -> None:
-        """Something is about to be done. It takes effect only if the session actor agrees, or else raises."""
+    async def request(self, event: Event) -> EventPlace | None:
+        """Something is about to be done. It takes effect only if the session actor agrees, or else raises.
+
+        Returns its place on the tape, if the run is streamed or watched.
+        """
         index = len(self._queued)
         self._queued.append((*self._encode(event), True))
         reply = self._raise_for(await self._wait_for(self._next_append()))
         if denial := reply.denials.get(index):
             raise Unheard if denial == UNHEARD else Denied(denial)
+        return _place(reply, index) if reply.position else None
 
     async def record_late(self, event: ToolEnded | UsageReported) -> None:
         """The outcome or the spend of a call that nobody waits for any more."""
@@ -173,7 +180,7 @@ class Journal:
     async def _append(self, queued: list[tuple[Event, str, bool]]) -> Appended:
         reply = await self._send(json_list(text for _, text, _ in queued), self.writer, self._tell_waiters)
         self._appends += 1
-        self.snapshot = reply.snapshot
+        self.snapshot, self.position = reply.snapshot, reply.position
         for message in reply.messages:
             apply(self.state, message, time.time())
         for index, (event, _, requested) in enumerate(queued):
@@ -181,13 +188,17 @@ class Journal:
                 continue
             if requested:
                 apply(self.state, event, time.time())
-            if self._scope.stream:
-                for streamed in narrate(self.state, event):
-                    self._notify(Streamed(event=streamed))
+            if reply.position:
+                for part, streamed in enumerate(narrate(self.state, event)):
+                    self._notify(Streamed(event=streamed, place=_place(reply, index, part)))
         return reply
 
     async def _send(self, events: str, writer: str, listener: Notify | None = None) -> Appended:
         scope = self._scope
-        return await self._request(
-            Append, listener, epoch=scope.epoch, writer=writer, number=self._appends, events=events, batch=scope.batch
-        )
+        shared = {"epoch": scope.epoch, "batch": scope.batch, "stream": scope.stream}
+        return await self._request(Append, listener, writer=writer, number=self._appends, events=events, **shared)
+
+
+def _place(reply: Appended, index: int, part: int = 0) -> EventPlace:
+    """What was denied is not in the row."""
+    return EventPlace(reply.position, index - sum(denied < index for denied in reply.denials), part)

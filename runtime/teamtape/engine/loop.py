@@ -19,18 +19,22 @@ from teamtape.engine.spec import model_label
 from teamtape.engine.stopwatch import OutOfTime
 from teamtape.models.base import Model
 from teamtape.schema.errors import TeamtapeError, logger
-from teamtape.schema.events import Delta, Ended, RunStatus
+from teamtape.schema.events import Delta, Ended, RunStatus, Suspended
 from teamtape.schema.steps import Brief
 from teamtape.tools.gates import Caller, inside_run
 
 
 async def drive(run: Run) -> Ended:
-    """Take the run from wherever its tape stands to an end, and commit that."""
-    while not await run.journal.finish(await _to_an_end(run)):
+    """Take the run from wherever its tape stands to an end, or to where it is handed over, and commit that."""
+    while (ended := await _to_an_end(run)).status is not RunStatus.running:
+        if await run.journal.finish(ended):
+            assert run.state.ended is not None
+            return run.state.ended
         # The user sent a message at the last moment. The run's resources were closed in good order.
         run.state.tools_since_pause = frozenset()
-    assert run.state.ended is not None
-    return run.state.ended
+    run.journal.record(Suspended(warnings=ended.warnings))
+    await run.journal.commit()
+    return ended
 
 
 async def _to_an_end(run: Run) -> Ended:

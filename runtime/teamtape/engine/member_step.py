@@ -5,7 +5,7 @@ from teamtape.core.prompts import brief_for
 from teamtape.core.reuse import counterpart
 from teamtape.core.state import StepState, unfinished
 from teamtape.engine.dispatch import CrashLoop
-from teamtape.engine.run import PAUSED, Run
+from teamtape.engine.run import PAUSED, SUSPENDED, Run
 from teamtape.models.base import Model
 from teamtape.protocols.router import Router
 from teamtape.schema.errors import ClusterError, ConfigurationError
@@ -23,6 +23,8 @@ async def member_step(run: Run, step: StepState) -> Ended | None:
         ended = unfinished("error", str(error))
     if ended.status is RunStatus.paused:
         return PAUSED
+    if ended.status is RunStatus.running:
+        return SUSPENDED
     if is_held_up(ended, f"{run.state.path}~{step.id}", in_batch=run.scope.batch is not None):
         return unfinished(ended.stop_reason or "error", ended.error or "", ended.holder, ended.fatal)
     if ended.status is RunStatus.completed:

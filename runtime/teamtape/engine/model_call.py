@@ -19,7 +19,7 @@ from teamtape.schema.chat import ModelReply, ModelRequest, Usage
 from teamtape.schema.errors import ModelError
 from teamtape.schema.events import AttemptFailed, Granted, Replied
 from teamtape.schema.files import File
-from teamtape.schema.live import ReasoningDelta
+from teamtape.schema.live import EventPlace, ReasoningDelta
 from teamtape.schema.messages import Acquire, RateLimited
 
 _MAX_RESERVED_INPUT = 32_000
@@ -78,9 +78,10 @@ async def _attempt(
         other = None if model is run.spec.model else model.id
         streamed = run.scope.stream and step.covers is None
         granted = Granted(step=step.id, tokens=tokens, cost=cost, model=other, streamed=streamed, **held)
-        await run.journal.request(granted)
+        place = await run.journal.request(granted)
+        place = place._replace(step=step.id, summary=step.plan.summary) if place and step.covers is None else None
         try:
-            reply = await _respond(run, model, request, streamed)
+            reply = await _respond(run, model, request, place)
         except ModelError as error:
             if error.fault == "rate_limit" and model.max_concurrency:
                 await run.services.sender.request(run.scope.limiter, RateLimited(endpoint=model.endpoint))
@@ -90,22 +91,26 @@ async def _attempt(
     return reply, Usage(input_tokens=input_tokens, output_tokens=estimate_tokens([reply.message]), estimated=True)
 
 
-async def _respond(run: Run, model: Model, request: ModelRequest, streamed: bool) -> ModelReply:
-    sender = TextSender(run)
+async def _respond(run: Run, model: Model, request: ModelRequest, place: EventPlace | None) -> ModelReply:
+    """With a `place`, the reply is streamed."""
+    try:
+        return await (_streamed(TextSender(run, place), model, request) if place else model.respond(request, None))
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"The model {model.id} raised {describe(error)}") from None
+
+
+async def _streamed(sender: TextSender, model: Model, request: ModelRequest) -> ModelReply:
     stream = AnswerStream(
         sender.send,
         lambda text: sender.send(text, ReasoningDelta),
         lambda: sender.withdraw("It was the model's reasoning."),
     )
     try:
-        reply = await model.respond(request, Listener(stream.write, stream.think) if streamed else None)
-        if streamed:
-            stream.close(without_reasoning(reply.message))
+        reply = await model.respond(request, Listener(stream.write, stream.think))
+        stream.close(without_reasoning(reply.message))
         return reply
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"The model {model.id} raised {describe(error)}") from None
     finally:
         sender.flush()
 

@@ -24,7 +24,8 @@ from teamtape.schema.chat import ToolSpec
 from teamtape.schema.errors import ForgottenDependency, StopRun, TeamtapeError, logger
 from teamtape.schema.events import Ended, RunStatus, UsageReported
 from teamtape.schema.history import History, no_history
-from teamtape.schema.live import ReasoningDelta, TextDelta, TextDiscarded
+from teamtape.schema.limits import DRAINING
+from teamtape.schema.live import EventPlace, ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.masking import secrets_among, split_masked
 from teamtape.schema.messages import Notify, Placement, Scope, Streamed
 from teamtape.schema.steps import Brief
@@ -36,6 +37,8 @@ from teamtape.tools.resources import RunResources
 T = TypeVar("T")
 
 PAUSED = Ended(status=RunStatus.paused, stop_reason=None)
+SUSPENDED = Ended(status=RunStatus.running, stop_reason=None, holder="")
+"""The run halts to be handed over. It has not ended, so this is never stored."""
 
 
 class Services:
@@ -260,6 +263,8 @@ async def halting(part: Awaitable[Ended | None]) -> Ended | None:
     try:
         return await part
     except Denied as denied:
+        if denied.denial == DRAINING:
+            return SUSPENDED
         return unfinished(denied.denial.reason, denied.denial.message, denied.denial.holder)
     except ForgottenDependency as forgotten:
         # Only the top run's caller can mend this, so a member is held up, and has not failed.
@@ -269,8 +274,8 @@ async def halting(part: Awaitable[Ended | None]) -> Ended | None:
 
 
 def gravest(halts: Sequence[Ended | None]) -> Ended | None:
-    found = [halt for halt in halts if halt]
-    return next((halt for halt in found if halt.status is not RunStatus.paused), found[0] if found else None)
+    mild = {RunStatus.running: 1, RunStatus.paused: 2}
+    return min(filter(None, halts), key=lambda halt: mild.get(halt.status, 0), default=None)
 
 
 def describe(error: BaseException) -> str:
@@ -280,8 +285,8 @@ def describe(error: BaseException) -> str:
 class TextSender:
     """The tokens of one read from the socket travel as one notification."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, place: EventPlace) -> None:
+        self._run, self._place = run, place
         self._kind: type[TextDelta | ReasoningDelta] = TextDelta
         self._unsent: list[str] = []
         self._held = ""
@@ -301,9 +306,11 @@ class TextSender:
             text, self._held = text + self._held, ""
         if text:
             state = self._run.state
-            self._run.notify(Streamed(event=self._kind(run_id=state.run_id, member=state.name, content=text)))
+            event = self._kind(run_id=state.run_id, member=state.name, content=text)
+            self._run.notify(Streamed(event=event, place=self._place))
 
     def withdraw(self, reason: str) -> None:
         self.flush()
         state = self._run.state
-        self._run.notify(Streamed(event=TextDiscarded(run_id=state.run_id, member=state.name, reason=reason)))
+        event = TextDiscarded(run_id=state.run_id, member=state.name, reason=reason)
+        self._run.notify(Streamed(event=event, place=self._place))

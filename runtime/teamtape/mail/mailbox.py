@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from teamtape.schema.base import Record
 from teamtape.schema.codec import encode, json_list
 from teamtape.schema.errors import logger
-from teamtape.schema.live import LiveEvent, ReasoningDelta, TextDelta, TextDiscarded
+from teamtape.schema.live import ReasoningDelta, TextDelta, TextDiscarded
 from teamtape.schema.messages import Failure, Notify, Streamed, envelopes
 
 T = TypeVar("T")
@@ -26,11 +26,17 @@ _LOST = "The listener fell behind, and this text is incomplete. The run's output
 
 @dataclass(slots=True)
 class _Text:
-    first: TextDelta | ReasoningDelta
+    first: Streamed
     pieces: list[str]
 
-    def joined(self) -> TextDelta | ReasoningDelta:
-        return self.first.model_copy(update={"content": "".join(self.pieces)}) if self.pieces[1:] else self.first
+    def goes_on_with(self, later: Streamed) -> bool:
+        return type(self.first.event) is type(later.event) and self.first.place == later.place
+
+    def joined(self) -> Streamed:
+        if not self.pieces[1:]:
+            return self.first
+        event = self.first.event.model_copy(update={"content": "".join(self.pieces)})
+        return Streamed(event=event, place=self.first.place)
 
 
 class Backlog(Generic[T]):
@@ -41,36 +47,38 @@ class Backlog(Generic[T]):
 
     def __init__(self, max_chars: int) -> None:
         self._max_chars, self._chars = max_chars, 0
-        self._items: list[tuple[int, T | LiveEvent | _Text]] = []
+        self._items: list[tuple[int, T | Streamed | _Text]] = []
         self._texts: dict[tuple[int, str], _Text] = {}
         self._cut: set[tuple[int, str]] = set()
 
     def __bool__(self) -> bool:
         return bool(self._items)
 
-    def put(self, number: int, item: T) -> None:
-        self._items.append((number, item))
-
-    def put_event(self, number: int, event: LiveEvent) -> None:
+    def put(self, number: int, item: T | Streamed) -> None:
+        if not isinstance(item, Streamed):
+            self._items.append((number, item))
+            return
+        event = item.event
         run = (number, event.run_id)
         if not isinstance(event, TextDelta | ReasoningDelta):
             self._texts.pop(run, None)
             self._cut.discard(run)
-            self._items.append((number, event))
+            self._items.append((number, item))
         elif run in self._cut:
             return  # The rest of a reply would read as the start of one.
         elif self._chars > self._max_chars:
-            self.put_event(number, TextDiscarded(run_id=event.run_id, member=event.member, reason=_LOST))
+            lost = TextDiscarded(run_id=event.run_id, member=event.member, reason=_LOST)
+            self.put(number, Streamed(event=lost, place=item.place))
             self._cut.add(run)
         else:
             self._chars += len(event.content)
-            if len(self._items) > _JOINED_PAST and run in self._texts and type(self._texts[run].first) is type(event):
+            if len(self._items) > _JOINED_PAST and run in self._texts and self._texts[run].goes_on_with(item):
                 self._texts[run].pieces.append(event.content)
             else:
-                self._texts[run] = _Text(event, [event.content])
+                self._texts[run] = _Text(item, [event.content])
                 self._items.append((number, self._texts[run]))
 
-    def take(self) -> list[tuple[int, T | LiveEvent]]:
+    def take(self) -> list[tuple[int, T | Streamed]]:
         items, self._items, self._texts, self._chars = self._items, [], {}, 0
         return [(number, item.joined() if isinstance(item, _Text) else item) for number, item in items]
 
@@ -105,16 +113,12 @@ class _Peer:
     def put(self, number: int, message: Record) -> None:
         if self.gone:
             return
-        if isinstance(message, Streamed):
-            self.outgoing.put_event(number, message.event)
-        else:
-            self.outgoing.put(number, encode(message)[1])
+        self.outgoing.put(number, message if isinstance(message, Streamed) else encode(message)[1])
         self.release()
 
     def take(self) -> str:
         return json_list(
-            f"[{number},{item if isinstance(item, str) else encode(Streamed(event=item))[1]}]"
-            for number, item in self.outgoing.take()
+            f"[{number},{item if isinstance(item, str) else encode(item)[1]}]" for number, item in self.outgoing.take()
         )
 
 

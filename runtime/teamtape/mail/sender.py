@@ -327,6 +327,10 @@ class Acceptance:
         if isinstance(notification, Accepted):
             self._settled.set()
 
+    @property
+    def is_settled(self) -> bool:
+        return self._settled.is_set()
+
     async def wait(self, request: "asyncio.Future[Any]") -> None:
         request.add_done_callback(lambda _: self._settled.set())
         await self._settled.wait()

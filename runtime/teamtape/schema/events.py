@@ -460,9 +460,18 @@ class Ended(Record):
     """A model failed in a way that no other run will escape."""
     withheld: bool = False
     """The answer did not pass the post-hooks, so it is not offered as partial work either."""
+    yielded: bool = False
+    """The output is the text that a generator yielded, and so what its stream holds."""
     duration: float | None = None
     interrupted: bool = False
     """A new question cancelled it. Its finished work stays in the session."""
+    warnings: tuple[str, ...] = ()
+
+
+class Suspended(Record):
+    """Its writer has let go between calls, with its resources closed, for another to go on."""
+
+    t: Literal["suspended"] = "suspended"
     warnings: tuple[str, ...] = ()
 
 
@@ -531,6 +540,7 @@ Event = Annotated[
     | Reused
     | Checked
     | Ended
+    | Suspended
     | Selected
     | SessionOpened
     | SessionDeleted,

@@ -71,3 +71,4 @@ class Denial(Record):
 
 
 UNHEARD = Denial(reason="aborted", holder="", message="The user has sent a message, which the run must hear first.")
+DRAINING = Denial(reason="cancelled", holder="", message="The run is being handed over.")

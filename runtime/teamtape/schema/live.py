@@ -1,18 +1,47 @@
 """What a listener hears while a run goes on."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
-from teamtape.schema.base import Json, Record
+from teamtape.schema.base import Json, Record, as_released
 from teamtape.schema.events import RequirementKind, RunStatus
 from teamtape.schema.steps import Verdict
+
+
+class EventPlace(NamedTuple):
+    """Where on the tape a stream event comes from. For a model's text, that is the grant of its call."""
+
+    position: int
+    event: int
+    """Its index in that row."""
+    part: int = 0
+    """One event on the tape may be told as several."""
+    step: int | None = None
+    """Set for the text of a call that is open."""
+    summary: bool = False
+
+
+class Piece(NamedTuple):
+    """A part of an open call's text or reasoning. It replaces all from `offset` on."""
+
+    path: str
+    step: int
+    position: int
+    reasoning: bool
+    offset: int
+    content: str
 
 
 class RunEvent(Record):
     run_id: str
     member: str
     """The name of the team, agent or function whose run this is."""
+    cursor: str | None = None
+    """Pass it to `watch(after=)`, in any process, for the events that follow this one."""
+
+    def __fingerprint_state__(self) -> dict[str, Json]:
+        return as_released(self, "cursor")
 
 
 class RunStarted(RunEvent):

@@ -22,7 +22,7 @@ from teamtape.schema.events import Ended, Resolution, Sent
 from teamtape.schema.files import File
 from teamtape.schema.history import History, Window, no_history
 from teamtape.schema.limits import Caps, Denial
-from teamtape.schema.live import LiveEvent
+from teamtape.schema.live import EventPlace, LiveEvent, Piece
 from teamtape.schema.steps import Brief
 
 A = TypeVar("A")
@@ -35,10 +35,18 @@ Role = Literal["session", "team", "member", "supervisor", "agent"]
 
 class Streamed(Record):
     event: LiveEvent
+    place: EventPlace
 
     @field_serializer("event")
     def _with_tag(self, event: LiveEvent) -> dict[str, Json]:
         return event.model_dump()  # Mail leaves defaults out, and the tag is one.
+
+
+class Missed(Record):
+    """The tape may hold events that the stream has not had."""
+
+    elsewhere: bool = False
+    """Another call drives the run, so none will come by mail."""
 
 
 class Stalled(Record):
@@ -61,7 +69,7 @@ class Accepted(Record):
     """The run is on the tape, or the place at an endpoint is held."""
 
 
-Notification = Streamed | Stalled | Deadline | Accepted
+Notification = Streamed | Missed | Stalled | Deadline | Accepted
 Notify = Callable[[Notification], None]
 
 # Replies.
@@ -103,6 +111,8 @@ class Appended(Record):
     snapshot: Snapshot | None = None
     messages: tuple[Sent, ...] = ()
     """From the user. The run starts no step and does not complete until it has heard them."""
+    position: int = 0
+    """Of the row that was stored, if the run is streamed or watched."""
 
 
 class HistoryRead(Record):
@@ -115,6 +125,12 @@ class ResultRead(Record):
 
 class Renewed(Record):
     cancelled: tuple[tuple[str, int], ...] = ()
+    watched: tuple[str, ...] = ()
+
+
+class Drained(Record):
+    waiting: tuple[str, ...] = ()
+    """The calls that do not own their run, and so have nothing to finish."""
 
 
 class Failure(Record):
@@ -382,6 +398,7 @@ class Append(SessionRequest[Appended]):
     """Counts this writer's appends from 0, so that a repeated one is stored once."""
     events: str
     batch: str | None = None
+    stream: bool = False
 
 
 class ReadRun(SessionRequest[Done]):
@@ -437,6 +454,34 @@ class Renew(SessionRequest[Renewed]):
     released: tuple[tuple[str, int], ...] = ()
     """Runs that the owner no longer drives, each with its epoch, or 0 for any."""
     first: bool = False
+
+
+class AboutRuns(SessionRequest[R], Generic[R]):
+    """One request for the runs of many sessions."""
+
+    session_id: str = ""
+    runs: tuple[tuple[str, str], ...]
+    """Each a session's id and a run's."""
+
+
+class Watch(AboutRuns[Done]):
+    """Ask the owners of these runs for drafts of their open model calls."""
+
+    seconds: float
+
+
+class Publish(AboutRuns[Done]):
+    """An owner's new pieces of drafts."""
+
+    drafts: tuple[tuple[int, int, tuple[Piece, ...]], ...]
+    """For each run: its epoch, a number that rises, and the pieces."""
+
+
+class Drain(AboutRuns[Drained]):
+    """Grant these runs nothing more, so that each is suspended once its calls in flight are recorded."""
+
+    call_ids: tuple[str, ...]
+    """For each run, the call that is to let go of it."""
 
 
 class Acquire(Request[Done]):

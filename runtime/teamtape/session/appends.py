@@ -9,7 +9,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.codec import decode_events, encode, json_list
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import Delta, Ended, Event, RunStatus, Selected
-from teamtape.schema.limits import UNHEARD, Denial
+from teamtape.schema.limits import DRAINING, UNHEARD, Denial
 from teamtape.schema.messages import Append, Appended, Claim, Opened
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
@@ -44,15 +44,19 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
             await tapes.append(session, run, path, outcomes, now)
         return Appended(superseded=True, fenced=fenced)
     if request.number == record.appends:
+        streams = request.stream or run.watched
         record.denials = await _admit(tapes, session, run, path, events, request.events, fenced, now)
+        record.position = session.position if streams else 0
         record.appends += 1
         tapes.changed(run)
     denials = {int(index): Denial(**denial) for index, denial in record.denials.items()}
     finished = not path and run.status != RunStatus.running
-    if not finished and UNHEARD in denials.values():
+    if finished:
+        return Appended(finished=True, position=record.position)
+    if UNHEARD in denials.values():
         inbox = ReplayedRuns(await tapes.snapshot(session, run)).top.inbox
-        return Appended(denials=denials, fenced=fenced, messages=tuple(inbox.values()))
-    return Appended(finished=True) if finished else Appended(denials=denials, fenced=fenced)
+        return Appended(denials=denials, fenced=fenced, messages=tuple(inbox.values()), position=record.position)
+    return Appended(denials=denials, fenced=fenced, position=record.position)
 
 
 def _is_from_a_tool(event: Event) -> bool:
@@ -71,9 +75,11 @@ async def _admit(
         if needs_grant(event) and (denial := _FENCED if fenced else await _refusal(tapes, run, path, event)):
             denials[str(index)] = denial.model_dump()
             continue
+        if run.watched and isinstance(event, ev.Granted) and event.step >= 0:
+            event = event.model_copy(update={"streamed": True})
         kept.append(event)
         await tapes.index(session, run, path, event, session.position + 1, now)
-    if denials:
+    if denials or run.watched:
         text = json_list(encode(event)[1] for event in kept)
     last = kept[-1] if kept else None
     if not path and isinstance(last, ev.Ended) and last.status is RunStatus.completed:
@@ -96,6 +102,8 @@ _FENCED = Denial(reason="cancelled", holder="", message="The run has ended, or h
 
 
 async def _refusal(tapes: Tapes, run: RunRow, path: str, event: Event) -> Denial | None:
+    if run.draining:
+        return DRAINING
     if run.batch and run.batch_limits:
         batch = Account(run.batch_limits, await tapes.batch_spent(run.batch))
         if denial := batch.refusal(event, BATCH):

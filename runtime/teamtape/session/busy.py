@@ -7,10 +7,8 @@ from teamtape.schema import events as ev
 from teamtape.schema.chat import Message
 from teamtape.schema.events import RunStatus
 from teamtape.session.appends import selection
-from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
-
-LEASE_SECONDS = 10
 
 
 async def live_lease(tapes: Tapes, row: RunRow, now: float) -> float | None:

@@ -30,7 +30,14 @@ M = TypeVar("M", bound=SessionRequest[Any])
 _MAX_GROUP = 500
 _IDLE_SECONDS = 30
 # Only runs that are under way send these.
-_FROM_RUNS = (messages.Append, messages.Claim, messages.ReadHistory, messages.ReadResult, messages.Renew)
+_FROM_RUNS = (
+    messages.Append,
+    messages.Claim,
+    messages.ReadHistory,
+    messages.ReadResult,
+    messages.Renew,
+    messages.Publish,
+)
 
 
 @dataclass(slots=True)
@@ -188,13 +195,14 @@ class GroupCommit:
 
     async def _apply_all(self, tapes: Tapes, group: list[_Queued], now: float) -> list[Record | Exception]:
         replies: list[Record | Exception] = []
-        ended = {}
+        ended, positions = {}, {}
         for queued in group:
             request, writes = queued.request, tapes.writes
             try:
                 reply = await queued.apply(tapes, request, now)
                 if isinstance(reply, messages.Appended) and reply.finished:
                     ended[len(replies)] = await owned_rows(tapes, request.session_id, _run_id(request) or "")
+                    positions[len(replies)] = reply.position
                 replies.append(reply)
             except (OverloadedError, RunNotFoundError, SessionBusyError, SessionNotFoundError, ValueError) as refusal:
                 if tapes.writes != writes:
@@ -202,7 +210,7 @@ class GroupCommit:
                 replies.append(refusal)
         # The finished runs of a whole group are read back with one statement.
         for index, snapshot in zip(ended, await tapes.snapshots(list(ended.values())) if ended else (), strict=True):
-            replies[index] = messages.Appended(finished=True, snapshot=snapshot)
+            replies[index] = messages.Appended(finished=True, snapshot=snapshot, position=positions[index])
         return replies
 
 
@@ -218,6 +226,8 @@ def _locks(requests: list[SessionRequest[Any]]) -> set[str]:
             names.add(f"run {request.command.run_id}")
         elif isinstance(request, messages.ForkSession):
             names.add(f"session {request.new_session_id}")
+        elif isinstance(request, messages.AboutRuns):
+            names.update(f"session {session_id}" for session_id, _ in request.runs)
         elif isinstance(request, messages.Append) and request.batch:
             names.add(f"batch {request.batch}")
     return names

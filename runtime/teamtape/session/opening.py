@@ -280,6 +280,9 @@ class _Opening:
     async def _hand_over(self, session: SessionRow, row: RunRow, started: ev.Started) -> Opened:
         turn = started.turn
         assert turn is not None
+        if turn.queued and row.draining:
+            await self.tapes.append(session, row, "", [ev.Suspended()], self.now)
+            return Opened(snapshot=await self.tapes.snapshot(session, row))
         if turn.queued:
             ahead = await busy.running_in(self.tapes, session, before=row)
             stuck = not [other for other in ahead if await self._live_lease(other) is not None]

@@ -1,6 +1,7 @@
 """The requests that need no ownership."""
 
 import json
+from typing import Any
 
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.state import unfinished
@@ -9,11 +10,11 @@ from teamtape.schema.base import MAX_INPUT_CHARS, Json
 from teamtape.schema.codec import json_text
 from teamtape.schema.errors import OverloadedError, RunNotContinuableError
 from teamtape.schema.events import RunStatus
-from teamtape.session.appends import owned_rows, selection
+from teamtape.session.appends import is_fenced, owned_rows, selection
 from teamtape.session.busy import end_run
 from teamtape.session.opening import new_session_key
-from teamtape.stores import history, reading
-from teamtape.stores.rows import SessionRow
+from teamtape.stores import drafts, history, reading
+from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 
 _FORGET_LEASE_SECONDS = 3600
@@ -127,4 +128,43 @@ async def renew(tapes: Tapes, request: m.Renew, now: float) -> m.Renewed:
                 await tapes.release(row)
     if request.first:
         await tapes.forget_leases(before=now - _FORGET_LEASE_SECONDS)
-    return m.Renewed(cancelled=await tapes.cancelled_runs(request.owner))
+    watched = await drafts.watched_runs(tapes.connection, request.owner, now)
+    return m.Renewed(cancelled=await tapes.cancelled_runs(request.owner), watched=watched)
+
+
+async def _running(tapes: Tapes, request: m.AboutRuns[Any]) -> list[RunRow | None]:
+    """The row of each run that is running."""
+    await tapes.prefetch(run_ids=[run_id for _, run_id in request.runs])
+    rows = [await tapes.run(run_id) for _, run_id in request.runs]
+    return [row if row and row.status == RunStatus.running else None for row in rows]
+
+
+async def watch(tapes: Tapes, request: m.Watch, now: float) -> m.Done:
+    rows = [row for row in await _running(tapes, request) if row]
+    for row in rows:
+        if not row.watched:
+            row.watched = True
+            tapes.changed(row)
+    await drafts.watch(tapes.connection, [row.run_id for row in rows], now + request.seconds)
+    return m.Done()
+
+
+async def publish(tapes: Tapes, request: m.Publish, now: float) -> m.Done:
+    written = [
+        (row.run_id, epoch << 32 | number, pieces)  # So that a later owner's rows come later.
+        for row, (epoch, number, pieces) in zip(await _running(tapes, request), request.drafts, strict=True)
+        if row and row.watched and not is_fenced(row, epoch)
+    ]
+    await drafts.store(tapes.connection, written)
+    return m.Done()
+
+
+async def drain(tapes: Tapes, request: m.Drain, now: float) -> m.Drained:
+    waiting = []
+    for row, call_id in zip(await _running(tapes, request), request.call_ids, strict=True):
+        if row and row.command != call_id:
+            waiting.append(call_id)
+        elif row and not row.draining:
+            row.draining = True
+            tapes.changed(row)
+    return m.Drained(waiting=tuple(waiting))

@@ -20,7 +20,7 @@ from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, postgres_url, reading, rebuild
 from teamtape.stores.connect import borrowed, require_asyncpg, with_retries
 from teamtape.stores.reading import no_session
-from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
 from teamtape.stores.sql import EVERYTHING
 from teamtape.stores.tapes import Tapes
 
@@ -240,3 +240,7 @@ async def replay_run(db: Db, run_id: str, session_id: str | None, user_id: str |
 
 async def find_running(db: Db, name: str, limit: int) -> list[tuple[SessionRow, RunRow]]:
     return await transact(db, lambda tapes: reading.find_runs(tapes, 0, limit, RunStatus.running, name=name), [])
+
+
+async def find_abandoned(db: Db, name: str, limit: int = 10_000) -> list[tuple[str, str]]:
+    return await transact(db, lambda tapes: reading.find_abandoned(tapes, name, time.time() - LEASE_SECONDS, limit), [])

@@ -72,6 +72,10 @@ _FORMAT_2 = (
     "CREATE INDEX {t}_runs_under_way ON {t}_runs (session) WHERE status IN ('RUNNING', 'PAUSED')",
     *_EVALUATIONS,
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
+    # These two are no part of the tape. See drafts.py.
+    "CREATE TABLE IF NOT EXISTS {t}_watches (run_id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
+    """CREATE TABLE IF NOT EXISTS {t}_drafts (
+        run_id TEXT NOT NULL, number BIGINT NOT NULL, pieces TEXT NOT NULL, PRIMARY KEY (run_id, number))""",
 )
 
 _MIGRATIONS = (_FORMAT_1, _FORMAT_2)

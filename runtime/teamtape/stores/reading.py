@@ -190,6 +190,16 @@ async def find_runs(
     return [(sessions[run.session], run) for run in runs]
 
 
+async def find_abandoned(tapes: Tapes, name: str, renewed_before: float, limit: int) -> list[tuple[str, str]]:
+    """The session and id of this name's running runs that have no living owner, oldest first. No evaluation's."""
+    statement = """SELECT s.session_id, r.run_id FROM {t}_runs r JOIN {t}_sessions s ON s.key = r.session
+        WHERE r.status = 'RUNNING' AND r.status <> 'COMPLETED' AND r.name = ? AND r.batch IS NULL
+        AND s.session_id IS NOT NULL
+        AND NOT EXISTS (SELECT 1 FROM {t}_leases l WHERE l.owner = r.owner AND l.renewed_at > ?)
+        ORDER BY r.created_at LIMIT ?"""
+    return list(map(tuple, await tapes.connection.fetch(statement, [name, renewed_before, limit])))
+
+
 async def sessions_starting(tapes: Tapes, start: str, limit: int) -> list[str]:
     """By the start of their id. LIKE would need escapes, and differs between the databases."""
     statement = "SELECT session_id FROM {t}_sessions WHERE substr(session_id, 1, ?) = ? ORDER BY session_id LIMIT ?"

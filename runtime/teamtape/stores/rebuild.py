@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from teamtape.schema import events as ev
 from teamtape.schema.codec import decode_stored
 from teamtape.schema.errors import StorageError
-from teamtape.stores import texts
+from teamtape.stores import drafts, texts
 from teamtape.stores.rows import RunRow
 from teamtape.stores.sql import Connection
 from teamtape.stores.tapes import DELETED, Stored, Tapes, hide, pages, places_of
@@ -25,6 +25,7 @@ async def rebuild_indexes(connection: Connection, now: float) -> None:
     keys = [key for (key,) in await connection.fetch("SELECT DISTINCT session FROM {t}_events")]
     uses = await _replay_all(connection, keys)
     await connection.execute_many(_GIVE_BACK, owned)
+    await drafts.remove_unowned(connection)
     counted = await connection.fetch("SELECT digest, uses FROM {t}_texts")
     wrong = [(uses[name], name) for name, count in counted if uses[name] != count]
     await connection.execute_many("UPDATE {t}_texts SET uses = ? WHERE digest = ?", wrong)
@@ -40,6 +41,7 @@ async def reindex(connection: Connection, keys: Iterable[int], now: float) -> No
         await connection.execute_many(f"DELETE FROM {{t}}_{table} WHERE {column} = ?", rows)
     await _replay_all(connection, [key for (key,) in rows])
     await connection.execute_many(_GIVE_BACK, owned)
+    await drafts.remove_unowned(connection)
     await connection.execute_many("UPDATE {t}_batches SET spent = ? WHERE name = ?", batches)
 
 

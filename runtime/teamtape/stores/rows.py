@@ -12,6 +12,7 @@ from teamtape.schema.codec import json_text
 from teamtape.schema.events import Ancestor, Delta, RunStatus, read_definition
 from teamtape.schema.limits import Caps
 
+LEASE_SECONDS = 10
 SESSION_COLUMNS = "key, session_id, user_id, parent, created_at, updated_at, position, turns, state, lineage"
 RUN_COLUMNS = "run_id, session, top, name, user_id, turn, slot, needs, batch, created_at, status, epoch, owner, control"
 # A run's row shrinks when it completes, and the room that it took stays empty. So budgets are kept short.
@@ -113,10 +114,13 @@ class WriterRecord:
     appends: int = 0
     denials: dict[str, Json] = field(default_factory=dict)
     """The answer to the last append, in case that comes again."""
+    position: int = 0
+    """Also for that answer, if the run is streamed."""
 
     def values(self) -> tuple[Any, ...]:
         limits, spent = _renamed(self.account.limits, _SHORT), _renamed(self.account.spent, _SHORT)
-        return self.writer, self.rank, self.appends, self.denials, limits, spent, self.account.reserved
+        values = self.writer, self.rank, self.appends, self.denials, limits, spent, self.account.reserved
+        return (*values, self.position) if self.position else values
 
     def take(self, writer: str, rank: tuple[int, int]) -> None:
         self.writer, self.rank, self.appends, self.denials = writer, rank, 0, {}
@@ -147,6 +151,10 @@ class RunRow:
     """It is a follow-up that can be folded without the turns before its source."""
     unheard: int = 0
     """How many of the user's messages wait for it."""
+    watched: bool = False
+    """Somebody has asked for drafts, so its model calls are streamed."""
+    draining: bool = False
+    """It is granted nothing more until it has another owner."""
 
     @classmethod
     def started(cls, session: SessionRow, event: ev.Started, position: int, at: float) -> Self:
@@ -169,16 +177,16 @@ class RunRow:
     def read(cls, values: tuple[Any, ...]) -> Self:
         row = cls(*values[:-1])
         row.command, row.batch_limits, writer_records, *more = read_json(values[-1])
-        row.windowed, row.unheard = more or (False, 0)
-        for path, (writer, rank, appends, denials, limits, spent, reserved) in writer_records.items():
+        row.windowed, row.unheard, row.watched, row.draining = more or (False, 0, False, False)
+        for path, (writer, rank, appends, denials, limits, spent, reserved, *position) in writer_records.items():
             account = Account(_renamed(limits, _LONG), _renamed(spent, _LONG), reserved)
-            row.writer_records[path] = WriterRecord(account, writer, tuple(rank), appends, denials)
+            row.writer_records[path] = WriterRecord(account, writer, tuple(rank), appends, denials, *position)
         return row
 
     def values(self) -> tuple[Any, ...]:
         writer_records = {path: writer_record.values() for path, writer_record in self.writer_records.items()}
-        more = (self.windowed, self.unheard) if self.windowed or self.unheard else ()
-        control = json_bytes((self.command, self.batch_limits, writer_records, *more)).decode()
+        more = self.windowed, self.unheard, self.watched, self.draining
+        control = json_bytes((self.command, self.batch_limits, writer_records, *(more if any(more) else ()))).decode()
         return (
             *(self.run_id, self.session, self.top, self.name, self.user_id, self.turn, self.slot, self.needs),
             *(self.batch, self.created_at, self.status, self.epoch, self.owner, control),
@@ -197,11 +205,11 @@ class RunRow:
         self.writer_record(path).account.limits = event.terms.limits
         if not path:
             self.status, self.command = RunStatus.running.value, event.terms.command
-            self.batch_limits = event.terms.batch_limits
+            self.batch_limits, self.draining = event.terms.batch_limits, False
             self.epoch += isinstance(event, ev.Resumed)
 
     def _end(self, event: ev.Ended) -> None:
-        self.status = event.status.value
+        self.status, self.watched, self.draining = event.status.value, False, False
         # A cancelled run keeps its owner until that has heard of it.
         if event.status is not RunStatus.cancelled:
             self.owner = None

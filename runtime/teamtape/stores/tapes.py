@@ -10,7 +10,7 @@ from teamtape.schema import events as ev
 from teamtape.schema.codec import Snapshot, Tape, decode_stored, encode, json_list, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import Event, RunStatus
-from teamtape.stores import texts
+from teamtape.stores import drafts, texts
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
 
@@ -264,12 +264,16 @@ class Tapes:
         if run is None:
             return None
         self._changed[run] = None
+        if run.watched and not path and isinstance(event, ev.Ended):
+            await drafts.remove(self.connection, run.run_id)
         if isinstance(event, ev.Started | ev.Resumed | ev.Ended):
             run.note(path, event)
         elif isinstance(event, ev.Sent | ev.Heard):
             run.unheard += 0 if path else 1 if isinstance(event, ev.Sent) else -1
         elif isinstance(event, ev.Admitted):
             session.take_state(event.state, event.given, run.turn)
+        elif isinstance(event, ev.Suspended) and not path:
+            run.owner = None
         elif path in run.writer_records and (amounts := run.writer_records[path].account.charge(event)):
             for holder in path_and_ancestors(path):
                 run.writer_record(holder).account.add(amounts)

@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
 from typing import Any
 
 from teamtape.core.edits import with_edits
 from teamtape.core.ids import parent_id, split_id
+from teamtape.core.narrator import Narrator
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.structured import OutputSchema
@@ -16,7 +17,7 @@ from teamtape.core.transcript import preamble
 from teamtape.engine.spec import SpecTree
 from teamtape.mail.sender import Acceptance
 from teamtape.models.base import Model
-from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuableError, logger, nearest
+from teamtape.schema.errors import Advice, ConfigurationError, RunNotContinuableError, check_type, logger, nearest
 from teamtape.schema.events import RunStatus
 from teamtape.schema.messages import Branch, Command, Notify, Regenerate, Resume, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput, edits_of
@@ -29,6 +30,7 @@ from teamtape.team.connection import current_client, using
 from teamtape.team.listening import detach
 from teamtape.team.options import Configured, Member, is_team, member_name
 from teamtape.team.specs import check_prices, current_spec_tree
+from teamtape.team.watching import follow
 from teamtape.terminal import safe
 from teamtape.tools.downloads import fetched
 from teamtape_actors.client import Call
@@ -184,16 +186,31 @@ async def submit(top: Configured, call: Call) -> Any:
     return typed(top, output_of(await read_run(top, call.command.run_id, call.command.session_id, None)))
 
 
+async def watch(
+    top: Configured, run_id: str, session_id: str | None, user_id: str | None, after: str | None
+) -> AsyncGenerator[list[Any], None]:
+    """Batches of events, the last of which ends with the output. The first comes at once, even if it is empty."""
+    commands.check_top_run(run_id)
+    check_type("after", after, str, "an event's cursor")
+    narrator = Narrator(run_id, after)
+    async with aclosing(follow(top.db, lambda: read_run(top, run_id, session_id, user_id), narrator)) as changes:
+        async for events, last in changes:
+            yield [*events, typed(top, output_of(last))] if last else events
+
+
+async def recovering(top: Configured, run_id: str, session_id: str, dependencies: Any) -> Call:
+    command, protocol = Resume(run_id=run_id, session_id=session_id, join=True, unless_alive=True), None
+    if is_team(top) and top.allowed_protocols:
+        protocol = _protocol_of(top, await read_run(top, run_id, session_id, None))
+    call = prepare(top, command, spec_tree(top, protocol), dependencies)
+    call.cancel_if_left = False
+    return call
+
+
 async def recover(top: Configured, dependencies: Any) -> list[Any]:
     async def one(run_id: str, session_id: str) -> Any:
-        command = Resume(run_id=run_id, session_id=session_id, join=True, unless_alive=True)
         try:
-            protocol = None
-            if is_team(top) and top.allowed_protocols:
-                protocol = _protocol_of(top, await read_run(top, run_id, session_id, None))
-            call = prepare(top, command, spec_tree(top, protocol), dependencies)
-            call.cancel_if_left = False
-            return await carry_out(top, call)
+            return await carry_out(top, await recovering(top, run_id, session_id, dependencies))
         except RunNotContinuableError as error:
             return error
 

@@ -1,24 +1,24 @@
-"""Streams of a run's events: from the mail for a run that we started, and from the tape for any other."""
+"""The stream of a call: from the mail while its actors drive the run, and from the tape wherever mail is missing."""
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing, suppress
 from typing import Any
 
 from teamtape.blocking import at_home
-from teamtape.core.fold import apply
-from teamtape.core.narrate import narrate
+from teamtape.core.narrator import Narrator
 from teamtape.core.replay import ReplayedRuns
-from teamtape.core.state import RunState
 from teamtape.mail.mailbox import Backlog
-from teamtape.schema import events as ev
-from teamtape.schema.live import LiveEvent, ReasoningDelta, RunEnded, RunStarted, TextDelta, TextDiscarded
-from teamtape.schema.messages import Notification, Notify, Streamed
+from teamtape.schema.live import LiveEvent, RunEnded
+from teamtape.schema.messages import Command, Missed, Notification, Notify, Streamed
 from teamtape.schema.outputs import RunOutput
-from teamtape.stores.db import Db
-from teamtape.stores.waiting import until_changed
+from teamtape.stores.db import Db, replay_run
+from teamtape.stores.reading import no_run
+from teamtape.team.watching import follow
+from teamtape_actors.client import Call
 
+_LOOK_AGAIN_SECONDS = 0.1
 _MAX_BACKLOG_CHARS = 1_000_000
 
 _detached: set["asyncio.Task[Any]"] = set()
@@ -38,129 +38,140 @@ def _wake(waiter: "asyncio.Future[None]") -> None:
         waiter.set_result(None)
 
 
-def _members_first(output: RunOutput) -> Iterator[RunOutput]:
-    for member in getattr(output, "member_responses", ()):
-        yield from _members_first(member)
-    yield output
+class Listener:
+    """Hears one call's notifications on the home loop, and is read from any.
 
-
-class _Listener:
-    """Hears a run's notifications, and withdraws the text of any call whose end it did not hear.
-
-    It hears on the home loop, and is read from any. A trip there and back for each token would cost more than the rest.
+    A trip there and back for each token would cost more than the rest.
     """
 
-    def __init__(self, run: Callable[[Notify], Coroutine[Any, Any, RunOutput]]) -> None:
-        self._run = run
-        self._backlog: Backlog[LiveEvent] = Backlog(_MAX_BACKLOG_CHARS)
-        self._latest: dict[str, LiveEvent] = {}
-        """Of each run that has not ended."""
-        self._has_heard = False
+    def __init__(self, db: Db, command: Command) -> None:
+        self._db, self._command = db, command
+        self._narrator = Narrator(command.run_id)
+        self._backlog: Backlog[Missed] = Backlog(_MAX_BACKLOG_CHARS)
         self._lock = threading.Lock()
         self._waiter: asyncio.Future[None] | None = None
-        self.task: asyncio.Task[RunOutput] | None = None
-        self.abandoned = False
+        self._task: asyncio.Task[RunOutput] | None = None
+        self._is_deaf = False
 
-    def _hear(self, notification: Notification) -> None:
-        if not isinstance(notification, Streamed) or self.abandoned:
-            return
-        event, self._has_heard = notification.event, True
-        latest = self._latest.pop(event.run_id, None)
-        if isinstance(event, RunStarted) and isinstance(latest, TextDelta | ReasoningDelta):
-            self._withdraw(latest, "The run was interrupted, and goes on.")
-        if not isinstance(event, RunEnded):
-            self._latest[event.run_id] = event
-        self._put(event)
+    def __call__(self, notification: Notification) -> None:
+        if isinstance(notification, Streamed | Missed) and not self._is_deaf:
+            with self._lock:
+                self._backlog.put(0, notification)
+            self._wake_reader()
 
-    def _put(self, event: LiveEvent | None) -> None:
+    def until(self, task: "asyncio.Task[RunOutput]") -> None:
+        """Call this on the home loop, with the task that carries the call out."""
+        self._task = task
+        task.add_done_callback(lambda _: self._wake_reader())
+
+    def _wake_reader(self) -> None:
         with self._lock:
-            if event:
-                self._backlog.put_event(0, event)
             waiter, self._waiter = self._waiter, None
         if waiter:
             with suppress(RuntimeError):  # Its loop has closed.
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
-    def _withdraw(self, latest: LiveEvent, reason: str) -> None:
-        self._put(TextDiscarded(run_id=latest.run_id, member=latest.member, reason=reason))
+    async def _take(self) -> list[Streamed | Missed]:
+        """Nothing, once the call has ended."""
+        assert self._task is not None
+        while True:
+            with self._lock:
+                if self._backlog or self._task.done():
+                    return [item for _, item in self._backlog.take()]
+                waiter = self._waiter = asyncio.get_running_loop().create_future()
+            await waiter
 
-    async def _listen(self) -> RunOutput:
-        output = await self._run(self._hear)
-        for latest in self._latest.values():
-            if isinstance(latest, TextDelta | ReasoningDelta) or output.status is ev.RunStatus.completed:
-                self._withdraw(latest, "The stream did not hear the end of this run. The run's output has it.")
-        unheard = self._latest.keys() if self._has_heard else {output.run_id}
-        for run in _members_first(output) if unheard else ():
-            if run.run_id in unheard and run.status is ev.RunStatus.completed and isinstance(run.content, str):
-                self._put(TextDelta(run_id=run.run_id, member=run.name, content=run.content))
-        return output
-
-    async def _start(self) -> None:
-        self.task = detach(self._listen())
-        self.task.add_done_callback(lambda _: self._put(None))
-
-    async def _cancel(self) -> None:
-        if self.task:
-            self.task.cancel()
-            await asyncio.wait([self.task])
-
-    async def take(self) -> list[LiveEvent | RunOutput]:
+    async def batches(self) -> AsyncGenerator[list[LiveEvent | RunOutput], None]:
+        """The events that have come since the last batch, and last the output."""
+        assert self._task is not None
+        has_ended = False
         try:
-            if self.task is None:
-                await at_home(self._start())
-            assert self.task is not None
-            while True:
-                with self._lock:
-                    if self._backlog:
-                        return [event for _, event in self._backlog.take()]
-                    if self.task.done():
-                        return [self.task.result()]
-                    waiter = self._waiter = asyncio.get_running_loop().create_future()
-                await waiter
-        except asyncio.CancelledError:
-            await at_home(self._cancel())
-            raise
+            while items := await self._take():
+                if any(isinstance(item, Missed) and item.elsewhere for item in items):
+                    self._is_deaf, has_ended = True, False
+                    async for followed in self._followed():
+                        yield [*followed]
+                    break
+                if events := await self._narrated(items):
+                    has_ended |= any(isinstance(each, RunEnded) and each.run_id == self._run_id for each in events)
+                    yield [*events]
+            output = self._task.result()
+            yield [*(() if has_ended else self._narrator.catch_up(await self._read())), output]
+        finally:
+            self._is_deaf = True
+
+    @property
+    def _run_id(self) -> str:
+        return self._command.run_id
+
+    async def _narrated(self, items: list[Streamed | Missed]) -> list[LiveEvent]:
+        events: list[LiveEvent] = []
+        is_current = False  # The tape is ahead of any mail that came before it was read.
+        for item in items:
+            if not is_current and (isinstance(item, Missed) or self._narrator.needs_tape(item.event)):
+                events += self._narrator.catch_up(await self._read())
+                is_current = True
+            if isinstance(item, Streamed) and (event := self._narrator.hear(item.event, item.place)):
+                events.append(event)
+        return events
+
+    async def _followed(self) -> AsyncGenerator[list[LiveEvent], None]:
+        """Follow the tape until the call ends, which may be past a pause that it was waiting for."""
+
+        async def ended() -> None:
+            while await self._take():
+                pass
+
+        ending = asyncio.ensure_future(ended())
+        coming: asyncio.Future[Any] = ending
+        try:
+            while not ending.done():
+                changes = follow(self._db, self._read, self._narrator)
+                while not ending.done():
+                    coming = asyncio.ensure_future(anext(changes))
+                    await asyncio.wait([coming, ending], return_when=asyncio.FIRST_COMPLETED)
+                    if coming.done():
+                        events, last = coming.result()
+                        if events:
+                            yield events
+                        if last:
+                            await asyncio.wait([ending], timeout=_LOOK_AGAIN_SECONDS)
+                            break
+        finally:
+            ending.cancel()
+            coming.cancel()
+
+    async def _read(self) -> ReplayedRuns:
+        if replay := await replay_run(self._db, self._run_id, self._command.session_id, None):
+            return replay
+        raise no_run(self._run_id, self._command.session_id)
 
 
 async def stream(
-    run: Callable[[Notify], Coroutine[Any, Any, RunOutput]],
+    db: Db,
+    prepare: Callable[[], Coroutine[Any, Any, Call]],
+    carry_out: Callable[[Call, Notify], Coroutine[Any, Any, RunOutput]],
 ) -> AsyncGenerator[LiveEvent | RunOutput, None]:
     """Leaving the loop only detaches. Being cancelled while waiting for an event cancels the run."""
-    listener = _Listener(run)
+    started: list[asyncio.Task[RunOutput]] = []
+
+    async def start() -> Listener:
+        call = await prepare()
+        listener = Listener(db, call.command)
+        started.append(detach(carry_out(call, listener)))
+        listener.until(started[0])
+        return listener
+
+    async def cancel() -> None:
+        for task in started:
+            task.cancel()
+            await asyncio.wait([task])
+
     try:
-        while True:
-            for item in await listener.take():
-                yield item
-                if isinstance(item, RunOutput):
-                    return
-    finally:
-        listener.abandoned = True
-
-
-async def follow(db: Db, read: Callable[[], Awaitable[ReplayedRuns]]) -> AsyncGenerator[LiveEvent | ReplayedRuns, None]:
-    """Replay a run's tape from its start, keep up with it, and last give the tape as it ended."""
-    states: dict[str, RunState] = {}
-    seen = 0
-    while True:
-        replay = await read()
-        top = replay.top
-        for row in replay.rows[top.run_id]:
-            if row.position <= seen:
-                continue
-            seen, run_id = row.position, top.run_id + row.path
-            for event in row.events:
-                if isinstance(event, ev.Started):
-                    states[run_id] = replay.begin(run_id, event, row.at)
-                apply(state := states[run_id], event, row.at)
-                if isinstance(event, ev.Replied) and event.step < 0:
-                    continue  # A compaction's summary is no part of the answer.
-                if isinstance(event, ev.Replied) and (thought := event.message.reasoning):
-                    yield ReasoningDelta(run_id=run_id, member=state.name, content=thought)
-                if isinstance(event, ev.Replied) and (text := event.message.content):
-                    yield TextDelta(run_id=run_id, member=state.name, content=text)
-                for streamed in narrate(state, event):
-                    yield streamed
-        if top.ended:
-            yield replay
-            return
-        await until_changed(db, top.run_id, seen)
+        async with aclosing((await at_home(start())).batches()) as batches:
+            async for batch in batches:
+                for item in batch:
+                    yield item
+    except asyncio.CancelledError:
+        await at_home(cancel())
+        raise

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, cast, overload
 
 from teamtape.blocking import at_home, blocking, each, wait
@@ -12,7 +13,6 @@ from teamtape.core.report import checkpoints_of, output_of
 from teamtape.schema import messages
 from teamtape.schema.errors import check_id, logger
 from teamtape.schema.live import LiveEvent, Paused, ReasoningDelta, TextDelta, TextDiscarded
-from teamtape.schema.messages import Notify
 from teamtape.schema.outputs import Checkpoint, RunOutput, Session
 from teamtape.stores.db import location_of
 from teamtape.stores.waiting import until_changed
@@ -33,8 +33,8 @@ Out = TypeVar("Out", bound=RunOutput)
 
 class Runnable(Configured, Generic[Out]):
     def _later(self, prepare: Callable[[], Coroutine[Any, Any, Call]], stream: bool, events: bool | None) -> Any:
-        async def carry_out(listener: Notify | None = None) -> Any:
-            return await calls.carry_out(self, await prepare(), listener)
+        async def carry_out() -> Any:
+            return await calls.carry_out(self, await prepare())
 
         async def awaited() -> Any:
             return await at_home(carry_out())
@@ -42,7 +42,7 @@ class Runnable(Configured, Generic[Out]):
         if not stream:
             _warn_if_wanted(events)
             return awaited()
-        items = listening.stream(carry_out)
+        items = listening.stream(self.db, prepare, partial(calls.carry_out, self))
         return _text_only(items) if (self.stream_events if events is None else events) is False else items
 
     def _start_command(self, input: Any, options: RunOptions) -> messages.Start:
@@ -115,18 +115,19 @@ class Runnable(Configured, Generic[Out]):
         return output
 
     async def awatch(
-        self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
+        self, run_id: str, *, session_id: str | None = None, user_id: str | None = None, after: str | None = None
     ) -> AsyncIterator[LiveEvent | Out]:
-        """Any run's events from its start, and last its output. It reads the tape, so text comes reply by reply."""
-        check_top_run(run_id)
-        async for item in listening.follow(self.db, lambda: calls.read_run(self, run_id, session_id, user_id)):
-            yield calls.typed(self, output_of(item)) if isinstance(item, ReplayedRuns) else item
+        """Any run's events, from its start or `after` an event's `cursor`, and last its output."""
+        async with aclosing(calls.watch(self, run_id, session_id, user_id, after)) as batches:
+            async for batch in batches:
+                for item in batch:
+                    yield item
 
     def watch(
-        self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
+        self, run_id: str, *, session_id: str | None = None, user_id: str | None = None, after: str | None = None
     ) -> Iterator[LiveEvent | Out]:
-        """Any run's events from its start, and last its output. It reads the tape, so text comes reply by reply."""
-        return each(self.awatch(run_id, session_id=session_id, user_id=user_id))
+        """Any run's events, from its start or `after` an event's `cursor`, and last its output."""
+        return each(self.awatch(run_id, session_id=session_id, user_id=user_id, after=after))
 
     async def await_run(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None, timeout: float | None = None

@@ -11,10 +11,9 @@ from teamtape.core.report import output_of
 from teamtape.schema.base import Json
 from teamtape.schema.events import RunStatus, Started
 from teamtape.schema.outputs import RunOutput
-from teamtape.session.busy import LEASE_SECONDS
 from teamtape.stores import reading
 from teamtape.stores.reading import Found, is_shown, run_or_raise, session_or_raise
-from teamtape.stores.rows import RunRow, SessionRow
+from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer.query import Page, Query, snippet
 

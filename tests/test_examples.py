@@ -67,30 +67,31 @@ async def service(tmp_path):
 
 
 async def test_the_support_service(service, tmp_path):
-    status, asked = await service("POST", "/sessions/s1/messages", 1, text="Refund order 7")
-    assert (status, asked["status"], asked["answer"]) == (200, "paused", None)
-    assert [(await service("GET", "/inbox", token))[0] for token in (1, "nobody")] == [403, 401]
-    _, [waiting] = await service("GET", "/inbox", "ops")
-    assert (waiting["user"], waiting["call"], waiting["order"]) == ("customer-1", "refund", 7)
+    runs = "/teams/support/runs"
 
-    ruling = {"requirement_id": waiting["requirement_id"], "approve": True}
-    double_click = await asyncio.gather(*(service("POST", f"/inbox/{asked['run_id']}", "ops", **ruling) for _ in "12"))
-    assert (200, {**asked, "status": "completed", "answer": "Order 7 is refunded: 25.00."}) in double_click
-    _, again = await service("POST", f"/runs/{asked['run_id']}/regenerate", 1, text="Be warm.")
-    assert again["answer"] == "Order 7 is refunded: 25.00. (Be warm.)"
-    assert await service("GET", "/sessions/s1", 1) == (200, [{"question": "Refund order 7", **again}])
+    async def approve(token):
+        _, [waiting] = await service("GET", f"{runs}?status=PAUSED", "ops")
+        rulings = [{"id": waiting["requirements"][0]["id"], "decision": "confirmed"}]
+        clicks = (service("POST", f"{runs}/{waiting['run_id']}/continue", token, requirements=rulings) for _ in "12")
+        return {(status, run.get("content")) for status, run in await asyncio.gather(*clicks)}
 
-    for method, path in (
-        ("GET", "/sessions/s1"),
-        ("POST", "/sessions/s1/messages"),
-        ("POST", f"/runs/{asked['run_id']}/regenerate"),
+    status, asked = await service("POST", runs, 1, input="Refund order 7", session_id="s1")
+    assert (status, asked["status"], asked["content"]) == (200, "PAUSED", None)
+    assert [(need["tool_name"], need["tool_args"]) for need in asked["requirements"]] == [("refund", {"order": 7})]
+    assert [await approve(token) for token in (1, "nobody")] == [{(403, None)}, {(401, None)}]
+    assert await approve("ops") == {(200, "Order 7 is refunded: 25.00.")}
+    _, again = await service("POST", f"{runs}/{asked['run_id']}/continue", 1, regenerate=True, input="Be warm.")
+    assert again["content"] == "Order 7 is refunded: 25.00. (Be warm.)"
+    _, [turn] = await service("GET", "/sessions/s1/turns", 1)
+    assert (turn["input"], turn["current"]) == ("Refund order 7", again)
+
+    for method, path, body in (
+        ("GET", "/sessions/s1/turns", {}),
+        ("POST", runs, {"input": "Let me in.", "session_id": "s1"}),
+        ("POST", f"{runs}/{asked['run_id']}/continue", {"regenerate": True}),
     ):
-        assert (await service(method, path, 2, text="Let me in."))[0] == 404
-    _, theft = await service("POST", "/sessions/s2/messages", 2, text="Refund order 7")
-    _, [waiting] = await service("GET", "/inbox", "ops")
-    _, refused = await service(
-        "POST", f"/inbox/{theft['run_id']}", "ops", **ruling | {"requirement_id": waiting["requirement_id"]}
-    )
-    assert refused["answer"] == "You have no order 7."
+        assert (await service(method, path, 2, **body))[0] == 404
+    await service("POST", runs, 2, input="Refund order 7")
+    assert await approve("ops") == {(200, "You have no order 7.")}
     with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as shop:
         assert shop.execute("SELECT order_id, cents FROM refunds").fetchall() == [(7, 2500)]

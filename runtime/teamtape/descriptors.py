@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+from contextlib import suppress
 
 
 def limit() -> int | None:
@@ -12,6 +13,16 @@ def limit() -> int | None:
 
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return None if soft == resource.RLIM_INFINITY else soft
+
+
+def allow_many_files() -> None:
+    """Raise it as far as the system allows. The usual 1,024 would be the most clients that a server could have."""
+    if sys.platform != "win32":
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def exhausted(error: OSError | None = None) -> str | None:

@@ -1,6 +1,7 @@
 """The teams behind the committed tapes. Running this file writes a tape of the present format, if there is none.
 
-Until a format is released, a new kind of event joins it: delete its folder, and run this again.
+Until a format is released, a new kind of event joins it: delete its folder, and in tests/, run
+`python -m release.stored_tapes`.
 """
 
 import asyncio
@@ -9,8 +10,10 @@ import sqlite3
 from pathlib import Path
 
 import teamtape
+from server.serving import Client, is_draining, running
 from teamtape import Agent, Compaction, Limits, ModelError, RunContext, Sequential, SqliteDb, Team, evaluate, tool
 from teamtape.schema.events import FORMAT_VERSION
+from teamtape.server import create_app
 from teamtape.testing import ScriptedModel, call
 
 TAPES = Path(__file__).with_name("tapes")
@@ -86,6 +89,22 @@ def chat(db):
     agent.continue_run(agent.run("Queued.", session_id="chat", run_id="queued", if_busy="queue"), edit="Edited.")
 
 
+def handed_over(db):
+    """A server stops while its model writes, and the run is recovered."""
+    app = create_app([agent := Agent(name="served", tools=[get_population], db=db)])
+
+    async def script(request):
+        while request.messages[-1].role == "user" and not is_draining(db, "served"):
+            await asyncio.sleep(0.01)
+        return await ScriptedModel().respond(request)
+
+    agent.model = ScriptedModel(script)
+    with running(app) as url, Client(url) as http:
+        ids = {"run_id": "served", "session_id": "desk"}
+        http.ok("POST", "/teams/served/runs", status=202, input=QUESTION, background=True, **ids)
+    agent.recover()
+
+
 def record(db):
     team = travel_team(db)
     first = team.run(QUESTION, session_id="travel", user_id="u1", run_id="first")
@@ -103,6 +122,7 @@ def record(db):
     desk(db).run("Write.", session_id="desk")
     reader(db).run("Read.", session_id="desk", files=[teamtape.File(content=b"%PDF-1.4", name="a.pdf")])
     chat(db)
+    handed_over(db)
     team.run(QUESTION, session_id="deleted")
     team.fork_session("deleted", new_session_id="survivor")
     db.delete_session("deleted")

@@ -40,6 +40,7 @@ _COMMANDS = {
     "chat": "chat",
     **dict.fromkeys(("runs", "show"), "show"),
     "diff": "diff",
+    "serve": "serve",
     **dict.fromkeys(("eval", "compare"), "eval"),
     **dict.fromkeys(("sessions", "send", "cancel", "fork", "view", "export", "import", "delete"), "sessions"),
 }

@@ -45,6 +45,7 @@ def limit_behind(stop_reason: str | None) -> str | None:
 class Work:
     target: Target
     out: Output
+    inline: bool = False
 
     def find(self, start: str | None) -> RunOutput:
         return find_run(self.target.team.db, start, self.target.team.name)
@@ -109,7 +110,7 @@ def working(target: Target, out: Output, inline: bool) -> Iterator[Work]:
             try:
                 if inline:
                     connect(inline=True)
-                yield Work(target, out)
+                yield Work(target, out, inline)
             finally:
                 disconnect()
     except KeyboardInterrupt:

@@ -10,7 +10,6 @@ from http import HTTPMethod
 from importlib import resources
 from pathlib import PurePath
 
-from aiohttp import web
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic_core import to_json
@@ -90,8 +89,6 @@ class _Site:
             response = await self._answer(request)
         except HTTPException as refusal:
             response = PlainTextResponse(refusal.detail, refusal.status_code, refusal.headers)
-        except web.HTTPException as refusal:
-            response = PlainTextResponse(refusal.text, refusal.status)
         except TeamtapeError as error:
             response = PlainTextResponse(str(error), 404 if isinstance(error, LookupError) else 503)
         response.headers.update(_HEADERS)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiohttp import web
+from fastapi import HTTPException
 
 from teamtape.core.history import conversation_of, merged
 from teamtape.core.ids import parent_id, split_id
@@ -120,7 +120,7 @@ async def activity_view(tapes: Tapes, query: Query) -> Json:
     found, wanted = await find_run(tapes, query.text("id"), query.optional("session")), query.text("pick")
     replay = found.replay
     if (placed := next((each for each in placed_activities(replay) if each.activity.id == wanted), None)) is None:
-        raise web.HTTPNotFound(text="This run has no such step.")
+        raise HTTPException(404, "This run has no such step.")
     activity = placed.activity
     run = replay.run(activity.run_id)
     if activity.kind == "model":

@@ -16,7 +16,7 @@ from teamtape.cli.main import _application
 from teamtape.schema import outputs
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".events", ".evaluation", ".models", ".protocols", ".testing", ".tracing", ".viewer"]
+MODULES = ["", ".events", ".evaluation", ".models", ".protocols", ".server", ".testing", ".tracing", ".viewer"]
 RETURNED = [outputs.Checkpoint, outputs.Metrics, outputs.Session, outputs.SessionTurn, outputs.ToolExecution]
 
 

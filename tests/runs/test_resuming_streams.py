@@ -14,6 +14,7 @@ from stores.postgres_server import postgres  # noqa: F401
 from support import QUESTION, Dictation, await_until, heard_text, travel_team
 from teamtape import (
     Agent,
+    Compaction,
     Limits,
     ModelError,
     PostgresDb,
@@ -22,6 +23,7 @@ from teamtape import (
     Sequential,
     Team,
     actor_processes,
+    connect,
     tool,
 )
 from teamtape.events import ReasoningDelta, RunEnded, RunStarted, TextDelta, TextDiscarded
@@ -65,12 +67,36 @@ def stumbling(db):
     return Agent(model=model, tools=[tool(lambda: "here", name="look")], db=db)
 
 
-@pytest.mark.parametrize("make", [lambda db: travel_team(ScriptedModel(), db), nested, stumbling])
-async def test_every_cursor_gives_the_rest(runtime, db, make):
+def chatting(db):
+    """Its member compacts, and is sent a message while it writes its answer."""
+
+    async def script(request):
+        if any(message.content == "And this." for message in request.messages):
+            return "With the message."
+        if request.messages[-1].role == "user":
+            return call("read")
+        await Team([member], db=db).asend("r", "And this.")
+        return "Without it."
+
+    compaction = Compaction(300, ScriptedModel(["A summary."]))
+    read = tool(lambda: "word " * 400, name="read")
+    member = Agent(name="member", model=ScriptedModel(script), tools=[read], compaction=compaction)
+    return Team([member], protocol="sequential", db=db)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_inline"),
+    [
+        *((make, True) for make in (nested, stumbling, chatting)),
+        pytest.param(nested, False, marks=[pytest.mark.ray, pytest.mark.slow]),
+    ],
+)
+async def test_every_cursor_gives_the_rest(db, make, is_inline):
+    connect(inline=is_inline)
     team = make(db)
-    *mailed, run = [event async for event in team.arun(QUESTION, stream=True)]
+    *mailed, run = [event async for event in team.arun(QUESTION, stream=True, run_id="r")]
     *taped, _ = [event async for event in team.awatch(run.run_id)]
-    assert run.status is RunStatus.completed and story(mailed) == story(taped)
+    assert run.status is RunStatus.completed and story(mailed) == story(taped) and "A summary" not in str(taped)
     for heard in (mailed, taped):
         for count, event in list(enumerate(heard, 1))[:: 1 + len(heard) // 60]:
             rest = [each async for each in team.awatch(run.run_id, after=event.cursor)]
@@ -153,6 +179,7 @@ async def test_a_watcher_turns_streaming_on_for_a_run_that_had_none(inline, post
     assert [event.content for event in heard if isinstance(event, TextDelta)] == WORDS
 
 
+@pytest.mark.slow
 async def test_text_that_was_lost_with_the_team_actor_is_withdrawn_for_all_who_heard_it(on_ray, db, ledger):
     agent, mailed, watched = Agent(model=Dictation(ledger, WORDS), db=db), [], []
     own = agent.arun("Go.", stream=True, run_id="r")
@@ -168,6 +195,7 @@ async def test_text_that_was_lost_with_the_team_actor_is_withdrawn_for_all_who_h
     assert story(mailed) == story(watched) == story(late)
 
 
+@pytest.mark.slow
 def test_a_members_reply_that_outlives_the_team_actor_is_heard_to_its_end(on_ray, db, ledger):
     team, heard = Team([Agent(name="writer", model=Dictation(ledger, WORDS))], protocol="sequential", db=db), []
     for event in team.run("Go.", stream=True):

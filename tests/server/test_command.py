@@ -11,7 +11,7 @@ import pytest
 
 from server.serving import Client, is_draining, text_of
 from stores.postgres_server import free_port
-from support import ROOT, wait_until
+from support import ROOT, start_script, wait_until
 from teamtape import SqliteDb
 from teamtape.cli.main import main
 from viewer.conftest import browser  # noqa: F401
@@ -84,6 +84,41 @@ def test_on_sigterm_it_hands_its_runs_to_the_server_that_is_already_up(command, 
     assert text_of(heard, "first") == text_of(heard, "second") == heard[-1].data["content"] == "".join(WORDS)
     assert ledger.entries("calls")[1:] == [new.pid]
     wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in children))
+
+
+MOUNTED = """
+import socket, fastapi, teamtape, uvicorn
+from app import team
+from teamtape.server import create_app
+
+teamtape.connect(inline=True)
+team.db = teamtape.SqliteDb("teamtape.db")
+own, listening = fastapi.FastAPI(), socket.create_server(("127.0.0.1", 0))
+own.mount("/ai", create_app([team]))
+print(f"http://127.0.0.1:{listening.getsockname()[1]}/ai", flush=True)
+uvicorn.Server(uvicorn.Config(own)).run([listening])
+"""
+
+
+@pytest.mark.slow
+def test_an_app_that_is_mounted_without_its_lifespan_hands_over_too(command, tmp_path, ledger):
+    old, db = start_script(tmp_path, MOUNTED), SqliteDb(tmp_path / "teamtape.db")
+    try:
+        with Client(old.stdout.readline().strip()) as http:
+            events = http.events(RUNS, input="Go.", run_id="r")
+            assert "text_delta" in (event.name for event in events)
+            old.terminate()
+            wait_until(lambda: is_draining(db, "r"))
+            ledger.open("word1")
+            ledger.open("word2")
+            assert text_of(events, "first") == "two three."
+        assert old.wait() == -signal.SIGTERM
+    finally:
+        old.kill()
+        old.communicate()
+    assert (db.get_run("r").status, db.get_run("r").metrics.model_calls) == ("RUNNING", 1)
+    *_, (_, _, run) = command("--inline")[1].events(f"{RUNS}/r/events")
+    assert (run["status"], len(ledger.entries("calls"))) == ("COMPLETED", 2)
 
 
 LISTEN = """path => {

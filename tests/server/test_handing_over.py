@@ -11,6 +11,9 @@ from support import Dictation, wait_until
 from teamtape import Agent, Resource, RunContext, RunStatus, Team, tool
 from teamtape.server import create_app
 from teamtape.testing import ScriptedModel, call
+from teamtape.viewer import viewing
+from test_tracing import named, traces  # noqa: F401
+from viewer.conftest import Site
 
 RUNS = "/teams/desk/runs"
 
@@ -124,6 +127,46 @@ def test_a_request_that_cannot_resume_gets_its_answer_from_the_server_that_adopt
         assert '"content":"All done."' in waiting.result().text
         stopping.result()
     assert "another till" in str(db.get_runs()[0]) and ledger.entries() == ["paid"]
+
+
+def test_a_queue_and_a_message_are_handed_over_in_order(inline, serve, db, ledger):
+    async def script(request):
+        if request.messages[-1].content == "One.":
+            await ledger.await_at()
+            return call("look")
+        return " ".join(each.content for each in request.messages if each.role == "user")
+
+    look, names = tool(lambda: "here", name="look"), ["One.", "Two.", "Three."]
+    team = Agent(name="desk", model=ScriptedModel(script), tools=[look], add_history_to_context=True, db=db)
+    with stoppable(team, drain_seconds=600) as (http, stop):
+        for name in names:
+            http.ok("POST", RUNS, status=202, input=name, run_id=name, session_id="s", background=True)
+        stopping = stop()
+        wait_until(lambda: all(is_draining(db, name) for name in names))
+        assert http.ok("POST", f"{RUNS}/One./messages", text="More.") == {"sent": True}
+        ledger.open()
+        stopping.result()
+    assert [run.status for run in db.get_runs()] == [RunStatus.running] * 3
+    serve(team)
+    assert team.wait_run("Three.").content == "One. More. Two. Three."
+
+
+def test_each_server_traces_its_own_part_and_the_viewer_shows_both(inline, serve, db, ledger, traces, caplog):  # noqa: F811
+    with stoppable(team := desk(db, ledger)) as (http, stop):
+        http.ok("POST", RUNS, status=202, input="Go.", run_id="r", background=True)
+        wait_until(lambda: ledger.entries() and ledger.entries("calls"))
+        stopping = stop()
+        wait_until(lambda: is_draining(db, "r"))
+        ledger.open("word1")
+        stopping.result()
+    before = traces.take()
+    other = serve(team, dependencies=lambda run: {"till": "another"})
+    wait_until(lambda: 'status="COMPLETED",team="desk"} 1.0' in other.get("/metrics").text)
+    after = traces.take()
+    assert [len(named(spans, "chat")) for spans in (before, after)] == [2, 3] and "observer" not in caplog.text
+    assert all(span.status.is_ok for span in before + after)
+    with viewing(db) as url:
+        assert len(Site(url).steps(db.get_run("r"), "model")) == 5
 
 
 def test_a_run_that_this_release_cannot_go_on_with_is_left_for_another(inline, serve, db, ledger, caplog):

@@ -80,7 +80,10 @@ def test_files_and_images_come_as_content(inline, serve, db, server):
     http, image = serve(Agent(name="a", model=http_model(server), db=db)), "data:image/png;base64,AAAA"
     file = {"name": "notes.txt", "data": base64.b64encode(b"The code is 7.").decode()}
     http.ok("POST", "/teams/a/runs", input="Read.", images=[image], files=[file])
-    assert all(part in str(server.bodies[0]) for part in (image, "The code is 7."))
+    attached = {"filename": file["name"], "file_data": f"data:text/plain;base64,{file['data']}"}
+    parts = [{"type": "image_url", "image_url": {"url": image}}, {"type": "file", "file": attached}]
+    http.ok("POST", "/v1/chat/completions", model="a", messages=[{"role": "user", "content": parts}])
+    assert [image in str(body) and "The code is 7." in str(body) for body in server.bodies] == [True, True]
 
 
 def test_a_requirement_is_settled_once(inline, serve, db, ledger):

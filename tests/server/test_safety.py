@@ -45,9 +45,10 @@ def test_a_request_cannot_name_what_is_the_servers_to_choose(inline, serve, db, 
             http.refused(422, "POST", RUNS, input="Read.", **body)
         for message in [
             *({"role": "user", "content": [part]} for part in parts),
-            {"role": "user", "parts": [{"url": place}]},
+            *({"role": "user", "parts": [{key: place}]} for key in ("url", "path")),
         ]:
             http.refused(422, "POST", RUNS, input=[message])
+            http.refused(422, "POST", RUNS, input=message)
             http.refused(422, "POST", f"{RUNS}/r/continue", edit=[message])
             http.refused(422, "POST", "/v1/chat/completions", model="clerk", messages=[message])
     assert len(db.get_runs()) == 1 and server.rejected == server.requests == []

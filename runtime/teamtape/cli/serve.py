@@ -5,10 +5,11 @@ import signal
 from contextlib import suppress
 from typing import Annotated
 
+from teamtape.blocking import wait
 from teamtape.cli.options import PermissionOption, UsageError, Word, argument, flag
 from teamtape.cli.work import Work
-from teamtape.team.calls import spec_tree
-from teamtape.team.connection import connect
+from teamtape.team.calls import warm_up
+from teamtape.team.connection import adjust
 
 _KEY = "TEAMTAPE_API_KEY"
 _REPEATS = "Regenerate the answer when a chat completion is sent again."
@@ -26,8 +27,8 @@ def serve(
     drain_seconds: Annotated[float, flag("--drain-seconds N", "How long calls may finish after SIGTERM.")] = 15,
     keep_alive_seconds: Annotated[float, flag("--keep-alive-seconds N", "The longest that a stream is silent.")] = 15,
     max_body_bytes: Annotated[int, flag("--max-body-bytes N", "The largest request.", min=1)] = 32_000_000,
-    max_in_flight: Annotated[int, flag("--max-in-flight N", "Runs under way at once.", min=1)] = 10_000,
-    max_queued: Annotated[int, flag("--max-queued N", "Runs that may wait, before 429.", min=0)] = 1_000,
+    max_in_flight: Annotated[int | None, flag("--max-in-flight N", "Runs at once, as for connect().", min=1)] = None,
+    max_queued: Annotated[int | None, flag("--max-queued N", "Runs that may wait, before 429.", min=0)] = None,
 ) -> None:
     """Serve a team over HTTP, with an API for OpenAI's clients too."""
     from teamtape.descriptors import allow_many_files
@@ -50,10 +51,11 @@ def serve(
         max_body_bytes=max_body_bytes,
         regenerate_repeats=regenerate_repeats,
     )
-    spec_tree(team)  # uvicorn would report a missing key with a traceback.
+    limits = {"max_in_flight": max_in_flight, "max_queued": max_queued}
     allow_many_files()
     with listen(host, port) as listening:
-        connect(inline=work.inline, max_in_flight=max_in_flight, max_queued=max_queued)
+        adjust(**{name: limit for name, limit in limits.items() if limit is not None})
+        wait(warm_up(team))  # In the lifespan, uvicorn would report a missing key with a traceback.
         url = f"http://{f'[{host}]' if ':' in host else host}:{listening.getsockname()[1]}"
         work.out.note(f"Serving {team.name} until Ctrl-C. Its routes are at {url}/docs")
         work.out.result({"url": url}, url)

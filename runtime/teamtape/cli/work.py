@@ -45,7 +45,6 @@ def limit_behind(stop_reason: str | None) -> str | None:
 class Work:
     target: Target
     out: Output
-    inline: bool = False
 
     def find(self, start: str | None) -> RunOutput:
         return find_run(self.target.team.db, start, self.target.team.name)
@@ -110,7 +109,7 @@ def working(target: Target, out: Output, inline: bool) -> Iterator[Work]:
             try:
                 if inline:
                     connect(inline=True)
-                yield Work(target, out, inline)
+                yield Work(target, out)
             finally:
                 disconnect()
     except KeyboardInterrupt:

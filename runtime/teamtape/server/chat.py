@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing, suppress
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Request, Response
+from fastapi import APIRouter, Body, Header, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
@@ -57,6 +57,7 @@ class ChatBody(bodies.Body):
 
 def chat_routes(service: Service, lifecycle: Lifecycle, regenerate_repeats: bool) -> APIRouter:
     router, since, warned = APIRouter(prefix="/v1", tags=["OpenAI"]), int(time.time()), set[str]()
+    example = {"model": next(iter(service.teams)), "messages": [{"role": "user", "content": "Hello."}]}
 
     def described(name: str) -> dict[str, Json]:
         return {"id": name, "object": "model", "created": since, "owned_by": "teamtape"}
@@ -72,7 +73,7 @@ def chat_routes(service: Service, lifecycle: Lifecycle, regenerate_repeats: bool
     @router.post("/chat/completions", responses={200: {"content": {"text/event-stream": {}}}})
     async def complete(
         request: Request,
-        body: ChatBody,
+        body: Annotated[ChatBody, Body(examples=[example])],
         idempotency_key: Annotated[str | None, Header(description="Sent twice, the request runs once.")] = None,
     ) -> Response:
         """The team's answer to the last message. A run that pauses or fails is an error that names it."""

@@ -16,9 +16,8 @@ from teamtape.schema.events import Granted
 from teamtape.schema.outputs import RunOutput
 from teamtape.server.errors import HttpError
 from teamtape.server.service import Served, Service
-from teamtape.stores.db import find_abandoned, location_of
+from teamtape.stores.db import find_abandoned
 from teamtape.team import calls
-from teamtape.team.connection import current_client
 from teamtape.terminal import safe
 from teamtape.tools import call_user
 
@@ -44,7 +43,8 @@ class Lifecycle:
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
         """A team that cannot work fails the start, and so the deploy."""
-        await at_home(self._warm_up())
+        for team in self._service.teams.values():
+            await at_home(calls.warm_up(team))
         self.start()
         try:
             yield
@@ -52,11 +52,6 @@ class Lifecycle:
             await at_home(self._stop())
             self._restore_handlers()
             self.is_started = False
-
-    async def _warm_up(self) -> None:
-        for team in self._service.teams.values():
-            tree = calls.spec_tree(team)
-            await (await current_client()).warm_up(tree, location_of(team.db))
 
     def start(self) -> None:
         """A mounted app has no lifespan, so its first request calls this too."""

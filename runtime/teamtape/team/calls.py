@@ -177,6 +177,12 @@ async def carry_out(top: Configured, call: Call, listener: Notify | None = None,
     return output
 
 
+async def warm_up(top: Configured) -> None:
+    """Start its actors now, and raise whatever would keep any run from starting."""
+    tree = spec_tree(top)
+    await (await current_client()).warm_up(tree, location_of(top.db))
+
+
 async def submit(top: Configured, call: Call) -> Any:
     call.command = call.command.model_copy(update={"acknowledge": True})
     call.listener, call.cancel_if_left = (acceptance := Acceptance()), False

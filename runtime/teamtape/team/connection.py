@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from teamtape.blocking import refuse_at_home, wait, wait_at_most
@@ -73,6 +73,12 @@ def connect(address: str | None = None, **settings: Any) -> None:
         if client is None or client.settings != wanted:
             disconnect()
             _open(wanted)
+
+
+def adjust(**changes: Any) -> None:
+    """Connect with these settings, and otherwise with those already chosen."""
+    client = _connected()
+    connect(**(asdict(client.settings) if client else {}) | changes)
 
 
 def _check(settings: Settings) -> None:

@@ -111,6 +111,8 @@ class _Reader:
             case ev.Ended():
                 close("run")
                 self._cut_off(row, waits=event.status is ev.RunStatus.cancelled)
+            case ev.Suspended():
+                close("run")
             case ev.Granted():
                 begin("model", event.step)
             case ev.Replied() | ev.AttemptFailed():

@@ -73,7 +73,7 @@ def chat_routes(service: Service, lifecycle: Lifecycle, regenerate_repeats: bool
     @router.post("/chat/completions", responses={200: {"content": {"text/event-stream": {}}}})
     async def complete(
         request: Request,
-        body: Annotated[ChatBody, Body(examples=[example])],
+        body: Annotated[ChatBody, Body(openapi_examples={"question": {"value": example}})],
         idempotency_key: Annotated[str | None, Header(description="Sent twice, the request runs once.")] = None,
     ) -> Response:
         """The team's answer to the last message. A run that pauses or fails is an error that names it."""

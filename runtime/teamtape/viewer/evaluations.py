@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import cast, get_args
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
 from teamtape.evaluation.comparison import PRICES, paired, price_of_one_item
 from teamtape.evaluation.report import caveats

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
 from teamtape.schema.base import Json, as_text, valid_text
 

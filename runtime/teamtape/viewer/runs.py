@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
 from teamtape.core.budget import Account
 from teamtape.core.forks import source_of

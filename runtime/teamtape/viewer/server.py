@@ -10,9 +10,12 @@ from http import HTTPMethod
 from importlib import resources
 from pathlib import PurePath
 
-from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import PlainTextResponse
 from pydantic_core import to_json
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
 
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError, TeamtapeError
@@ -78,11 +81,9 @@ class _Site:
         folder = resources.files("teamtape.viewer") / "static"
         self._files = {file.name: file for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}
 
-    def app(self) -> FastAPI:
-        # A span would hold the path, and so the token.
-        app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
-        app.add_route("/{path:path}", self._handle, methods=list(HTTPMethod))
-        return app
+    def app(self) -> Starlette:
+        # FastAPI's base alone. FastAPI would put the path, and so the token, into a span.
+        return Starlette(routes=[Route("/{path:path}", self._handle, methods=list(HTTPMethod))])
 
     async def _handle(self, request: Request) -> Response:
         try:

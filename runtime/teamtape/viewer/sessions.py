@@ -3,7 +3,7 @@
 import time
 from itertools import groupby
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
 from teamtape.core.ids import split_id
 from teamtape.core.replay import ReplayedRuns

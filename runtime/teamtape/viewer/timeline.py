@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastapi import HTTPException
+from starlette.exceptions import HTTPException
 
 from teamtape.core.history import conversation_of, merged
 from teamtape.core.ids import parent_id, split_id
@@ -113,6 +113,8 @@ def _outcome(activity: Activity, status: str) -> str:
         return "cut off" if activity.cut_off or abandoned else "under way"
     if isinstance(activity.closing, Ended) and activity.closing.status in _NOT_FAILURES:
         return activity.closing.status.name
+    if isinstance(activity.closing, ev.Suspended):
+        return "handed over"
     return "done" if activity.error is None else "failed"
 
 

@@ -101,6 +101,8 @@ def _by_name(teams: Served | Sequence[Served]) -> dict[str, Served]:
             raise ConfigurationError(f"The name {team.name!r} cannot be a part of a path. Rename the team.")
         if own_db(team) is None:
             logger.warning("%s has no db, so its runs and sessions end with this server.", team.name)
+        if team.session_id is not None or team.user_id is not None:
+            logger.warning("The session_id and user_id of %s have no effect over HTTP.", team.name)
         found[team.name] = team
     if not found:
         raise ConfigurationError("create_app needs at least one team or agent.")

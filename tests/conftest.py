@@ -18,7 +18,18 @@ def pytest_addoption(parser):
 
 
 # `make test` runs two lanes of about equal length side by side. These are the first's.
-FIRST_LANE = {"cluster", "config", "conversations", "evaluation", "models", "protocols", "release", "stores", "viewer"}
+FIRST_LANE = {
+    "cluster",
+    "config",
+    "conversations",
+    "evaluation",
+    "models",
+    "protocols",
+    "release",
+    "server",
+    "stores",
+    "viewer",
+}
 
 
 @pytest.hookimpl(tryfirst=True)

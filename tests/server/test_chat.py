@@ -24,7 +24,7 @@ def pieces(client, model, **options):
             yield chunk.choices[0].delta.content
 
 
-def test_a_team_is_a_model(runtime, serve, db, caplog):
+def test_a_team_is_a_model(inline, serve, db, caplog):
     client = sdk(serve(travel_team(ScriptedModel(), db)))
     assert [each.id for each in client.models.list()] == [client.models.retrieve("travel-team").id]
     whole = client.chat.completions.create(model="travel-team", messages=ASK, temperature=0.2, user="bob")

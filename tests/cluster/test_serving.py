@@ -33,16 +33,16 @@ ray.cloudpickle.register_pickle_by_value(support)
 
 
 class Writer(Model):
-    """Writes for four seconds and pays, over and over. After "last" it writes until "finish". No two replies agree."""
+    """Writes for eight seconds and pays, over and over. After "last" it writes until "finish". No two replies agree."""
 
     id = "writer"
 
     async def respond(self, request, on_text=None):
         is_last, words = ledger.is_open("last"), []
-        while len(words) < 4 or (is_last and not ledger.is_open("finish")):
+        while len(words) < 2 or (is_last and not ledger.is_open("finish")):
             words.append(f"{'last' if is_last else 'word'}-{secrets.token_hex(2)} ")
             on_text(words[-1])
-            await asyncio.sleep(1)
+            await asyncio.sleep(4)
         number = len(request.messages)
         calls = () if is_last else (ToolCall(id=str(number), name="pay", arguments=f'{{"number": {number}}}'),)
         return ModelReply(message=Message(role="assistant", parts=(Text(text="".join(words)),), tool_calls=calls))
@@ -66,6 +66,7 @@ def deploy(release):
         return create_app([team], authenticate=lambda request: caller, dependencies=till, drain_seconds=30)
 
     options = {"max_ongoing_requests": 10_000, "graceful_shutdown_timeout_s": 40, "ray_actor_options": {"num_cpus": 0}}
+    options["logging_config"] = {"log_level": "WARNING", "enable_access_log": False}
     serve.run(serve.deployment(serve.ingress(build)(), num_replicas=2, **options).bind())
     ledger.open(f"release{release}")
 
@@ -74,9 +75,9 @@ ray.init(runtime_env={"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}})
 serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": int(port)})
 try:
     deploy(1)
-    ledger.wait_at("deploy")
+    support.wait_until(lambda: ledger.is_open("deploy"), 300)
     deploy(2)
-    support.wait_until(lambda: ledger.is_open("end"), 300)
+    support.wait_until(lambda: ledger.is_open("end"), 900)
 finally:
     serve.shutdown()
 '''
@@ -119,7 +120,7 @@ class Page:
                 self.output = data
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 async def test_200_streams_survive_a_rolling_deploy_and_a_kill(cluster, postgres, ledger):
     pytest.importorskip("ray.serve")
     table, port = postgres.new_table(), free_port()
@@ -131,7 +132,7 @@ async def test_200_streams_survive_a_rolling_deploy_and_a_kill(cluster, postgres
     pages, following = [Page(f"run{number}") for number in range(STREAMS)], asyncio.Future()
 
     async def until(condition):
-        await await_until(lambda: condition() or output.done() or following.done(), 120)
+        await await_until(lambda: condition() or output.done() or following.done(), 300)
         assert not output.done(), output.result()[1]
         if following.done():
             following.result()
@@ -155,6 +156,7 @@ async def test_200_streams_survive_a_rolling_deploy_and_a_kill(cluster, postgres
             ledger.open("finish")
             await until(following.done)
     finally:
+        following.cancel()
         for gate in ("deploy", "last", "finish", "end"):
             ledger.open(gate)
         await output

@@ -28,7 +28,7 @@ sessions = {values = ["one", "two"]}
 def test_no_request_gets_a_5xx(inline, serve, db, ledger, tmp_path):
     pytest.importorskip("schemathesis")
     plain = Agent(name="plain", model=ScriptedModel(), db=db)
-    http = serve(clerk(db, ledger), plain, regenerate_repeats=True)
+    http = serve(plain, clerk(db, ledger), regenerate_repeats=True)
     http.ok("POST", "/teams/clerk/runs", input="Pay 7.", run_id="paused", session_id="one")
     http.ok("POST", "/teams/plain/runs", input="Hi", run_id="done", session_id="two")
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)

@@ -53,6 +53,7 @@ def test_a_conversation_may_hold_calls_and_images(agent, server):
         ([{"role": "assistant", "content": "Hi"}], "last message"),
         ([{"role": "user", "content": " "}], "last message"),
         ([{"role": "user", "content": "Hi"}, "Hello"], "Message 1 .* needs content"),
+        ([{"role": "user", "parts": [{"path": __file__}]}], "Message 0 .* cannot be read"),
         ([{"role": "user", "content": 7}], "Message 0 .* cannot be read"),
         ([{"role": "user", "content": [{"type": "audio"}]}], "Message 0 .* cannot be read"),
         ([{"role": "tool", "content": "x", "tool_call_id": "c"}, {"role": "user", "content": "Hi"}], "no call"),

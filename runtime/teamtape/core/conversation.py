@@ -9,6 +9,7 @@ from teamtape.schema.chat import Image, Message, Text, ToolCall
 from teamtape.schema.files import File
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_PART_FIELDS = {*Text.model_fields, *Image.model_fields, *File.model_fields}
 
 
 def opening_of(given: Json) -> dict[str, Any]:
@@ -47,6 +48,9 @@ def _message(number: int, given: Json) -> Message:
         raise ValueError(f"Message {number} of the conversation needs content, and a role out of: {', '.join(_ROLES)}.")
     try:
         if "parts" in given:
+            # A `File` would read a path, and this may be JSON from anybody.
+            if any(not part.keys() <= _PART_FIELDS for part in given["parts"]):
+                raise TypeError
             message = Message.model_validate(given)
         else:
             message = Message(

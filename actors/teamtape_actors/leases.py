@@ -45,17 +45,18 @@ class Leases:
         if (lease := self._leases.get(scope.db)) is None:
             lease = self._leases[scope.db] = _Lease(scope.session_actor)
             self._services.keep(asyncio.create_task(self._beat(scope.db, lease)))
-        lease.drives[run_id, scope.epoch] = drive
+        lease.drives[key := (run_id, scope.epoch)] = drive
         if drafts:
             lease.drafts[run_id] = drafts
         try:
             yield
         finally:
-            del lease.drives[run_id, scope.epoch]
             if drafts and lease.drafts.get(run_id) is drafts:
                 del lease.drafts[run_id]
-            if not drive.done() or drive.cancelled() or drive.exception():
-                lease.released.add((run_id, scope.epoch))
+            if lease.drives.get(key) is drive:  # Or else its session was deleted, and a new run has its id.
+                del lease.drives[key]
+                if not drive.done() or drive.cancelled() or drive.exception():
+                    lease.released.add(key)
 
     def drive_of(self, db: Location, run_id: str) -> "asyncio.Task[Any] | None":
         drives = self._leases[db].drives if db in self._leases else {}

@@ -33,7 +33,7 @@ from teamtape_actors.worker import LoadedTask, Worker, this_task
 class MemberActor(Worker):
     def __init__(self, process: Callable[[Any], Platform]) -> None:
         super().__init__(process)
-        self._runs: dict[tuple[Location, str], asyncio.Task[Ended]] = {}
+        self._runs: dict[tuple[Location, int, str], asyncio.Task[Ended]] = {}
 
     @AskMember.handler
     async def ask_member(self, message: AskMember, notify: Notify) -> Outcome:
@@ -41,7 +41,7 @@ class MemberActor(Worker):
 
     async def do_step(self, ask: StepRequest, notify: Notify) -> Outcome:
         loaded = await self.load(ask.task, notify)
-        earlier = self._runs.get(key := (loaded.task.scope.db, ask.run_id))
+        earlier = self._runs.get(key := (loaded.task.scope.db, loaded.task.scope.session_key, ask.run_id))
         running = self._runs[key] = asyncio.create_task(self._after(earlier, loaded, ask))
         try:
             return Outcome(ended=await running)
@@ -72,6 +72,7 @@ class MemberActor(Worker):
         claim = Claim(
             db=scope.db,
             session_id=scope.session_id,
+            session_key=scope.session_key,
             run_id=ask.run_id,
             epoch=scope.epoch,
             writer=writer,

@@ -152,7 +152,9 @@ class TeamActor(MemberActor):
         assert turn is not None
         shared = {"user_id": turn.user_id, "metadata": turn.metadata, "permissions": state.terms.permissions}
         shared["forgotten"] = tuple(set(state.terms.dependencies).difference(request.command.dependencies))
-        scope = loaded.task.scope.model_copy(update=shared | {"epoch": opened.epoch, "batch": turn.batch})
+        scope = loaded.task.scope.model_copy(
+            update=shared | {"epoch": opened.epoch, "batch": turn.batch, "session_key": opened.session_key}
+        )
         drafts = Drafts(scope, state.run_id, loaded.notify)
         run = self.new_run(replace(loaded, notify=drafts.relay), scope, state, request.writer)
         run.history, run.new_dependencies = opened.history, bool(request.command.dependencies)

@@ -128,7 +128,7 @@ def test_a_reply_that_breaks_off_is_an_error_if_the_retry_differs(inline, serve,
     heard = pieces(sdk(serve(Agent(name="a", model=BreakingOff(ledger, "Another."), db=db))), "a")
     assert next(heard) == "One "
     ledger.open()
-    with pytest.raises(openai.APIError, match="other words") as raised:
+    with pytest.raises(openai.APIError, match="is withdrawn") as raised:
         next(heard)
     assert db.get_run(raised.value.body["run_id"]).content == "Another."
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from stores.stored import ask, contents, fill, holds, is_empty, shown, team_on
-from support import QUESTION, await_until, travel_team
-from teamtape import RunNotFoundError, RunStatus, SqliteDb, evaluate, tool
-from teamtape.testing import ScriptedModel
+from support import QUESTION, await_until, travel_team, wait_until
+from teamtape import Agent, RunNotFoundError, RunStatus, SqliteDb, Team, evaluate, tool
+from teamtape.testing import ScriptedModel, call
 
 
 def test_a_deleted_session_leaves_nothing_and_its_id_is_free(team, db):
@@ -135,3 +136,33 @@ def test_erased_text_is_not_left_in_a_sqlite_file(inline, tmp_path):
     assert any(b"Timbuktu" in file.read_bytes() for file in tmp_path.iterdir())
     db.delete_session("s")
     assert not any(b"Timbuktu" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("in_team", [False, True])
+def test_a_call_in_flight_does_not_write_to_a_new_run_that_has_the_deleted_ones_ids(runtime, db, ledger, in_team):
+    def pay(who: str):
+        ledger.add(who)
+        ledger.wait_at(who)
+        return f"Receipt of {who}."
+
+    def script(request):
+        last = request.messages[-1]
+        return last.content if last.role == "tool" else call("pay", who=last.content)
+
+    talker = Agent(model=ScriptedModel(script), tools=[pay], db=db)
+    talker = Team([talker], protocol="sequential", db=db) if in_team else talker
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(talker.run, "ann", run_id="r", session_id="s", user_id="ann")
+        wait_until(ledger.entries)
+        db.delete_session("s")
+        second = pool.submit(talker.run, "bob", run_id="r", session_id="s", user_id="bob")
+        try:
+            wait_until(lambda: len(ledger.entries()) == 2, 20)
+            ledger.open("ann")
+            with pytest.raises(RunNotFoundError):
+                first.result()
+        finally:
+            ledger.open("ann")
+            ledger.open("bob")
+        assert second.result().content == "Receipt of bob."
+    assert "ann" not in db.get_session("s").model_dump_json()

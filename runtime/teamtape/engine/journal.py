@@ -119,7 +119,7 @@ class Journal:
             return await self._request(kind, listener, **fields)
 
     async def _request(self, kind: type[SessionRequest[R]], listener: Notify | None, **fields: Any) -> R:
-        scope = self._scope
+        scope, fields = self._scope, fields | {"session_key": self._scope.session_key}
         request = kind(db=scope.db, session_id=scope.session_id, run_id=self.state.run_id, **fields)  # type: ignore[call-arg]
         return await self._sender.request(scope.session_actor, request, listener)
 

@@ -52,7 +52,7 @@ class Services:
         self.resources = ResourcePool(in_driver=getattr(platform, "shares_memory", False))
         self.model_classes: set[type[Model]] = set()
         self.executions: OrderedDict[str, asyncio.Task[Any]] = OrderedDict()
-        """Tool calls that their run stopped waiting for, by idempotency key."""
+        """Tool calls that their run stopped waiting for, by session and idempotency key."""
         self.open_writes = 0
         """Tool calls under way that a restart would leave with an unknown outcome."""
         self._background: set[asyncio.Task[Any]] = set()

@@ -68,7 +68,7 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
         return close(error=f"a person rejected this call.{unsure}{note}")
     if call.held:
         return PAUSED
-    if call.open and (earlier := run.services.executions.get(call.idempotency_key)):
+    if call.open and (earlier := run.services.executions.get(_key(run, call))):
         return await _await_outcome(run, call, tool, arguments, earlier)
     if call.open and not (tool.idempotent or run.spec.retry_unknown or call.resolved_kind == "unknown_outcome"):
         return _hold(run, call, "unknown_outcome", arguments, "It was running when its run was interrupted.")
@@ -93,6 +93,11 @@ async def _read_result(run: Run, call: CallState, most: int) -> Ended | None:
     if result := whole_result(run.state, name) or (await run.journal.ask(ReadResult, id=name)).text:
         return _close(run, call, output=part_of(result, offset, search, most))
     return _close(run, call, error=f"no recent result has the id {name!r}.")
+
+
+def _key(run: Run, call: CallState) -> str:
+    """Among its actor's executions. A run of a deleted session may have had the same id."""
+    return f"{run.scope.session_key} {call.idempotency_key}"
 
 
 def _close(run: Run, call: CallState, attempt: int = 0, **result: Json) -> Ended | None:
@@ -191,7 +196,7 @@ async def _await_outcome(
             return _hold(run, call, "unknown_outcome", arguments, f"It {late}.")
         execution.cancel()
         return _close(run, call, call.attempts, error=f"the tool {late}.")
-    run.services.executions.pop(call.idempotency_key, None)
+    run.services.executions.pop(_key(run, call), None)
     if execution.cancelled():
         return None  # An earlier attempt that was cut off. Whether to call again is decided afresh.
     ended, error = execution.result()
@@ -211,12 +216,12 @@ def _leave(run: Run, call: CallState, tool: Tool, execution: Execution, grace: f
     """Stop waiting. A call that goes on is remembered, so it is not made again, and its outcome is recorded."""
     if not tool.blocking and not grace:
         execution.cancel()
-        run.services.executions.pop(call.idempotency_key, None)
+        run.services.executions.pop(_key(run, call), None)
         return
     executions = run.services.executions
-    if call.idempotency_key in executions:
+    if _key(run, call) in executions:
         return
-    executions[call.idempotency_key] = execution
+    executions[_key(run, call)] = execution
     run.left.append(execution)
     threads.abandon(execution)
     if len(executions) > _REMEMBERED:

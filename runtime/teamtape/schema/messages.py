@@ -88,6 +88,7 @@ class Outcome(Record):
 
 
 class Opened(Record):
+    session_key: int = 0
     snapshot: Snapshot | None = None
     epoch: int | None = None
     """Set if the sender is to drive the run."""
@@ -194,6 +195,8 @@ class Scope(Record):
     """The session actor that counts the requests open at model endpoints."""
     db: Location
     session_id: str
+    session_key: int = 0
+    """It tells the session from a later one that has the same id, once this one is deleted."""
     dependencies: str | None = Field(default=None, repr=False)
     stream: bool = False
     epoch: int = 0
@@ -350,6 +353,8 @@ class Supervise(StepRequest):
 
 class SessionRequest(Request[R], Generic[R]):
     db: Location
+    session_key: int = 0
+    """Set by a run that is under way."""
     session_id: str
 
 

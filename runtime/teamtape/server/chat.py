@@ -167,7 +167,7 @@ async def _chunks(service: Service, started: Started, with_usage: bool) -> Async
                         sent = text
         answer = _answer(run := await finishing)
         if not answer.startswith(sent):
-            message = f"The reply broke off, and was written again in other words. Run {run.run_id} has the answer."
+            message = f"The text that was sent is withdrawn. Run {run.run_id} has the answer."
             raise HttpError(502, "answer_changed", message, run.run_id)
     except Exception as error:
         yield f"data: {as_http_error(error).json()}\n\n".encode()

@@ -1,5 +1,7 @@
 """Conditional appends: who may write, what may start, and how a completed run becomes its turn's answer."""
 
+from typing import Any
+
 from teamtape.core.budget import BATCH, Account, needs_grant
 from teamtape.core.ids import path_and_ancestors, split_id
 from teamtape.core.merge import MISSING, Clash, merge_values, same, written
@@ -10,15 +12,15 @@ from teamtape.schema.codec import decode_events, encode, json_list
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import Delta, Ended, Event, RunStatus, Selected
 from teamtape.schema.limits import DRAINING, UNHEARD, Denial
-from teamtape.schema.messages import Append, Appended, Claim, Opened
+from teamtape.schema.messages import Append, Appended, Claim, Opened, SessionRequest
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 
 
-async def owned_rows(tapes: Tapes, session_id: str, run_id: str) -> tuple[SessionRow, RunRow]:
-    session, run = await tapes.session(session_id), await tapes.run(split_id(run_id)[0])
-    if session is None or run is None or run.session != session.key:
-        raise session_deleted(session_id, run_id)
+async def owned_rows(tapes: Tapes, request: SessionRequest[Any], run_id: str) -> tuple[SessionRow, RunRow]:
+    session, run = await tapes.session(request.session_id), await tapes.run(split_id(run_id)[0])
+    if session is None or run is None or run.session != session.key or request.session_key not in (0, session.key):
+        raise session_deleted(request.session_id, run_id)
     return session, run
 
 
@@ -31,7 +33,7 @@ def is_fenced(run: RunRow, epoch: int) -> bool:
 
 
 async def append(tapes: Tapes, request: Append, now: float) -> Appended:
-    session, run = await owned_rows(tapes, request.session_id, request.run_id)
+    session, run = await owned_rows(tapes, request, request.run_id)
     path, events = split_id(request.run_id)[1], decode_events(request.events)
     fenced = is_fenced(run, request.epoch)
     if path not in run.writer_records and not fenced and events and isinstance(events[0], ev.Started):
@@ -115,7 +117,7 @@ async def _refusal(tapes: Tapes, run: RunRow, path: str, event: Event) -> Denial
 
 
 async def claim(tapes: Tapes, request: Claim, now: float) -> Opened:
-    session, run = await owned_rows(tapes, request.session_id, request.run_id)
+    session, run = await owned_rows(tapes, request, request.run_id)
     if is_fenced(run, request.epoch):
         return Opened()
     record, rank = run.writer_record(split_id(request.run_id)[1]), (request.epoch, request.deaths)

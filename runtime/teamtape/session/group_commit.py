@@ -201,7 +201,7 @@ class GroupCommit:
             try:
                 reply = await queued.apply(tapes, request, now)
                 if isinstance(reply, messages.Appended) and reply.finished:
-                    ended[len(replies)] = await owned_rows(tapes, request.session_id, _run_id(request) or "")
+                    ended[len(replies)] = await owned_rows(tapes, request, _run_id(request) or "")
                     positions[len(replies)] = reply.position
                 replies.append(reply)
             except (OverloadedError, RunNotFoundError, SessionBusyError, SessionNotFoundError, ValueError) as refusal:

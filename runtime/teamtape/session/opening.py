@@ -293,7 +293,7 @@ class _Opening:
         replay = ReplayedRuns(snapshot) if turn.follows_up else None
         window = self.definition.window or read_definition(started.definition).window
         earlier = await history(self.tapes, session, turn, window, replay)
-        return Opened(snapshot=snapshot, epoch=row.epoch, history=earlier)
+        return Opened(snapshot=snapshot, epoch=row.epoch, history=earlier, session_key=session.key)
 
     async def _admit(self, session: SessionRow, row: RunRow, started: ev.Started, turn: ev.Turn) -> ev.Turn:
         given = {name: value for name, value in json.loads(started.state).items() if name in turn.given}

@@ -102,18 +102,18 @@ async def _before_turn(tapes: Tapes, session: SessionRow, number: int) -> tuple[
 
 
 async def read_run(tapes: Tapes, request: m.ReadRun, now: float) -> m.Done:
-    return m.Done(snapshot=await tapes.snapshot(*await owned_rows(tapes, request.session_id, request.run_id)))
+    return m.Done(snapshot=await tapes.snapshot(*await owned_rows(tapes, request, request.run_id)))
 
 
 async def read_history(tapes: Tapes, request: m.ReadHistory, now: float) -> m.HistoryRead:
-    session, row = await owned_rows(tapes, request.session_id, request.run_id)
+    session, row = await owned_rows(tapes, request, request.run_id)
     replay = ReplayedRuns(await tapes.snapshot(session, row))
     own = await history.member_history(tapes, session, replay, request.run_id, request.name, request.window)
     return m.HistoryRead(history=own)
 
 
 async def read_result(tapes: Tapes, request: m.ReadResult, now: float) -> m.ResultRead:
-    session, row = await owned_rows(tapes, request.session_id, request.run_id)
+    session, row = await owned_rows(tapes, request, request.run_id)
     replay = ReplayedRuns(await tapes.snapshot(session, row))
     return m.ResultRead(text=await history.whole_result(tapes, session, replay, request.id))
 

@@ -142,7 +142,7 @@ class Listener:
             coming.cancel()
 
     async def _read(self) -> ReplayedRuns:
-        if replay := await replay_run(self._db, self._run_id, self._command.session_id, None):
+        if replay := await replay_run(self._db, self._run_id, self._command.session_id, self._command.user_id):
             return replay
         raise no_run(self._run_id, self._command.session_id)
 

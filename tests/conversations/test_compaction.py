@@ -137,6 +137,7 @@ def test_a_long_run_is_compacted_between_its_calls(runtime, agent, server):
 
 
 @pytest.mark.parametrize("own_history", [False, True])
+@pytest.mark.slow
 def test_a_team_without_a_leader_summarises_once_for_its_members(runtime, server, db, own_history):
     server.script = limited(script, 2000)
     model = http_model(server)

@@ -67,6 +67,7 @@ def test_an_answer_that_missed_a_message_is_withdrawn(runtime, server, db):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_whoever_answers_has_seen_a_message_sent_at_any_call(inline, server, db, name):
     def model(script):
         scripts.append(script)

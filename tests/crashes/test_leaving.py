@@ -48,6 +48,7 @@ LEAVER = """
 
 
 @pytest.mark.parametrize("where", ["inline", "ray"])
+@pytest.mark.slow
 def test_disconnecting_interrupts_a_run_and_fails_no_member(inline, db, tmp_path, where):
     @tool(idempotent=True)
     def get_population(city: str) -> str:

@@ -15,6 +15,7 @@ def schedules(request):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_invariants_1_to_4_with_each_part_crashed_at_every_event(shape, schedules):
     # The long mode crashes every part at each boundary. Otherwise, but for one shape, the parts take turns.
     every_part = schedules >= 10_000 or shape == "parallel"

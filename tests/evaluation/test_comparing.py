@@ -15,6 +15,7 @@ GSM8K = SHARED / "data" / "gsm8k" / "model_solutions.jsonl"
 
 
 @pytest.mark.skipif(not GSM8K.is_file(), reason="shared data: GSM8K is not in ../shared/data/gsm8k")
+@pytest.mark.slow
 def test_members_that_replay_gsm8k_reproduce_its_recorded_figures(db):
     published = {
         "6b_finetuning": (106, 0.01830),

@@ -64,6 +64,9 @@ def differences(wanted, got):
     return "\n".join(lines)
 
 
+@pytest.mark.parametrize(
+    "runtime", ["inline", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])], indirect=True
+)
 async def test_invariant_12_generated_programs_agree_with_the_model_on_both_runtimes(
     runtime, seeds, db, tmp_path, logged
 ):

@@ -66,6 +66,7 @@ class Forecast(BaseModel):
     note: str | None = None
 
 
+@pytest.mark.slow
 def test_six_calls_and_then_one(runtime, provider, db):
     team = travel_team(provider.model(reasoning_effort="low"), db)
     *events, first = team.run(QUESTION, stream=True)
@@ -105,6 +106,7 @@ PROTOCOLS = {
 
 @pytest.mark.parametrize("effort", [None, "low"])
 @pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.slow
 def test_steered_regeneration_under_every_protocol(inline, provider, protocol, effort):
     provider.script = _one_handoff
     team = travel_team(
@@ -130,6 +132,7 @@ def test_a_run_of_one_provider_is_regenerated_by_another(inline, server):
         assert not any(THOUGHT in said(request) for each in (anthropic, google, server) for request in each.requests)
 
 
+@pytest.mark.slow
 def test_signed_reasoning_survives_a_restart_and_a_fork(inline, provider, db, tmp_path):
     source = """
         import sys, teamtape

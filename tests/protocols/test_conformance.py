@@ -121,6 +121,7 @@ async def test_it_can_be_stopped_before_every_model_call_and_pays_once(case, bui
 @pytest.mark.parametrize(
     ("limit", "low"), [("max_steps", 0), ("max_tool_calls", 0), ("max_tokens", 1), ("max_cost", 1e-9)]
 )
+@pytest.mark.slow
 async def test_it_stops_at_a_limit_and_goes_on_at_no_repeated_cost(case, build, server, ledger, limit, low):
     priced = http_model(server, prices=Prices(input=1, output=1))
     team = build([counted_tool(ledger)], priced, limits=Limits(**{limit: low}))

@@ -22,6 +22,7 @@ def test_sequential_ends_rejected_after_one_round():
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_hierarchical_ends_approved_in_round_two():
     *head, draft = printed("protocols.py", TOPIC, inline=False, PROTOCOL="HIERARCHICAL")
     assert head == ["protocol: hierarchical", "rounds: 2", "review: approved. The draft is complete."]

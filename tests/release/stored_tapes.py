@@ -18,7 +18,8 @@ from teamtape.testing import ScriptedModel, call
 
 TAPES = Path(__file__).with_name("tapes")
 QUESTION = "What's the weather and population of Paris?"
-SESSIONS = ("travel", "forked", "refunds", "desk", "chat")
+FORMAT_1_SESSIONS = ("travel", "forked", "refunds", "desk")
+SESSIONS = (*FORMAT_1_SESSIONS, "chat")
 """Format 1 has the first four."""
 ROWS = [{"question": f"How is {city}?", "answer": city} for city in ("Paris", "Tokyo")]
 

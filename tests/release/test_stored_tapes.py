@@ -43,7 +43,7 @@ def test_sessions_read_as_they_did(folder):
     sessions = {
         each["session_id"]: each for each in map(json.loads, (folder / "sessions.jsonl").read_text().splitlines())
     }
-    assert tuple(sessions) in (recorded.SESSIONS, recorded.SESSIONS[:4])
+    assert tuple(sessions) in (recorded.SESSIONS, recorded.FORMAT_1_SESSIONS)
     for name, then in sessions.items():
         assert restricted(db.get_session(name).model_dump(mode="json"), then) == then
     now = imported.get_session(imported.import_session(folder / "export.jsonl")).model_dump(mode="json")

@@ -72,6 +72,7 @@ def use(run_context: RunContext) -> str:
     return run_context.dependencies["db"]
 
 
+@pytest.mark.slow
 def test_a_resource_is_closed_once_nobody_holds_it(runtime, ledger):
     agent, kept = echoing(use), Resource(functools.partial(connection, ledger, "kept"))
     assert agent.run("x", dependencies={"db": kept}).content == "kept"

@@ -171,6 +171,7 @@ class Mortal(Notes):
         self.ledger.add("closed")
 
 
+@pytest.mark.slow
 def test_invariant_12_copies_go_when_their_originals_do(runtime, ledger):
     def pid_of_run(toolkit):
         team = Team([Agent(name="a", tools=[toolkit.where])], model=ScriptedModel(), protocol="sequential")
@@ -193,6 +194,7 @@ def test_a_resource_closes_once_the_object_of_its_factory_has_gone(on_ray, ledge
     wait_until(lambda: gc.collect() >= 0 and ledger.entries() == ["closed"])
 
 
+@pytest.mark.slow
 def test_invariant_12_a_member_that_is_moved_keeps_its_ray_options(on_ray, ledger):
     import ray
 

@@ -93,6 +93,7 @@ def unchanging(run):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_sources_never_change_transcripts_pair_up_and_history_matches(inline, server, db, seed):
     walk = Walk(seed, server, db)
     for _ in range(40):

@@ -62,7 +62,7 @@ def format_of(db):
 
 
 def sessions(db):
-    return [shown(db, name) for name in stored_tapes.SESSIONS]
+    return [shown(db, name) for name in stored_tapes.FORMAT_1_SESSIONS]
 
 
 def confirm_refund(db):

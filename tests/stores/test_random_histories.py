@@ -36,6 +36,7 @@ def take_a_step(team, chance, names, number):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_sessions_read_the_same_after_deletions_moves_and_rebuilds(inline, tmp_path, seed):
     chance, names = random.Random(seed), ["s"]
     db, moved = SqliteDb(tmp_path / "tape.db"), SqliteDb(tmp_path / "moved.db")

@@ -14,9 +14,9 @@ from teamtape.core.ids import SEPARATOR
 from teamtape.core.replay import ReplayedRuns, children, family, held_calls
 from teamtape.core.state import RunState, StepState
 from teamtape.schema.base import as_text
-from teamtape.schema.chat import Message, Text
+from teamtape.schema.chat import Message, Text, Window
 from teamtape.schema.events import Place, Replied, RunStatus
-from teamtape.schema.history import ContextLimit, EarlierTurn, History, TurnKey, Window
+from teamtape.schema.history import ContextLimit, EarlierTurn, History, TurnKey
 
 TOP = 1_000_000
 """The index of a turn's top run."""

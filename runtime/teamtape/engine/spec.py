@@ -12,8 +12,9 @@ from teamtape.engine.platform import PlacementRequest, Platform
 from teamtape.models.base import Model
 from teamtape.protocols.interface import Roster
 from teamtape.schema.base import Json, digest
+from teamtape.schema.chat import Window
 from teamtape.schema.errors import ConfigurationError, PayloadMissing, TeamtapeError, check_count, check_type
-from teamtape.schema.history import ContextLimit, Window
+from teamtape.schema.history import ContextLimit
 from teamtape.schema.limits import Limits
 from teamtape.schema.messages import Placement, Task
 from teamtape.tools import Tool

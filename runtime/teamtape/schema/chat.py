@@ -108,3 +108,16 @@ class ModelReply(Record):
     """`stop` is a whole reply, with or without tool calls."""
     usage: Usage | None = None
     """None if the server reported none."""
+
+
+History = tuple[tuple[Message, ...], ...]
+"""A released name. Runs use `schema.history.History`."""
+
+
+class Window(Record):
+    """How much history a run is shown."""
+
+    runs: int | None = None
+    tokens: int | None = None
+    summaries: bool = False
+    """Whether a summary that an earlier run made stands in for the turns that it covers."""

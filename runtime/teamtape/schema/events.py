@@ -11,9 +11,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from teamtape.schema.base import Json, Record
-from teamtape.schema.chat import Image, Message, ToolSpec, Usage
+from teamtape.schema.chat import Image, Message, ToolSpec, Usage, Window
 from teamtape.schema.files import File
-from teamtape.schema.history import ContextLimit, Shortening, TurnKey, Window
+from teamtape.schema.history import ContextLimit, Shortening, TurnKey
 from teamtape.schema.limits import Caps
 from teamtape.schema.steps import Move, StopReason
 

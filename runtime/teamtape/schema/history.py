@@ -9,15 +9,6 @@ TurnKey = tuple[int, int]
 """A turn's number, and an index within that turn. History is in this order."""
 
 
-class Window(Record):
-    """How much history a run is shown."""
-
-    runs: int | None = None
-    tokens: int | None = None
-    summaries: bool = False
-    """Whether a summary that an earlier run made stands in for the turns that it covers."""
-
-
 class EarlierTurn(Record):
     key: TurnKey
     messages: tuple[Message, ...]

@@ -16,11 +16,11 @@ from pydantic_core.core_schema import tagged_union_schema
 
 from teamtape.schema import errors
 from teamtape.schema.base import Json, Record
-from teamtape.schema.chat import Image
+from teamtape.schema.chat import Image, Window
 from teamtape.schema.codec import Location, Snapshot
 from teamtape.schema.events import Ended, Resolution, Sent
 from teamtape.schema.files import File
-from teamtape.schema.history import History, Window, no_history
+from teamtape.schema.history import History, no_history
 from teamtape.schema.limits import Caps, Denial
 from teamtape.schema.live import EventPlace, LiveEvent, Piece
 from teamtape.schema.steps import Brief

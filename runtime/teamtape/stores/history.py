@@ -8,9 +8,10 @@ from teamtape.core.forks import follow_up_behind
 from teamtape.core.history import TOP, HistoryBuilder, runs_of
 from teamtape.core.replay import ReplayedRuns, family
 from teamtape.core.state import RunState, StepState
+from teamtape.schema.chat import Window
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import Turn
-from teamtape.schema.history import NO_HISTORY, History, Window
+from teamtape.schema.history import NO_HISTORY, History
 from teamtape.stores.reading import is_shown
 from teamtape.stores.rows import SessionRow
 from teamtape.stores.tapes import Tapes

@@ -18,10 +18,9 @@ from teamtape.protocols.interface import Roster
 from teamtape.protocols.registry import as_protocol, protocol_name
 from teamtape.protocols.tasks import Tasks
 from teamtape.schema.base import MAX_NESTING, digest, valid_text
-from teamtape.schema.chat import Usage
+from teamtape.schema.chat import Usage, Window
 from teamtape.schema.errors import Advice, ConfigurationError
 from teamtape.schema.events import Definition, Outline, read_definition
-from teamtape.schema.history import Window
 from teamtape.schema.limits import Limits, as_limits
 from teamtape.schema.messages import Role
 from teamtape.schema.steps import SUPERVISOR

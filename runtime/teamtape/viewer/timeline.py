@@ -14,10 +14,10 @@ from teamtape.core.reuse import request_digest
 from teamtape.core.state import RunState
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json
-from teamtape.schema.chat import Image, Message
+from teamtape.schema.chat import Image, Message, Window
 from teamtape.schema.events import Ended, RunStatus
 from teamtape.schema.files import File
-from teamtape.schema.history import NO_HISTORY, History, Window
+from teamtape.schema.history import NO_HISTORY, History
 from teamtape.stores.history import history, member_history
 from teamtape.stores.reading import Found
 from teamtape.stores.tapes import Tapes, sessions_where

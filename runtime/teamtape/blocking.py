@@ -140,3 +140,14 @@ def each(items: AsyncIterator[T]) -> Iterator[T]:
     with suppress(StopAsyncIteration):
         while True:
             yield wait(following())
+
+
+def wake(waiter: "asyncio.Future[None]") -> None:
+    """Complete a future of any loop, from any thread."""
+
+    def complete() -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    with suppress(RuntimeError):  # Its loop has closed.
+        waiter.get_loop().call_soon_threadsafe(complete)

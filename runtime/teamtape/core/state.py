@@ -251,6 +251,11 @@ class RunState:
         return self.ended.status if self.ended else ev.RunStatus.running
 
     @property
+    def keeps_changes(self) -> bool:
+        """Whether it ended so that its changes to the state can be the session's."""
+        return self.ended is not None and (self.status is ev.RunStatus.completed or self.ended.interrupted)
+
+    @property
     def round(self) -> int:
         return self.steps[-1].plan.round if self.steps else 1
 

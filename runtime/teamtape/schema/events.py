@@ -35,6 +35,9 @@ class RunStatus(StrEnum):
     regenerated = "REGENERATED"
 
 
+ANSWERED = (RunStatus.completed, RunStatus.regenerated)
+
+
 class Delta(Record):
     """A change to the session's state, key by key."""
 

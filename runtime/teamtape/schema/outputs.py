@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny
 from teamtape.schema.base import Json, as_released
 from teamtape.schema.chat import Image, Message
 from teamtape.schema.errors import RunFailedError
-from teamtape.schema.events import Edit, RequirementKind, Resolution, RunKind, RunStatus
+from teamtape.schema.events import ANSWERED, Edit, RequirementKind, Resolution, RunKind, RunStatus
 from teamtape.schema.files import File
 from teamtape.schema.steps import Step, StopReason, Verdict
 
@@ -195,7 +195,7 @@ class RunOutput(Output):
 
     def raise_for_status(self) -> Self:
         """Raise `RunFailedError` unless the run has an answer."""
-        if self.status not in (RunStatus.completed, RunStatus.regenerated):
+        if self.status not in ANSWERED:
             cause = f": {self.error}" if self.error else "."
             raise RunFailedError(f"Run {self.run_id} of {self.name} has no answer; it is {self.status.name}{cause}")
         return self

@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from teamtape.core.narrator import is_of_summary
 from teamtape.schema.base import Json, as_text, digest, json_bytes
 from teamtape.schema.errors import logger
-from teamtape.schema.events import RunStatus
+from teamtape.schema.events import ANSWERED, RunStatus
 from teamtape.schema.live import TextDelta, TextDiscarded
 from teamtape.schema.outputs import RunOutput
 from teamtape.server import bodies, sse
@@ -24,10 +24,10 @@ from teamtape.server.lifecycle import Lifecycle
 from teamtape.server.runs import as_json, continuing, starting
 from teamtape.server.service import Served, Service, Started
 from teamtape.stores.db import replay_run
+from teamtape.stores.reading import UNDER_WAY
 from teamtape.team import calls
 from teamtape_actors.client import Call
 
-_ANSWERED = (RunStatus.completed, RunStatus.regenerated)
 _MOST_WARNINGS = 50
 
 
@@ -116,10 +116,10 @@ async def _repeating(team: Served, body: ChatBody, caller: Caller, lifecycle: Li
         turn, status = replay.top.started.turn, replay.top.status
         if turn is None or turn.user_id != caller.user_id or replay.top.name != team.name:
             continue
-        if status in (RunStatus.running, RunStatus.paused):
+        if status in UNDER_WAY:
             return await _starting(team, body, caller, run_id)
-        if status is RunStatus.error or (status in _ANSWERED and calls.spec_tree(team).spec.model):
-            return await continuing(team, replay, caller, lifecycle, regenerate=status in _ANSWERED)
+        if status is RunStatus.error or (status in ANSWERED and calls.spec_tree(team).spec.model):
+            return await continuing(team, replay, caller, lifecycle, regenerate=status in ANSWERED)
     raise AssertionError
 
 
@@ -128,7 +128,7 @@ def _head(run_id: str, team: Served, kind: str) -> dict[str, Json]:
 
 
 def _answer(run: RunOutput) -> str:
-    if run.status in _ANSWERED:
+    if run.status in ANSWERED:
         return as_text(to_jsonable_python(run.content))
     if run.status is RunStatus.paused:
         tools = ", ".join(each.tool_name for each in run.requirements)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from teamtape.blocking import at_home
+from teamtape.blocking import at_home, wake
 from teamtape.core.replay import ReplayedRuns
 from teamtape.mail.sender import Acceptance
 from teamtape.schema.codec import Location
@@ -231,10 +231,4 @@ class Service:
         with self._lock:
             self._is_closed, waiting = True, list(self._on_close)
         for closed in waiting:
-            with suppress(RuntimeError):  # Its loop has closed.
-                closed.get_loop().call_soon_threadsafe(_set, closed)
-
-
-def _set(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
+            wake(closed)

@@ -138,7 +138,7 @@ async def selection(tapes: Tapes, session: SessionRow, run: RunRow, ended: Ended
     answers = await tapes.answers(session, run.turn)
     replaced = await tapes.run(answers.get(run.slot) or answers[max(answers)]) if answers else None
     known = ReplayedRuns(await tapes.snapshot(session, replaced or run)).top
-    if replaced and not (known.ended and (known.status is RunStatus.completed or known.ended.interrupted)):
+    if replaced and not known.keeps_changes:
         # History showed it for want of an answer, and its changes never became the session's.
         replaced, known = None, ReplayedRuns(await tapes.snapshot(session, run)).top
     expected = known.session_state() if replaced else known.starting_state()

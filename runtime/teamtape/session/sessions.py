@@ -62,8 +62,7 @@ async def fork_session(tapes: Tapes, request: m.ForkSession, now: float) -> m.Do
                 f"Run {row.run_id} is still {replay.top.status.name}, so a fork cannot take it."
             )
         position, turn, run = replay.position(row.run_id), row.turn, replay.top
-        is_kept = run.status is RunStatus.completed or (run.ended and run.ended.interrupted)
-        state = run.session_state() if is_kept else json.loads(run.started.state)
+        state = run.session_state() if run.keeps_changes else json.loads(run.started.state)
     elif request.before_run_id:
         _, row, _ = await reading.run_or_raise(tapes, request.before_run_id, request.session_id, request.user_id)
         turn, (position, state) = row.turn - 1, await _before_turn(tapes, source, row.turn)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from teamtape.schema.events import Ancestor, RunStatus
+from teamtape.schema.events import ANSWERED, Ancestor, RunStatus
 from teamtape.stores.sql import Connection, Values, fetch_in
 from teamtape.stores.tapes import Place, places_of
 
@@ -98,7 +98,7 @@ class References:
 
     async def _had_finished(self, run: Extent, position: int) -> bool:
         """A forked session does not show a run that was under way when it was made."""
-        if run.last <= position and run.status in (RunStatus.completed, RunStatus.regenerated):
+        if run.last <= position and run.status in ANSWERED:
             return True
         statement = """SELECT data FROM {t}_events
             WHERE session = ? AND top = ? AND position <= ? AND path = '' ORDER BY position DESC"""

@@ -9,7 +9,7 @@ from teamtape.core.ids import path_and_ancestors
 from teamtape.schema import events as ev
 from teamtape.schema.codec import Snapshot, Tape, decode_stored, encode, json_list, json_text
 from teamtape.schema.errors import StorageError
-from teamtape.schema.events import Event, RunStatus
+from teamtape.schema.events import ANSWERED, Event, RunStatus
 from teamtape.stores import drafts, texts
 from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
@@ -35,7 +35,6 @@ _READ_TURNS = """SELECT session, turn, position, answers, member FROM {t}_turns 
     WHERE session = ? AND turn < ? AND turn >= ? AND position <= ? AND NOT EXISTS (SELECT 1 FROM {t}_turns later
         WHERE later.session = t.session AND later.turn = t.turn AND later.position > t.position AND later.position <= ?)
     ORDER BY turn DESC LIMIT ?"""
-_ANSWERED = (RunStatus.completed, RunStatus.regenerated)
 
 
 class Tapes:
@@ -291,7 +290,7 @@ class Tapes:
         for key, value in event.merged.items():
             session.change_state(ev.Delta(put={key: value}), max(event.turn, session.writers().get(key, 0)))
         for run_id in {*before.values(), event.run_id}:
-            if (run := await self.run(run_id)) and run.session == session.key and run.status in _ANSWERED:
+            if (run := await self.run(run_id)) and run.session == session.key and run.status in ANSWERED:
                 run.status = (RunStatus.completed if run_id in after.values() else RunStatus.regenerated).value
                 self._changed[run] = None
 

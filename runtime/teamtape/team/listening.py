@@ -3,10 +3,10 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
-from teamtape.blocking import at_home
+from teamtape.blocking import at_home, wake
 from teamtape.core.narrator import Narrator
 from teamtape.core.replay import ReplayedRuns
 from teamtape.mail.mailbox import Backlog
@@ -31,11 +31,6 @@ def detach(work: Coroutine[Any, Any, RunOutput]) -> "asyncio.Task[RunOutput]":
     task.add_done_callback(_detached.discard)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
-
-
-def _wake(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 class Listener:
@@ -68,8 +63,7 @@ class Listener:
         with self._lock:
             waiter, self._waiter = self._waiter, None
         if waiter:
-            with suppress(RuntimeError):  # Its loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+            wake(waiter)
 
     async def _take(self) -> list[Streamed | Missed]:
         """Nothing, once the call has ended."""

@@ -30,7 +30,7 @@ from teamtape.schema.errors import (
     check_type,
     logger,
 )
-from teamtape.schema.events import Resolution, RunStatus
+from teamtape.schema.events import ANSWERED, Resolution, RunStatus
 from teamtape.schema.limits import looser
 from teamtape.schema.messages import Command, Regenerate, Resume, Start
 from teamtape.schema.outputs import RunOutput, TeamRunOutput
@@ -175,7 +175,7 @@ def copy_of(team: Runnable[Any], db: Db | None) -> Runnable[Any]:
 
 
 def _cause_of(run: RunOutput) -> str | None:
-    if run.status in (RunStatus.completed, RunStatus.regenerated):
+    if run.status in ANSWERED:
         return None
     if run.fatal:
         return FATAL

@@ -3,8 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from teamtape.evaluation.scorers import check_scorer, contains, exact_match, number, regex, score
+from teamtape.evaluation.scorers import contains, exact_match, number, regex
 from teamtape.evaluation.scorers.judge import judge
+from teamtape.evaluation.scoring import check_scorer, score
 from teamtape.models.base import Model
 from teamtape.schema.chat import Message, ModelReply
 from teamtape.schema.errors import ConfigurationError, ModelError

@@ -15,7 +15,7 @@ from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import EvaluationInfo, Item, Score
 
 if TYPE_CHECKING:
-    from teamtape.evaluation.scorers import Scorer, Scorers
+    from teamtape.evaluation.scoring import Scorer, Scorers
     from teamtape.models.base import Model
     from teamtape.team.runnable import Runnable
 
@@ -140,7 +140,7 @@ class Evaluation:
         """Score the recorded answers again, with no team call. Scores under other names stay."""
         from teamtape.evaluation.batches.fingerprints import stable_fingerprints
         from teamtape.evaluation.batches.workers import score_from_tape
-        from teamtape.evaluation.scorers import by_name
+        from teamtape.evaluation.scoring import by_name
 
         named, key = by_name(scorers), self.info.key
         check_count("concurrency", concurrency)
@@ -167,7 +167,7 @@ class Evaluation:
         `team`, `scorers` and `dependencies` default to those that made this one, in the process that did.
         """
         from teamtape.evaluation.batches.batch import RegenerationBatch
-        from teamtape.evaluation.scorers import by_name
+        from teamtape.evaluation.scoring import by_name
 
         own = ["name", "additional_instructions", "model", "ids", "team", "scorers", "dependencies"]
         refuse_unknown("regenerate", options, [*own, *BatchOptions.__annotations__])

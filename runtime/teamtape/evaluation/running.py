@@ -13,7 +13,7 @@ from teamtape.evaluation.comparison import ProtocolComparison, compare_protocols
 from teamtape.evaluation.datasets import Dataset
 from teamtape.evaluation.datasets.cases import Cases, Column, mapping_in
 from teamtape.evaluation.results import Evaluation, UserCode, info_or_raise
-from teamtape.evaluation.scorers import Scorers, by_name
+from teamtape.evaluation.scoring import Scorers, by_name
 from teamtape.protocols.registry import BUILT_IN, as_protocol, protocol_name
 from teamtape.schema.errors import (
     ConfigurationError,

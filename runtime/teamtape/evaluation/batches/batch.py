@@ -17,7 +17,7 @@ from teamtape.evaluation.batches.workers import score_from_tape, score_item, wor
 from teamtape.evaluation.datasets.cases import Cases, mapping_in
 from teamtape.evaluation.datasets.rows import Row
 from teamtape.evaluation.report import Progress, caveats, shown
-from teamtape.evaluation.scorers import Scorer
+from teamtape.evaluation.scoring import Scorer
 from teamtape.models.base import Model
 from teamtape.schema.base import valid_text
 from teamtape.schema.errors import (

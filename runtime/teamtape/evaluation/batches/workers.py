@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from teamtape.evaluation.datasets.rows import Row
-from teamtape.evaluation.scorers import Scorer, score
+from teamtape.evaluation.scoring import Scorer, score
 from teamtape.schema.base import valid_text
 from teamtape.schema.outputs import RunOutput
 from teamtape.stores import evaluations

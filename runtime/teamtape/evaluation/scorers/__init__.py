@@ -4,19 +4,18 @@ A target may be a list, of which any one counts. A target that cannot be scored 
 that a flaw in the data is not blamed on the team.
 """
 
-import inspect
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
 from typing import Any, Protocol
 
 from teamtape.schema.base import as_text
-from teamtape.schema.errors import ConfigurationError, check_id
-from teamtape.tools import call_user, declares, name_of, to_json
+from teamtape.schema.errors import ConfigurationError
+from teamtape.tools import to_json
 
 
 class Answered(Protocol):

@@ -6,16 +6,14 @@ that a flaw in the data is not blamed on the team.
 
 import math
 import re
-import unicodedata
-from collections.abc import Callable
-from decimal import Decimal
+from collections.abc import Callable, Iterable
 from fractions import Fraction
-from numbers import Real
 from typing import Any, Protocol
 
-from teamtape.schema.base import as_text
+from teamtape.evaluation.scorers.equality import is_numeric, is_same, normalized, text_of as text_of
+from teamtape.evaluation.scorers.expressions import Value, is_close
+from teamtape.evaluation.scorers.numerals import Span, find_numbers, positions_within_numbers, value_of
 from teamtape.schema.errors import ConfigurationError
-from teamtape.tools import to_json
 
 
 class Answered(Protocol):
@@ -31,20 +29,27 @@ TextScorer = Callable[[Answered, Any], bool]
 
 
 def exact_match(*, ignore_case: bool = True) -> TextScorer:
-    """The answer is the target, apart from spacing and a closing full stop."""
+    """The answer is the target, apart from spacing and a closing full stop. Numbers and structures go by value."""
 
     def exact_match(run: Answered, target: Any) -> bool:
-        return _is_one_of(text_of(run.content), target, ignore_case)
+        accepted = [target] if _is_list(target) else []
+        if not accepted or target:  # An empty list is a structure like any other.
+            accepted += _alternatives(target, skip_missing=True)
+        return any(is_same(run.content, item, ignore_case) for item in accepted)
 
     return exact_match
 
 
 def contains(*, ignore_case: bool = True) -> TextScorer:
-    """The target is in the answer, and not as part of a longer word or number: "no" is not in "I know"."""
+    """The target is in the answer, and not as part of a longer word or number: 5 is not in "-5" or "1/5"."""
 
     def contains(run: Answered, target: Any) -> bool:
-        answer = _normalized(text_of(run.content), ignore_case)
-        return any(_standing_alone(_normalized(text, ignore_case)).search(answer) for text in targets_of(target))
+        items = _spellings(target)
+        answer = normalized(text_of(run.content), ignore_case)
+        patterns = [_standing_alone(normalized(text_of(item), ignore_case)) for item in items]
+        if _any_whole(answer, (match.span() for pattern in patterns for match in pattern.finditer(answer))):
+            return True
+        return any(isinstance(item, dict) and is_same(run.content, item, ignore_case) for item in items)
 
     return contains
 
@@ -53,6 +58,7 @@ def regex(pattern: str | re.Pattern[str] | None = None, *, ignore_case: bool = T
     """The answer matches the pattern, which by default is the target.
 
     If a pattern given here has a group, that group of its last match must be the target: `r"Answer: (\\w)"`.
+    Neither the target's match nor the group may be part of a longer number.
     """
     flags = re.IGNORECASE if ignore_case else re.NOFLAG
     try:
@@ -63,123 +69,107 @@ def regex(pattern: str | re.Pattern[str] | None = None, *, ignore_case: bool = T
     def regex(run: Answered, target: Any) -> bool:
         answer = text_of(run.content)
         if compiled is None:
-            return any(re.search(text, answer, flags) for text in targets_of(target))
-        matches = list(compiled.finditer(answer))
-        if not matches or not compiled.groups:
-            return bool(matches)
-        return _is_one_of(next(filter(None, matches[-1].groups()), ""), target, ignore_case)
+            patterns = [_target_pattern(item, flags) for item in _spellings(target)]
+            return _any_whole(answer, (match.span() for each in patterns for match in each.finditer(answer)))
+        if not compiled.groups:
+            return bool(compiled.search(answer))
+        accepted = _alternatives(target)
+        for match in list(compiled.finditer(answer))[-1:]:
+            group = next((index for index, text in enumerate(match.groups(), 1) if text), None)
+            if group and any(is_same(match[group], item, ignore_case) for item in accepted):
+                return _any_whole(answer, [match.span(group)])
+        return False
 
     return regex
 
 
 def number(*, after: str | None = None, tolerance: float = 0, decimal_comma: bool = False) -> TextScorer:
-    """The last number in the answer is the last in the target, give or take `tolerance`.
+    r"""The last number in the answer is the last in the target, give or take `tolerance`.
 
     With `after`, such as "Answer:", it is the first number after the last such mark, and an answer without the
-    mark is wrong. A target need not have it. `decimal_comma` reads 1.234,5 in both.
+    mark is wrong. A target need not have it. A `\boxed{}` number comes before any other. `decimal_comma` reads
+    1.234,5 in both. Roots, powers and pi need `teamtape[math]`.
     """
     if not 0 <= tolerance < math.inf:
         raise ConfigurationError(f"A tolerance must be zero or more, not {tolerance!r}.")
 
     def number(run: Answered, target: Any) -> bool:
         expected = [_target_number(item, after, decimal_comma) for item in _alternatives(target)]
-        if after and after not in text_of(run.content) and not _is_numeric(run.content):
+        if after and after not in text_of(run.content) and not is_numeric(run.content):
             return False
+        # An unreadable answer is wrong. If it raised, a team could leave its hard items out of the mean.
         given = _number_of(run.content, after, decimal_comma)
-        return given is not None and any(abs(given - value) <= Fraction(str(tolerance)) for value in expected)
+        return given is not None and any(is_close(given, value, Fraction(str(tolerance))) for value in expected)
 
     return number
 
 
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, Real | Decimal) and not isinstance(value, bool)
-
-
-def _number_of(value: Any, after: str | None, decimal_comma: bool) -> Fraction | None:
-    if _is_numeric(value):
-        return next(iter(numbers_in(str(value))), None)
+def _number_of(value: Any, after: str | None, decimal_comma: bool) -> Value | None:
+    if is_numeric(value):
+        value, after, decimal_comma = str(value), None, False
     text = text_of(value)
-    if after and after in text:
-        return next(iter(numbers_in(text.rpartition(after)[2], decimal_comma)), None)
-    return next(reversed(numbers_in(text, decimal_comma)), None)
+    _, mark, text = text.rpartition(after) if after else ("", "", text)
+    spans, box = find_numbers(text, decimal_comma)
+    chosen: list[Span] = spans[:1] if mark else spans[-1:]
+    if box is not None:
+        chosen = [span for span in spans if span[0].start < box.stop and span[-1].end > box.start]
+    return value_of(chosen[0], decimal_comma) if len(chosen) == 1 else None
 
 
-def _target_number(target: Any, after: str | None, decimal_comma: bool) -> Fraction:
+def _target_number(target: Any, after: str | None, decimal_comma: bool) -> Value:
     value = _number_of(target, after, decimal_comma)
-    if value is None:
-        raise ValueError(f"The target {target!r:.80} holds no number.")
-    if isinstance(target, str) and not re.search(r"[^\W\d]", target) and len(numbers_in(target, decimal_comma)) > 1:
-        advice = f"If it is one, try number(decimal_comma={not decimal_comma})."
-        raise ValueError(f"The target {target!r:.80} reads as several numbers. {advice}")
+    has_words = not isinstance(target, str) or re.search(r"[^\W\dπ]", re.sub(r"\\[A-Za-z]+", "", target))
+    if value is None or (not has_words and len(find_numbers(target, decimal_comma)[0]) > 1):
+        could_be_one = re.search(r"\d,\d|\d\.\d", text_of(target)) and _number_of(target, after, not decimal_comma)
+        advice = f" Try number(decimal_comma={not decimal_comma})." if could_be_one else ""
+        raise ValueError(f"The target {target!r:.80} holds no number that can be read as one value.{advice}")
     return value
 
 
-def text_of(content: Any) -> str:
-    return "" if content is None else as_text(to_json(content, lenient=True))
+def _is_list(target: Any) -> bool:
+    return isinstance(target, list | tuple | set | frozenset)
 
 
-def _alternatives(target: Any) -> list[Any]:
-    items = list(target) if isinstance(target, list | tuple | set | frozenset) else [target]
-    if not items or not all(text_of(item).strip() for item in items):
+def _alternatives(target: Any, skip_missing: bool = False) -> list[Any]:
+    items = list(target) if _is_list(target) else [target]
+    present = [item for item in items if text_of(item).strip() and not (is_numeric(item) and item != item)]
+    if not present or (len(present) < len(items) and not skip_missing):
         raise ValueError("The target is empty.")
-    return items
+    return present
+
+
+def _spellings(target: Any) -> list[Any]:
+    """The alternatives, with 3 beside 3.0, which is how a table may hold it."""
+    items = _alternatives(target)
+    return items + [int(item) for item in items if isinstance(item, float) and item.is_integer()]
 
 
 def targets_of(target: Any) -> list[str]:
     return [text_of(item) for item in _alternatives(target)]
 
 
-def _normalized(text: str, ignore_case: bool) -> str:
-    text = " ".join(unicodedata.normalize("NFKC", text).split())
-    return text.casefold() if ignore_case else text
-
-
-def _is_one_of(answer: str, target: Any, ignore_case: bool) -> bool:
-    given, *accepted = (re.sub(r"(?<=.)[.。]$", "", _normalized(t, ignore_case)) for t in [answer, *targets_of(target)])
-    return given in accepted
+def _target_pattern(target: Any, flags: re.RegexFlag) -> re.Pattern[str]:
+    try:
+        return re.compile(re.escape(text_of(target)) if is_numeric(target) else text_of(target), flags)
+    except re.error as error:
+        raise ValueError(f"The target {target!r:.80} is not a regular expression: {error}.") from None
 
 
 def _standing_alone(text: str) -> re.Pattern[str]:
     # Up to Cyrillic: later scripts include those that put no space between words.
     letter = "[0-9A-Za-zÀ-ÖØ-öø-\u052f]"
-    before = r"(?<!\d[.,])" if text[0].isdigit() else ""
-    after = r"(?![.,]\d)" if text[-1].isdigit() else ""
-    before += f"(?<!{letter})" if re.match(letter, text[0]) else ""
-    after += f"(?!{letter})" if re.match(letter, text[-1]) else ""
-    return re.compile(before + re.escape(text) + after)
+    before = f"(?<!{letter})" if re.match(letter, text[0]) else ""
+    after = f"(?!{letter})" if re.match(letter, text[-1]) else ""
+    return re.compile(before + r"\s".join(map(re.escape, text.split())) + after)
 
 
-_MAX_DIGITS = 1000
-
-
-def _pattern(group: str, point: str) -> re.Pattern[str]:
-    whole = rf"\d{{1,3}}(?:{group}\d{{3}})+(?!\d)|\d+"
-    # In "3-5" and "B-2" the dash is no minus, and in "so...5" the dot is no point.
-    return re.compile(
-        rf"(?P<minus>(?<![0-9A-Za-z)\-])-[$€£¥]?)?"
-        rf"(?P<digits>(?:{whole})(?:{point}\d+)?|(?<![\w.,)]){point}\d+)"
-        r"(?:[eE](?P<exponent>[+-]?\d{1,3})(?!\d)|/(?P<divisor>[1-9]\d{0,30})(?!\d))?"
-    )
-
-
-_WITH_POINT = _pattern(group="[,_']", point=r"\.")
-_WITH_COMMA = _pattern(group="[. ']", point=",")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-
-
-def numbers_in(text: str, decimal_comma: bool = False) -> list[Fraction]:
-    """Exact values, in order. It reads -$1,200.50, 1e3 and 3/4, but not words; 50% is 50."""
-    # A power is no number of its own, so that "12 m²" ends with 12.
-    text = re.sub(r"[²³]|(?<=[a-z])\^[23]", " ", text)
-    text = re.sub(r"(?<=\d)[\u2009\u202f](?=\d{3})", "", text)
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u2044", "/")
-    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("\\$", "$")
-    matches = (_WITH_COMMA if decimal_comma else _WITH_POINT).finditer(text)
-    return [_value(match, "," if decimal_comma else ".") for match in matches if len(match[0]) <= _MAX_DIGITS]
-
-
-def _value(match: re.Match[str], point: str) -> Fraction:
-    whole, _, decimals = match["digits"].partition(point)
-    digits = int(re.sub(r"\D", "", whole) + decimals)
-    value = digits * Fraction(10) ** (int(match["exponent"] or 0) - len(decimals)) / int(match["divisor"] or 1)
-    return -value if match["minus"] else value
+def _any_whole(text: str, pieces: Iterable[tuple[int, int]]) -> bool:
+    """Whether any of these pieces of the text holds no part of a longer number."""
+    within = None
+    for start, end in pieces:
+        if not re.search(r"[\dπ¼-¾⅐-⅞]|\\pi", text[start:end]):
+            return True
+        within = positions_within_numbers(text) if within is None else within
+        if start not in within and end not in within:
+            return True
+    return False

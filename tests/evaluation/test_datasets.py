@@ -73,6 +73,28 @@ def test_quotes_in_a_tsv_file_may_be_plain_text(read):
     assert [row["q"] for row in rows] == ['"Hi" means?', '"open']
 
 
+@pytest.mark.parametrize(
+    ("content", "first_cells", "warning"),
+    [
+        ('q\ta\n"No, he said\t1\nplain\t2\n6 ft 1"\t3\n', ['"No, he said', "plain", '6 ft 1"'], "each line as a row"),
+        ('q\ta\nx\t"1\ny\t2"\n', ["x", "y"], "each line as a row"),
+        ('q\ta\tb\n"x\ty"\tz\n', ['"x'], None),
+        ('q\ta\n"two\nlines"\t1\n"a\ttab"\t2\n"say ""hi"""\t3\n', ["two\nlines", "a\ttab", 'say "hi"'], None),
+        ('q\ta\nx\t"def f():\n\treturn 1"\n', ["x"], "one value"),
+        ('q\ta\n"x\t1\nshort\ny"\t3\n', ["x\t1\nshort\ny"], "one value"),
+        ('q\n"x\ny"\n', ["x\ny"], "one value"),
+    ],
+)
+def test_quotes_in_a_tsv_file_never_join_rows_in_silence(read, caplog, content, first_cells, warning):
+    assert [row["q"] for row in read("a.tsv", content, columns=["q"])] == first_cells
+    assert [warning in message and "line 2" in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_a_column_without_a_name_is_left_out_with_a_warning(read, caplog):
+    assert read("a.csv", ",q,,a\n0,x,,1\n1,y,?,2\n2,z,?,3\n")[1] == {"q": "y", "a": "2"}
+    assert ["line 3: column 3 has a value but no name" in message for message in caplog.messages] == [True]
+
+
 def test_a_legacy_encoding_is_read_when_named(read):
     assert read("a.csv", table().encode("cp1252"), encoding="cp1252") == OBJECTS
 

@@ -1,11 +1,12 @@
 """A data set, read through once and checked before anything is spent on it."""
 
+import json
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from teamtape.evaluation.datasets import Dataset, read_rows
-from teamtape.evaluation.datasets.rows import DatasetError, Row, column_key
+from teamtape.evaluation.datasets.rows import ERROR_CELLS, DatasetError, Row, TextRow, column_key, is_missing
 from teamtape.schema.base import MAX_INPUT_CHARS, Json, as_text, digest, json_or
 from teamtape.schema.codec import json_text
 from teamtape.schema.errors import ConfigurationError, check_id
@@ -23,13 +24,14 @@ _DEFAULT_COLUMNS: dict[str, Column | None] = {
     "session_state": None,
     "dependencies": None,
 }
+_MISSING_AS_TEXT = {"", "NaN", "NaT", "<NA>", *ERROR_CELLS}
 
 
 def _value_in(row: Row, role: str, column: Column | None) -> Any:
     if column is None or isinstance(column, str):
         return None if column is None else row[column]
     try:
-        return column(row)
+        return None if is_missing(value := column(row)) else value
     except DatasetError:
         raise
     except Exception as error:
@@ -44,6 +46,27 @@ def mapping_in(row: Row, role: str, column: Column | None) -> dict[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise DatasetError(f"{row.where}: {role} must be a dict, and is a {type(value).__name__}.")
     return dict(value or {})
+
+
+class _FoundCase(Case):
+    """It also equals itself as stored when missing values were kept as text, so that such an evaluation goes on."""
+
+    def __eq__(self, stored: object) -> bool:
+        if not isinstance(stored, Case) or self.id != stored.id:
+            return False
+        pairs = zip(self[1:], stored[1:], strict=True)
+        return all(now == then or _is_stored_as(json.loads(now), json.loads(then)) for now, then in pairs)
+
+    def __ne__(self, stored: object) -> bool:
+        return not self == stored
+
+
+def _is_stored_as(now: Json, then: Json) -> bool:
+    if isinstance(now, dict) and isinstance(then, dict):
+        return now.keys() == then.keys() and all(_is_stored_as(now[key], then[key]) for key in now)
+    if isinstance(now, list) and isinstance(then, list):
+        return len(now) == len(then) and all(map(_is_stored_as, now, then))
+    return bool(now == then) or (now is None and isinstance(then, str) and then.strip() in _MISSING_AS_TEXT)
 
 
 class Cases(CaseFile):
@@ -71,10 +94,14 @@ class Cases(CaseFile):
         dependencies = columns["dependencies"]
         # Dependencies may be secrets, so their column is left out.
         hidden = column_key(dependencies) if isinstance(dependencies, str) else None
-        data = to_json({name: row[name] for name in row if column_key(name) != hidden}, lenient=True)
-        content = digest(sorted((column_key(name), digest(cell)) for name, cell in data.items()))
+        given = to_json({name: cell for name, cell in row.given.items() if column_key(name) != hidden}, lenient=True)
+        content = digest(sorted((column_key(name), digest(cell)) for name, cell in given.items()))
+        cells = (row[name] for name in row if column_key(name) != hidden)
+        data = {name: None if cell is None else given[name] for name, cell in zip(given, cells, strict=True)}
         id = self._id_by_content(content) if columns["id"] is None else _checked_id(row, value("id"))
         target, state = value("target"), _sized(row, "session_state", value("session_state", mapping_in))
+        if isinstance(row, TextRow) and isinstance(target, str) and not target.strip():
+            target = None
         if isinstance(dependencies, str):
             mapping_in(row, "dependencies", dependencies)
         if (input := value("input")) is None or (isinstance(input, str) and not input.strip()):
@@ -86,6 +113,9 @@ class Cases(CaseFile):
         case = Case(id, *map(json_text, (_sized(row, "input", input), target, state, data)))
         if not self.add(case, content, row.where, self._pickled(id, row) if dependencies else None):
             raise DatasetError(f"{row.where}: the id {id!r} is used twice. See {self.place(id)}.")
+
+    def find(self, id: str) -> Case | None:
+        return _FoundCase(*case) if (case := super().find(id)) else None
 
     def _id_by_content(self, content: str) -> str:
         """Equal rows are told apart by their order."""

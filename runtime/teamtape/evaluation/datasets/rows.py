@@ -1,9 +1,15 @@
 """One row of a data set, which knows where it came from."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from teamtape.schema.errors import ConfigurationError
+from teamtape.tools import tables
+
+# What a spreadsheet writes into a text file for a formula that failed.
+ERROR_CELLS = frozenset(["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"])
+_MAX_EXACT_FLOAT = 2**53
 
 
 class DatasetError(ConfigurationError):
@@ -20,16 +26,33 @@ def column_key(name: object) -> str:
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 
-class Row(Mapping[str, Any]):
-    """A mapping in which `row["user_id"]` also finds a column called `User ID`. An exact match comes first."""
+def is_missing(value: Any) -> bool:
+    """NaN, NaT or NA, of any library."""
+    if isinstance(value, Decimal):
+        return value.is_nan()
+    if isinstance(value, float) or tables.is_instance(value, "numpy", "floating", "datetime64", "timedelta64"):
+        return bool(value != value)
+    return tables.is_missing(value)
 
-    __slots__ = ("_source", "_values", "line")
+
+class Row(Mapping[str, Any]):
+    """A mapping in which `row["user_id"]` also finds a column called `User ID`. An exact match comes first.
+
+    A missing value is None.
+    """
+
+    __slots__ = ("_source", "_values", "given", "line")
 
     def __init__(self, values: Mapping[str, Any], line: int, source: str | None = None) -> None:
-        self._values = dict(values)
+        self.given = dict(values)
+        """The values before missing ones became None. Its id is made from these, as in stored evaluations."""
+        self._values = {name: None if self._is_missing(value) else value for name, value in self.given.items()}
         self._source = source
         self.line = line
         """The line on which it starts, or its position in an iterable. Both count from 1."""
+
+    def _is_missing(self, value: Any) -> bool:
+        return type(value) not in (str, int) and is_missing(value)
 
     @property
     def where(self) -> str:
@@ -60,3 +83,47 @@ class Row(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Row({self._values!r}, line={self.line})"
+
+
+class TextRow(Row):
+    """A row of a CSV or TSV file."""
+
+    __slots__ = ()
+
+    def _is_missing(self, value: Any) -> bool:
+        return value in ERROR_CELLS
+
+
+class TypedRow(Row):
+    """A row of a sheet, a Parquet file or a data frame, in values that are the same whichever library read it."""
+
+    __slots__ = ()
+
+    def __init__(self, values: Mapping[str, Any], line: int, source: str | None = None) -> None:
+        super().__init__({name: _whole(_plain(value)) for name, value in values.items()}, line, source)
+
+    @property
+    def where(self) -> str:
+        return super().where if self._source is None else f"{self._source}, row {self.line}"
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if is_missing(value):
+        return None
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return list(map(_plain, value))
+    if tables.is_instance(value, "pandas", "Timedelta") and not value.nanoseconds:
+        return value.to_pytimedelta()  # Its text differs from Python's.
+    if tables.is_instance(value, "numpy", "ndarray", "generic"):
+        plain = tables.from_array(value)
+        return plain if type(plain) is type(value) else _plain(plain)  # Python has no long double.
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """A spreadsheet cannot tell 3.0 from 3, and pandas makes floats of a column's integers if one is missing."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT_FLOAT else value

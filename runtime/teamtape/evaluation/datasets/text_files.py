@@ -18,10 +18,10 @@ MAX_ROW_CHARS = 32_000_000
 _PIECE_CHARS = 1 << 16
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or a zip file",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow file",
+    b"PK\x03\x04": "a workbook or a zip file. Unpack it, or if it is a workbook, end its name in .xlsx",
+    b"\xd0\xcf\x11\xe0": "a workbook in Excel's old format. Save it as .xlsx or CSV",
+    b"PAR1": "a Parquet file. End its name in .parquet",
+    b"ARROW1": "an Arrow file. Load it with pyarrow and pass the table",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -44,7 +44,7 @@ class TextFile:
             raise DatasetError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
         for start, kind in _NOT_TEXT.items():
             if head.startswith(start):
-                raise DatasetError(f"{path} is {kind}. Save it as CSV, or load it yourself and pass the rows.")
+                raise DatasetError(f"{path} is {kind}.")
         try:
             with self._open() as content, decoded(content, encoding) as text:
                 self._encoding = codecs.lookup(text.encoding).name.removesuffix("-sig")

@@ -5,9 +5,11 @@ import pytest
 
 from evaluation.quiz import TRAVEL, cities, echo, same, team_of, words
 from support import ROOT, SHARED, http_model, travel_team
-from teamtape import ConfigurationError, SqliteDb, compare, evaluate
+from teamtape import Agent, ConfigurationError, ModelError, SqliteDb, aevaluate, compare, compare_many, evaluate
 from teamtape.evaluation import evaluate_protocols, number
+from teamtape.evaluation.comparison import acompare, acompare_many
 from teamtape.evaluation.datasets import read_rows
+from teamtape.testing import ScriptedModel
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -66,6 +68,92 @@ def test_what_weakens_a_comparison_is_said(team):
         compare(base, evaluate(team, cities(1), name="c", **TRAVEL | {"id": None}))
 
 
+def test_items_that_have_not_run_are_left_out_and_those_that_failed_count(db):
+    def script(request):
+        if (word := request.messages[-1].content) == "b":
+            raise ModelError("Not that one.")
+        return word
+
+    options = {"dataset": words(*"abcdef"), "scorers": [same], "concurrency": 1}
+    full = evaluate(team_of(echo, db=db), name="full", **options)
+    agent = Agent(model=ScriptedModel(script), db=db)
+    part = evaluate(agent, name="part", budget={"max_model_calls": 3}, **options)
+    ran = 6 - part.info.unfinished
+    change = compare(full, part)["same"]
+    assert 2 < ran < 6
+    assert (change.items, change.losses, change.unpaired) == (ran, 1, 6 - ran)
+
+    none = evaluate(agent, name="none", budget={"max_model_calls": 0}, **options)
+    assert (dict(compare(full, none)), compare(none, full).spend) == ({}, {})
+    assert "nothing to compare yet" in str(compare(full, none))
+    table = str(compare_many(full, [part, none]))
+    part_row, none_row = (line.split() for line in table.splitlines()[2:4])
+    assert (part_row[1], part_row[6]) == (f"{1 - 1 / ran:.3f}", "1")
+    assert none_row == ["none", "-", "-", "-", "0", "-", "-", "-", "-"]
+    assert "6 of 6 items did not run, which these scores and prices leave out" in table and "as wrong" not in table
+
+
+def wrong_about(letters, db, name=None, **options):
+    def guess(brief):
+        return "?" if brief.input in letters else brief.input
+
+    return evaluate(team_of(guess, db=db), words(*"abcdefgh"), name=name or letters, **{"scorers": [same]} | options)
+
+
+def test_many_variants_are_corrected_together(db):
+    base, six, eight, one = (wrong_about(letters, db) for letters in ("z", "abcdef", "abcdefgh", "a"))
+    assert compare(base, six)["same"].significant
+    found = compare_many(base, [six, eight, one])
+    assert {name: (each["same"].p_value, each["same"].adjusted_p_value) for name, each in found.items()} == {
+        "abcdef": (1 / 32, 2 / 32),
+        "abcdefgh": (1 / 128, 3 / 128),
+        "a": (1, 1),
+    }
+    assert [each["same"].significant for each in found.values()] == [False, True, False]
+    assert "cannot tell abcdef from z" in str(found["abcdef"]) and "adjusted 0.062" in str(found["abcdef"])
+    header, _, _, worst, *_ = (line.split() for line in str(found).splitlines())
+    assert " ".join(header) == "evaluation same change adjusted p failed model calls tokens cost seconds"
+    assert worst[:6] == ["abcdefgh", "0.000", "±", "0.000", "-1.000", "0.023*"]
+    assert "\x1b" not in str(compare_many(base, {"\x1b[2J": six}))
+
+    for others, problem in [
+        ([], "others is empty"),
+        (six, "others must be a list"),
+        (["six"], "and not 'six'"),
+        ([six, six], "Two of the evaluations are named 'abcdef'"),
+        ({1: six}, "label in others must be a string"),
+    ]:
+        with pytest.raises(ConfigurationError, match=problem):
+            compare_many(base, others)
+
+
+def test_the_family_is_every_score_unless_some_are_chosen(db):
+    def both(run, target):
+        return {"right": run.content == target, "sure": run.content != "?"}
+
+    base, six = (wrong_about(letters, db, scorers=[both]) for letters in ("z", "abcdef"))
+    assert [each.adjusted_p_value for each in compare_many(base, {"v": six})["v"].values()] == [2 / 32, 2 / 32]
+    chosen = compare_many(base, {"v": six}, scorers="right")["v"]
+    assert {name: each.significant for name, each in chosen.items()} == {"right": True}
+    with pytest.raises(ConfigurationError, match="Did you mean 'right'"):
+        compare_many(base, [six], scorers=["rihgt"])
+
+
+def test_protocols_are_corrected_in_the_same_way(db):
+    team = travel_team(ScriptedModel(), db)
+    protocols = {"led": "coordinate", "a": "sequential", "b": "sequential"}
+    found = evaluate_protocols(team, cities(8), name="p", protocols=protocols, **TRAVEL)
+    change = found.comparisons["a"]["contains"]
+    assert (change.p_value, change.adjusted_p_value, change.significant) == (1 / 32, 2 / 32, False)
+    assert "cannot tell a from led" in str(found) and "adjusted for 2 tests" in str(found)
+
+
+async def test_comparisons_have_async_forms(db):
+    first, second = [await aevaluate(team_of(echo, db=db), words("a"), name=name, scorers=[same]) for name in "ab"]
+    assert (await acompare(first, second))["same"].items == 1
+    assert (await acompare_many(first, [second]))["b"]["same"].items == 1
+
+
 def test_one_call_tabulates_protocols_quality_against_cost(server, db):
     team = travel_team(http_model(server, prices={"input": 1, "output": 2}), db)
     by_protocol = evaluate_protocols(team, iter(cities(8)), name="p", protocols=["coordinate", "sequential"], **TRAVEL)
@@ -90,7 +178,8 @@ def test_items_that_never_ran_do_not_make_a_protocol_look_cheap(team):
         {"unfinished": 17, "budget": 1},
         8,
     )
-    assert str(table).splitlines()[1].split()[5] == "2.67"  # 8 calls over the 3 items that began
+    assert str(table).splitlines()[1].split()[4:6] == ["0", "4"]  # No failures, and 8 calls for the 2 items that ran.
+    assert "18 of 20 items did not run" in str(table)
 
 
 def test_a_protocol_that_cannot_work_is_refused_before_any_is_paid_for(team, server):

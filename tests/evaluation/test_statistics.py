@@ -1,10 +1,12 @@
 import math
 import random
+from dataclasses import replace
+from itertools import combinations
 
 import pytest
 from scipy import stats
 
-from teamtape.evaluation.statistics import coin_tails, estimate, paired_difference, t_critical, t_tails
+from teamtape.evaluation.statistics import coin_tails, estimate, holm, paired_difference, t_critical, t_tails
 
 
 def test_repeating_the_same_answers_adds_no_certainty():
@@ -71,3 +73,30 @@ def test_too_little_data_claims_no_certainty():
     assert math.isnan(estimate([("a", 1)]).stderr)
     with pytest.raises(ValueError, match="no scored item in common"):
         paired_difference([("a", 1)], [("b", 1)])
+
+
+def test_holm_agrees_with_closed_testing_by_bonferroni():
+    """By definition, a hypothesis falls at the highest Bonferroni p-value of any set that holds it."""
+    chance, some = random.Random(0), paired_difference([("a", 0)], [("a", 1)])
+    for count in [*range(7)] * 5:
+        raw = [chance.choice([0.01, 1.0, chance.random() ** 4]) for _ in range(count)]
+        sets = [each for size in range(1, count + 1) for each in combinations(range(count), size)]
+        expected = [
+            min(1, max(len(each) * min(raw[at] for at in each) for each in sets if place in each))
+            for place in range(count)
+        ]
+        found = holm([replace(some, p_value=p) for p in raw])
+        assert [each.adjusted_p_value for each in found] == pytest.approx(expected)
+        assert [(each.p_value, each.significant) for each in found] == [
+            (p, adjusted < 0.05) for p, adjusted in zip(raw, expected, strict=True)
+        ]
+
+
+def test_of_eight_equal_variants_one_is_called_different_5_times_in_100_at_most():
+    chance, trials, alone, together = random.Random(0), 400, 0, 0
+    for _ in range(trials):
+        base, *variants = ([(item, chance.random()) for item in range(20)] for _ in range(9))
+        changes = [paired_difference(base, variant) for variant in variants]
+        alone += any(change.significant for change in changes)
+        together += any(change.significant for change in holm(changes))
+    assert together <= 0.05 * trials < 0.2 * trials < alone

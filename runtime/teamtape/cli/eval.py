@@ -1,4 +1,4 @@
-"""`eval` and `compare`: the commands that measure a team."""
+"""`eval`: running a team on a data set."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from teamtape.blocking import wait
 from teamtape.cli import options
+from teamtape.cli.evaluations import facts_of
 from teamtape.cli.options import (
     Exit,
     InstructionsOption,
@@ -20,8 +20,6 @@ from teamtape.cli.options import (
     argument,
     flag,
 )
-from teamtape.cli.output import Output
-from teamtape.cli.target import Target
 from teamtape.cli.work import Work, limit_behind
 from teamtape.stores.evaluation_records import BUDGET, PAUSED
 from teamtape.team.config.imports import import_object, is_import_path
@@ -31,12 +29,13 @@ if TYPE_CHECKING:
     from teamtape.evaluation.report import Watcher
     from teamtape.evaluation.results import Evaluation
 
+_IMPORTED = ("user", "environment")
 _SCORERS = ("contains", "exact_match", "number", "regex")
 
 
 def evaluate(
     work: Work,
-    words: Annotated[Words, argument("[TEAM] DATASET", "A file of rows: JSON Lines, JSON, CSV or TSV.")] = None,
+    words: Annotated[Words, argument("[TEAM] DATASET", "Rows in JSON Lines, JSON, CSV, TSV, Parquet or xlsx.")] = None,
     name: Annotated[Word, flag("--name NAME", "What to store it as. By default the data set's name.")] = None,
     input: Annotated[Word, flag("--input COLUMN", "The question's column. By default input.")] = None,
     target: Annotated[Word, flag("--target COLUMN", "The right answer's column. By default target.")] = None,
@@ -49,7 +48,17 @@ def evaluate(
     ] = None,
     instructions: InstructionsOption = None,
     model: ModelOption = None,
-    reuse: Annotated[Word, flag("--reuse EVAL", "Pay only for what changed since that one.")] = None,
+    reuse: Annotated[Words, flag("--reuse EVAL", "Take its replies to identical requests. Repeatable.")] = None,
+    reuse_all: Annotated[bool, flag("--reuse-all", "Reuse every evaluation in the database.")] = False,
+    force: Annotated[Words, flag("--force MEMBER", "Reuse nothing for this member. Repeatable.")] = None,
+    trust: Annotated[Words, flag("--trust MEMBER", "Reuse this member whole, tools and all. Repeatable.")] = None,
+    offline: Annotated[bool, flag("--offline", "Make no model call. An item that needs one fails.")] = False,
+    user: Annotated[Word, flag("--user MODULE:NAME", "An Agent or a function that plays the user.")] = None,
+    max_turns: Annotated[int | None, flag("--max-turns N", "The most turns of each conversation.", min=1)] = None,
+    stop_on: Annotated[Word, flag("--stop-on TEXT", "End a conversation when the user writes this.")] = None,
+    environment: Annotated[
+        Word, flag("--environment MODULE:NAME", "A function of the row that makes what an item's tools share.")
+    ] = None,
     protocol: Annotated[Word, flag("--protocol NAME", "Run the members under this protocol.")] = None,
     repeats: Annotated[int | None, flag("--repeats N", "Runs for each row. By default 1.", min=1)] = None,
     concurrency: Annotated[int | None, flag("--concurrency N", "Runs at once. By default 50.", min=1)] = None,
@@ -65,7 +74,11 @@ def evaluate(
 
     The same command again finishes what is missing, and repeats nothing.
     """
-    for_rows = {"input": input, "target": target, "id": id, "reuse": reuse, "protocol": protocol, "repeats": repeats}
+    if reuse and reuse_all:
+        raise UsageError("Pass --reuse or --reuse-all, and not both.")
+    for_rows: dict[str, Any] = {"input": input, "target": target, "id": id, "protocol": protocol, "repeats": repeats}
+    for_rows |= {"reuse": reuse_all or reuse, "force": force, "trust": trust, "offline": offline or None}
+    for_rows |= {"user": user, "max_turns": max_turns, "stop_on": stop_on, "environment": environment}
     for_rows = _given(for_rows | {"encoding": encoding, "permissions": permission})
     work.target.team_option, dataset = _team_and_dataset(words or [], work.target.team_option, regenerate is not None)
     _check_choice(regenerate, name, for_rows, bool(instructions or model), file)
@@ -77,6 +90,7 @@ def evaluate(
     shared |= {"name": name or Path(dataset).stem, "progress": _progress(work), "team": work.target.team}
     if regenerate is None:
         rows: dict[str, Any] = {"target": "target", **for_rows}
+        rows |= {each: import_object(rows[each], work.target.folder) for each in _IMPORTED if each in rows}
         try:
             done = evaluation.evaluate(dataset=dataset, scorers=_scorers(work, scorer), **rows, **shared)
         except MissingColumnError as error:
@@ -108,7 +122,9 @@ def _check_choice(
     if source is None and rewrites:
         raise UsageError("--instructions and --model are for --regenerate, which names the evaluation to start from.")
     if source is not None and for_rows:
-        flag = min(for_rows).replace("permissions", "permission")
+        first = min(for_rows)
+        flag = first.replace("permissions", "permission").replace("_", "-")
+        flag += "-all" if first == "reuse" and for_rows[first] is True else ""
         raise UsageError(f"--regenerate takes its rows and runs from {source}. Drop --{flag}.")
     if source is not None and name is None:
         raise UsageError("--regenerate makes a new evaluation. Give it a --name.")
@@ -156,8 +172,7 @@ def _progress(work: Work) -> "bool | Watcher":
 
 
 def _finish(work: Work, done: "Evaluation", file: Path | None) -> None:
-    facts = done.info.model_dump(exclude={"key", "setup", "scorers"})
-    work.out.result(facts | {"failed": done.failed, "complete": done.complete}, str(done))
+    work.out.result(facts_of(done.info), str(done))
     if file:
         done.export(file)
     if done.failed:
@@ -173,24 +188,12 @@ def _next_steps(work: Work, done: "Evaluation") -> Iterator[str]:
         yield f"Settle each paused one with {work.target.command('approve', 'RUN')} or reject, and repeat this command."
     if BUDGET in causes:
         yield "Runs that the budget cut short go on from there: repeat this command with a larger --budget."
+    if "offline" in causes:
+        yield "To pay for the replies that were not recorded, repeat this command without --offline."
+    for part in _IMPORTED:
+        if part in causes:
+            yield f"The items whose --{part} failed go on when you repeat this command."
     if "error" in causes:
         yield "To run the failed ones again, repeat this command with --retry-failed."
     if limits := [cause for cause in causes if limit_behind(cause)]:
         yield f"To get past {limits[0]}, raise the team's limits, and evaluate under a new --name."
-
-
-def compare(
-    target: Target,
-    out: Output,
-    names: Annotated[Words, argument("FIRST SECOND", "Two evaluations. By default the latest two.")] = None,
-) -> None:
-    """Tell whether two evaluations differ, item by item."""
-    from teamtape import evaluation
-    from teamtape.stores.evaluations import read_names
-
-    stored = wait(read_names(target.db))
-    if len(pair := names or stored[:2][::-1]) != 2:
-        there = f"Stored: {', '.join(stored)}." if stored else "None is stored yet."
-        raise UsageError(f"compare takes two evaluations. {there} Make one with: teamtape eval DATASET --name NAME")
-    found = evaluation.compare(*(evaluation.load_evaluation(name, target.db) for name in pair))
-    out.result(vars(found), str(found))

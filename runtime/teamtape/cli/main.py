@@ -41,11 +41,20 @@ _COMMANDS = {
     **dict.fromkeys(("runs", "show"), "show"),
     "diff": "diff",
     "serve": "serve",
-    **dict.fromkeys(("eval", "compare"), "eval"),
+    "eval": "eval",
+    "compare": "compare",
+    **dict.fromkeys(("evals", "delete-eval"), "evaluations"),
     **dict.fromkeys(("sessions", "send", "cancel", "fork", "view", "export", "import", "delete"), "sessions"),
 }
-_FUNCTIONS = {"eval": "evaluate", "export": "export_session", "import": "import_session", "delete": "delete_session"}
-_ONLY_READ = ("check", "sessions", "runs", "show", "diff", "compare", "export")
+_FUNCTIONS = {
+    "eval": "evaluate",
+    "evals": "list_evaluations",
+    "delete-eval": "delete_evaluation",
+    "export": "export_session",
+    "import": "import_session",
+    "delete": "delete_session",
+}
+_ONLY_READ = ("check", "sessions", "runs", "show", "diff", "compare", "evals", "export")
 
 
 def _show_version(wanted: bool) -> None:

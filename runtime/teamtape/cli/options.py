@@ -1,9 +1,11 @@
 """What commands share: their arguments and options, and their exit codes."""
 
+import sys
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
 
 
@@ -50,7 +52,15 @@ ModelOption = Annotated[Word, flag("--model NAME", "Write with another model: fr
 MostOption = Annotated[int, flag("--most -n N", "How many to list.", min=1, max=1_000_000)]
 UserOption = Annotated[Word, flag("--user ID", "Only this user's.")]
 EvaluationsOption = Annotated[bool, flag("--evals", "Include those of evaluations.")]
+YesOption = Annotated[bool, flag("--yes -y", "Do not ask first.")]
 RunArgument = Annotated[Word, argument("RUN", "A run's id, or the start of it. By default the latest run.")]
+
+
+def confirm_deletion(what: str, yes: bool) -> None:
+    if not (yes or sys.stdin.isatty()):
+        raise UsageError(f"Deleting {what} cannot be undone. Add --yes to do it.")
+    if not (yes or typer.confirm(f"Delete {what} for good?", err=True)):
+        raise typer.Exit(Exit.cancelled)
 
 
 def pairs(flag: str, given: Sequence[str] | None) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 import threading
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +16,9 @@ from teamtape.cli.options import (
     UsageError,
     UserOption,
     Word,
+    YesOption,
     argument,
+    confirm_deletion,
     flag,
 )
 from teamtape.cli.output import Output, local_time, short
@@ -125,7 +126,7 @@ def delete_session(
     out: Output,
     session: Annotated[str, argument("SESSION", "Its id, or the start of it.")],
     cascade: Annotated[bool, flag("--cascade", "Also delete the sessions that were forked from it.")] = False,
-    yes: Annotated[bool, flag("--yes -y", "Do not ask first.")] = False,
+    yes: YesOption = False,
 ) -> None:
     """Delete a session for good."""
     try:
@@ -134,10 +135,7 @@ def delete_session(
         if not cascade:
             raise
         session_id = session  # It may be deleted already, with parts spared that its forks refer to.
-    if not (yes or sys.stdin.isatty()):
-        raise UsageError(f"Deleting the session {session_id!r} cannot be undone. Add --yes to do it.")
-    if not (yes or typer.confirm(f"Delete the session {session_id!r} for good?", err=True)):
-        raise typer.Exit(Exit.cancelled)
+    confirm_deletion(f"the session {session_id!r}", yes)
     if not target.db.delete_session(session_id, cascade=cascade):
         raise UsageError(f"There is no session {session_id!r}. One that is deleted already needs its whole id.")
     out.result({"session_id": session_id, "deleted": True}, f"Session {session_id} is deleted.")

@@ -54,7 +54,7 @@ class Difference:
 
     def sentence(self, first: str = "the first", second: str = "the second") -> str:
         interval = f"95% interval {self.low:+.3g} to {self.high:+.3g}, " if self.items > 1 else ""
-        evidence = f"{interval}p = {self.p_value:.2g}; wins {self.wins}, losses {self.losses}, items {self.items}"
+        evidence = f"{interval}{self._p_text()}; wins {self.wins}, losses {self.losses}, items {self.items}"
         if self.unpaired:
             evidence += f"; {self.unpaired} more left out, which only one side has"
         if not self.significant:
@@ -62,8 +62,26 @@ class Difference:
         direction = "higher" if self.difference > 0 else "lower"
         return f"Scores are {direction} for {second} than for {first}, by {abs(self.difference):.3g} ({evidence})."
 
+    def _p_text(self) -> str:
+        return f"p = {self.p_value:.2g}"
+
     def __str__(self) -> str:
         return self.sentence()
+
+
+@dataclass(frozen=True)
+class AdjustedDifference(Difference):
+    """One of several that were tested together. `p_value` and the interval are still those of this one alone."""
+
+    adjusted_p_value: float
+
+    @property
+    def significant(self) -> bool:
+        return self.adjusted_p_value < _ALPHA
+
+    def _p_text(self) -> str:
+        adjusted = f", adjusted {self.adjusted_p_value:.2g}" if self.adjusted_p_value != self.p_value else ""
+        return super()._p_text() + adjusted
 
 
 def estimate(scores: Scores) -> Estimate:
@@ -100,6 +118,19 @@ def paired_difference(first: Scores, second: Scores) -> Difference:
         low, high = change.mean - margin, change.mean + margin
     unpaired = len(before) + len(after) - 2 * len(pairs)
     return Difference(change.mean, change.stderr, low, high, p_value, method, wins, losses, len(pairs), unpaired)
+
+
+def holm(differences: Sequence[Difference]) -> list[AdjustedDifference]:
+    """Holm's correction: where nothing differs, the chance that any of these is significant is at most 5%."""
+    adjusted, highest = {}, 0.0
+    for rank, (place, each) in enumerate(sorted(enumerate(differences), key=lambda pair: pair[1].p_value)):
+        adjusted[place] = highest = min(1.0, max(highest, (len(differences) - rank) * each.p_value))
+    return [AdjustedDifference(**vars(each), adjusted_p_value=adjusted[at]) for at, each in enumerate(differences)]
+
+
+def fewest_items(tests: int) -> int:
+    """How many items must all go from right to wrong for that to be significant, among this many tests."""
+    return next(items for items in itertools.count(1) if tests * coin_tails(0, items) < _ALPHA)
 
 
 def _interval_if_all_alike(change: Estimate) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, postgres_url, reading, rebuild
 from teamtape.stores.connect import borrowed, require_asyncpg, with_retries
+from teamtape.stores.evaluation_records import EvaluationInfo
 from teamtape.stores.reading import no_session
 from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
 from teamtape.stores.sql import EVERYTHING
@@ -120,15 +121,24 @@ class Db:
         # Looked for by reading first, so that no database is made only to delete from it.
         if not await transact(self, lambda tapes: deletion.find(tapes, session_id, user_id, cascade), None):
             return False
-        deleted = await _alone(self, lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade), False)
-        if self._location.kind == "sqlite":
-            # The log holds copies of the erased rows. If a reader is in the way, the last connection empties it.
-            with suppress(StorageError):
-                async with borrowed(self._location, write=True) as connection:
-                    assert connection is not None
-                    await connection.fetch("PRAGMA busy_timeout=1000")
-                    await connection.empty_log()
-        return deleted
+        return await _erase(self, lambda tapes: deletion.delete_session(tapes, session_id, user_id, cascade))
+
+    async def aget_evaluations(self, *, limit: int = 100, offset: int = 0) -> list[EvaluationInfo]:
+        """Evaluations with their scores and spend, newest first. `load_evaluation` opens one."""
+        from teamtape.stores.evaluations import list_evaluations  # It imports this module.
+
+        _check_page(limit=limit, offset=offset)
+        return await list_evaluations(self, limit=limit, offset=offset)
+
+    async def adelete_evaluation(self, name: str) -> bool:
+        """Erase an evaluation and its runs. Those that another evaluation or a fork needs stay until that is deleted.
+
+        Returns False if there is no such evaluation. Raises `SessionBusyError` while one of its runs is under way.
+        """
+        check_id(name="" if name is None else name)
+        if await transact(self, lambda tapes: deletion.find_evaluation(tapes.connection, name), None) is None:
+            return False
+        return await _erase(self, lambda tapes: deletion.delete_evaluation(tapes.connection, name))
 
     async def arebuild_indexes(self) -> None:
         """Make the tables of sessions, runs, turns and batches again from the events. Writers wait meanwhile."""
@@ -138,12 +148,14 @@ class Db:
     export_session = blocking(aexport_session)
     import_session = blocking(aimport_session)
     delete_session = blocking(adelete_session)
+    delete_evaluation = blocking(adelete_evaluation)
     rebuild_indexes = blocking(arebuild_indexes)
     get_session = blocking(aget_session)
     get_sessions = blocking(aget_sessions)
     get_turns = blocking(aget_turns)
     get_runs = blocking(aget_runs)
     get_run = blocking(aget_run)
+    get_evaluations = blocking(aget_evaluations)
 
 
 class SqliteDb(Db):
@@ -232,6 +244,18 @@ async def transact(
 async def _alone(db: Db, work: Callable[[Tapes], Awaitable[T]], empty: T) -> T:
     """Work that follows references between sessions, which no other writer may add to meanwhile."""
     return await transact(db, work, empty, write=True, locks=[EVERYTHING])
+
+
+async def _erase(db: Db, work: Callable[[Tapes], Awaitable[bool]]) -> bool:
+    deleted = await _alone(db, work, False)
+    if db._location.kind == "sqlite":
+        # The log holds copies of the erased rows. If a reader is in the way, the last connection empties it.
+        with suppress(StorageError):
+            async with borrowed(db._location, write=True) as connection:
+                assert connection is not None
+                await connection.fetch("PRAGMA busy_timeout=1000")
+                await connection.empty_log()
+    return deleted
 
 
 async def replay_run(db: Db, run_id: str, session_id: str | None, user_id: str | None) -> ReplayedRuns | None:

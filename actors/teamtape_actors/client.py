@@ -1,25 +1,36 @@
 """The driver's side: it places a team on actors, sends commands and waits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from teamtape.core.replay import ReplayedRuns
 from teamtape.engine.dispatch import HERE, CrashLoop, Dispatcher, pick
+from teamtape.engine.environments import may_use_environment
 from teamtape.engine.platform import Packed, PlacementRequest, Runtime, Settings
 from teamtape.engine.spec import Payload, SpecTree
-from teamtape.mail.sender import Sender
+from teamtape.mail.sender import Crashed, Sender
 from teamtape.models.base import Model
 from teamtape.schema import messages as m
-from teamtape.schema.base import digest
+from teamtape.schema.base import Json, digest
 from teamtape.schema.codec import Location, Snapshot
-from teamtape.schema.errors import ClusterError, ConfigurationError, OverloadedError, TeamtapeError, logger
+from teamtape.schema.errors import (
+    ClusterError,
+    ConfigurationError,
+    EnvironmentLost,
+    OverloadedError,
+    TeamtapeError,
+    logger,
+)
 from teamtape.schema.events import RunStatus
 
 _STOP_SECONDS = 2
 _CLOSE_SECONDS = 12
+_OWN_ACTORS = 4
+"""How many environments may have an actor to themselves at once."""
 
 
 @dataclass(repr=False)
@@ -42,6 +53,16 @@ class _Placed:
         return any(isinstance(packed, Packed) and packed.is_stale() for packed in self.payloads.values())
 
 
+@dataclass
+class Environment:
+    """An item's environment, as its driver knows it."""
+
+    address: str
+    key: str
+    outcome: Json = None
+    """Once it is closed."""
+
+
 @dataclass(kw_only=True, repr=False)
 class Call:
     """A command, and all that travels with it but is never stored."""
@@ -53,6 +74,7 @@ class Call:
     model: Model | None = None
     only: frozenset[str] | None = None
     """The members that may be needed, if not all. No actor is started for the others."""
+    environment: Environment | None = None
     stream: bool = False
     cancel_if_left: bool = True
     """Whether a caller who stops waiting cancels the run, or leaves it to be resumed."""
@@ -66,6 +88,7 @@ class Client:
         self.sender.load = lambda: self.calls
         self._dispatcher = Dispatcher(runtime, self.sender)
         self._places = asyncio.Semaphore(settings.max_in_flight)
+        self._own_actors = asyncio.Semaphore(_OWN_ACTORS)
         self._session_addresses: set[str] = set()
         self._closed = self.is_lost = False
         self.calls = 0
@@ -76,7 +99,10 @@ class Client:
             # Held here until the call ends, since a runtime may pack by reference.
             dependencies, model, command = Payload(dict(call.dependencies)), Payload(call.model), call.command
             session_actors = await self._session_actors(call.db)
-            placed = await self._placed(call.tree, call.only)
+            placed = await self._placed(call.tree, call.only, together=call.environment is not None)
+            placement = placed.placement
+            if call.environment:
+                placement = placement.model_copy(update={"addresses": (call.environment.address,)})
             packed = self.runtime.pack(dependencies) if call.dependencies else None
             scope = m.Scope(
                 session_actor=pick(session_actors, command.run_id),
@@ -85,10 +111,45 @@ class Client:
                 session_id=command.session_id,
                 dependencies=packed,
                 stream=call.stream,
+                reuse=command.reuse,
+                environment=command.environment,
             )
             packed_model = self.runtime.pack(model) if call.model else None
-            task = m.Task(scope=scope, placement=placed.placement, model=packed_model)
+            task = m.Task(scope=scope, placement=placement, model=packed_model)
             return (await self._send(call, task, placed.payloads)).snapshot
+
+    @asynccontextmanager
+    async def environment(self, tree: SpecTree, factory: Callable[[], Any], alone: bool) -> AsyncIterator[Environment]:
+        """Make one in the actor that is to drive its runs. Raises `EnvironmentLost` if that actor dies."""
+        payload, key = Payload(factory), secrets.token_hex(8)
+        async with self._actor_for_environment(tree, key, alone) as address:
+            environment = Environment(address, key)
+            try:
+                await self.sender.request(
+                    address, m.OpenEnvironment(key=key, factory=self.runtime.pack(payload)), resend=False
+                )
+                yield environment
+                closing = m.CloseEnvironment(key=key, with_outcome=True)
+                environment.outcome = (await self.sender.request(address, closing, resend=False)).outcome
+            except Crashed:
+                raise EnvironmentLost("Its environment was lost, since the actor that held it has died.") from None
+            except BaseException:
+                with suppress(TeamtapeError, TimeoutError):
+                    await asyncio.wait_for(self.sender.request(address, m.CloseEnvironment(key=key)), _CLOSE_SECONDS)
+                raise
+
+    @asynccontextmanager
+    async def _actor_for_environment(self, tree: SpecTree, key: str, alone: bool) -> AsyncIterator[str]:
+        if not alone or tree.placement_request.options:
+            yield pick((await self._placed(tree, None, together=True)).placement.addresses, key)
+            return
+        async with self._own_actors:
+            address = await self.runtime.spawn("agent")
+            try:
+                yield address
+            finally:
+                self.sender.forget(address)
+                await self.runtime.retire(address)
 
     async def warm_up(self, tree: SpecTree, db: Location) -> None:
         """Start the actors that a run would, without waiting until they are up."""
@@ -155,17 +216,24 @@ class Client:
         finally:
             self.calls -= 1
 
-    async def _placed(self, tree: SpecTree, only: frozenset[str] | None) -> _Placed:
+    async def _placed(self, tree: SpecTree, only: frozenset[str] | None, together: bool = False) -> _Placed:
+        """With `together`, the members that may use an environment run in the top run's actor."""
         known: dict[object, _Placed] = tree.placed.setdefault(self, {})
-        if (earlier := known.get(only)) and earlier.generation == self.runtime.generation and not earlier.is_stale():
+        if (
+            (earlier := known.get((only, together)))
+            and earlier.generation == self.runtime.generation
+            and not earlier.is_stale()
+        ):
             return earlier
         placed = _Placed(self.runtime.generation)
         request, spec = tree.placement_request, tree.spec
         if not request.options:
             has_code = request.role != "team" and (spec.tools or spec.pre_hooks or spec.post_hooks)
-            request = PlacementRequest("agent" if has_code else "team", uses_sdk=request.uses_sdk)
+            request = PlacementRequest("agent" if has_code or together else "team", uses_sdk=request.uses_sdk)
+        elif together and request.role == "team":
+            request = replace(request, role="agent", name=f"{request.name}-environments")
         try:
-            placed.placement = await self._place(tree, await self.runtime.place(request), placed, only)
+            placed.placement = await self._place(tree, await self.runtime.place(request), placed, only, together)
         except ConfigurationError as error:
             if earlier is None:
                 raise
@@ -174,11 +242,11 @@ class Client:
                 logger.warning("%s has changed, but runs as it was before. %s", tree.spec.name, error)
             earlier.warned = True
             return earlier
-        known[only] = placed
+        known[only, together] = placed
         return placed
 
     async def _place(
-        self, tree: SpecTree, addresses: tuple[str, ...], placed: _Placed, only: frozenset[str] | None = None
+        self, tree: SpecTree, addresses: tuple[str, ...], placed: _Placed, only: frozenset[str] | None, together: bool
     ) -> m.Placement:
         key = placed.add(self.runtime, tree.spec)
         spare = tree.spec.spare_models.items()
@@ -188,8 +256,10 @@ class Client:
         for name, member in tree.members.items():
             if only is None or name in only:
                 request = member.placement_request
-                where = (HERE,) if request.role == "team" and not request.options else await self.runtime.place(request)
-                members[name] = await self._place(member, where, placed)
+                needs_it = together and any(may_use_environment(each.spec) for each in member.walk())
+                is_here = (request.role == "team" or needs_it) and not request.options
+                where = (HERE,) if is_here else await self.runtime.place(request)
+                members[name] = await self._place(member, where, placed, None, together)
         return m.Placement(key=key, addresses=addresses, members=members, models=models, options=options)
 
     async def lose(self, error: ClusterError) -> None:

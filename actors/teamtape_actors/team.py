@@ -14,15 +14,17 @@ from teamtape.core.replay import ReplayedRuns, family
 from teamtape.engine.journal import Fenced
 from teamtape.engine.loop import drive
 from teamtape.engine.platform import Platform
+from teamtape.engine.run import describe
 from teamtape.engine.suspicion import check_suspicion
 from teamtape.schema import messages as m
 from teamtape.schema.codec import Snapshot
-from teamtape.schema.errors import RunNotFoundError
+from teamtape.schema.errors import EnvironmentFailed, EnvironmentLost, RunNotFoundError
 from teamtape.schema.events import Resumed, RunStatus, Started
 from teamtape.schema.live import EventPlace, RunStarted
 from teamtape_actors.drafts import Drafts
 from teamtape_actors.leases import Leases
 from teamtape_actors.member import MemberActor
+from teamtape_actors.supervisor import SupervisorActor
 from teamtape_actors.worker import LoadedTask, this_task
 
 _ALIVE_SECONDS = 4
@@ -152,6 +154,7 @@ class TeamActor(MemberActor):
         assert turn is not None
         shared = {"user_id": turn.user_id, "metadata": turn.metadata, "permissions": state.terms.permissions}
         shared["forgotten"] = tuple(set(state.terms.dependencies).difference(request.command.dependencies))
+        shared["sample"] = turn.sample if turn.batch else ""
         scope = loaded.task.scope.model_copy(
             update=shared | {"epoch": opened.epoch, "batch": turn.batch, "session_key": opened.session_key}
         )
@@ -190,8 +193,32 @@ def _opening(replay: ReplayedRuns, request: m.Open) -> m.Streamed | m.Missed:
     return m.Streamed(event=RunStarted(run_id=top.run_id, member=top.name), place=EventPlace(rows[-1].position, 0))
 
 
-class AgentActor(TeamActor):
+class AgentActor(TeamActor, SupervisorActor):
     """For agents that run alone and bring code, which so stays out of the team actor.
 
     An agent with Ray options has one of its own. It holds them once, whether it is asked as a member or run alone.
+    It also holds evaluations' environments, and drives all the runs that may use one, whatever their role.
     """
+
+    @m.OpenEnvironment.handler
+    async def open_environment(self, message: m.OpenEnvironment, notify: m.Notify) -> m.Done:
+        factory = (await self.services.cache.unpack(message.factory)).value
+        try:
+            await self.services.environments.open(message.key, factory)
+        except Exception as error:
+            raise EnvironmentFailed(f"The environment could not be made: {describe(error)}") from None
+        return m.Done()
+
+    @m.CloseEnvironment.handler
+    async def close_environment(self, message: m.CloseEnvironment, notify: m.Notify) -> m.EnvironmentClosed:
+        environments = self.services.environments
+        try:
+            try:
+                outcome = await environments.outcome(message.key) if message.with_outcome else None
+            finally:
+                await environments.close(message.key)
+        except EnvironmentLost:
+            raise
+        except Exception as error:
+            raise EnvironmentFailed(f"The environment failed at its end: {describe(error)}") from None
+        return m.EnvironmentClosed(outcome=outcome)

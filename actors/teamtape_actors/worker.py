@@ -48,6 +48,8 @@ class Worker(Actor):
         assert task is not None
         if self._closed:
             await asyncio.Future()  # Any reply would go on the tape as this member's failure.
+        if task.scope.environment:
+            await self.services.environments.get(task.scope.environment)
         cache = self.services.cache
         payloads = cache.payloads_for(task)
         if (spec := cache.ready(task.placement)) is None:

@@ -8,8 +8,10 @@ if TYPE_CHECKING:
     from teamtape.agent import Agent as Agent
     from teamtape.engine.spec import Compaction as Compaction
     from teamtape.evaluation import (
+        Score as Score,
         aevaluate as aevaluate,
         compare as compare,
+        compare_many as compare_many,
         evaluate as evaluate,
         load_evaluation as load_evaluation,
     )

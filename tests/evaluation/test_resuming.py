@@ -1,8 +1,11 @@
+import argparse
 import asyncio
 import signal
+import string
 from collections import Counter
 from contextlib import ExitStack
 
+import pandas
 import pytest
 
 from evaluation.quiz import TRAVEL, cities, echo, same, team_of, words
@@ -262,7 +265,7 @@ def test_what_the_code_writes_to_is_no_change_but_what_it_reads_is(inline, db):
         evaluate(team_of(worker, echo, db=db), words("a", "b"), name="e")
 
 
-def test_a_new_process_with_other_caches_and_hash_seeds_goes_on(tmp_path):
+def test_a_new_process_with_empty_caches_and_other_hash_seeds_goes_on(tmp_path):
     source = """
         import sys
         from teamtape import Agent, Hierarchical, SqliteDb, Team, connect, evaluate
@@ -282,8 +285,8 @@ def test_a_new_process_with_other_caches_and_hash_seeds_goes_on(tmp_path):
             return {"action": "finish", "reason": "", "assignee": None, "task": None}
 
         connect(inline=True)
-        for word in sys.argv[1:]:
-            look_up(word)
+        if "prefilled" in sys.argv:
+            CACHE["one"] = False
         protocol = Hierarchical(supervisor=Agent(name="boss", model=ScriptedModel(supervise)))
         team = Team([Agent(name="clerk", tools=[look_up])], protocol=protocol, model=ScriptedModel())
         result = evaluate(team, [{"input": word} for word in sys.argv[1:]], name="e", db=SqliteDb("tape.db"))
@@ -291,3 +294,42 @@ def test_a_new_process_with_other_caches_and_hash_seeds_goes_on(tmp_path):
     """
     assert run_script(tmp_path, source, "one", PYTHONHASHSEED="1")[0] == "1 0\n"
     assert run_script(tmp_path, "\n" + source, "one", "two", PYTHONHASHSEED="2")[0] == "2 0\n"
+    with pytest.raises(AssertionError, match="clerk differs in its tool look_up, or in a variable that this reads"):
+        run_script(tmp_path, source, "one", "two", "prefilled")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: argparse.Namespace(top_k=value),
+        lambda value: string.Template(f"top {value}"),
+        lambda value: pandas.DataFrame({"top_k": [value], "name": ["k"]}),
+        lambda value: dict.fromkeys("ab" if value == 1 else "ba"),
+        lambda value: Counter(seen=value),
+    ],
+)
+def test_a_change_inside_any_object_that_a_tool_holds_is_asked_about(inline, db, make):
+    def agent_with(value):
+        held = make(value)
+
+        def look() -> str:
+            if isinstance(held, Counter):
+                held.update(["calls"])
+            return str(held)
+
+        return Agent(model=ScriptedModel(), tools=[look], db=db)
+
+    evaluate(agent_with(1), words("a"), name="e")
+    assert evaluate(agent_with(1), words("a", "b"), name="e").total == 2
+    with pytest.raises(ConfigurationError, match="differs in its tool look"):
+        evaluate(agent_with(2), words("a", "b", "c"), name="e")
+
+
+def test_a_changed_dependency_is_asked_about_and_a_new_key_is_not(inline, db):
+    def agent_with(**dependencies):
+        return Agent(model=ScriptedModel(), dependencies=dependencies, db=db)
+
+    evaluate(agent_with(top_k=1, api_key="sk-1111111111"), words("a"), name="e")
+    evaluate(agent_with(top_k=1, api_key="sk-2222222222"), words("a"), name="e")
+    with pytest.raises(ConfigurationError, match="differs in its dependencies"):
+        evaluate(agent_with(top_k=9, api_key="sk-2222222222"), words("a"), name="e")

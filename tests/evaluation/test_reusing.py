@@ -72,7 +72,7 @@ def test_a_regeneration_keeps_its_sources_failures_and_has_a_budget_of_its_own(t
     assert (redone.total, redone.failures) == (4, {"no_source": 1})
     evaluate(team, cities(4), name="base", **options)
     other = {"name": "other", "model": http_model(server, id="other")}
-    assert base.regenerate(budget={"max_model_calls": 1}, **other).failures == {"budget": 3}
+    assert base.regenerate(budget={"max_model_calls": 1}, **other).failures == {"budget": 1, "unfinished": 2}
     assert (base.regenerate(**other).failed, base.regenerate(name="redone").failed, len(server.requests)) == (0, 0, 32)
 
 
@@ -111,7 +111,7 @@ def test_reusing_a_regeneration_does_not_take_its_steered_answer(team, server):
     base = evaluate(team, cities(2), name="base", **TRAVEL)
     sunny = base.regenerate(name="sunny", additional_instructions="Say sunny.")
     plain = evaluate(team, cities(2), name="plain", reuse=sunny, **TRAVEL)
-    assert (plain.scores, set(callers_since(server, 14))) == (base.scores, {"travel-team"})
+    assert (plain.scores, set(callers_since(server, 14))) == (base.scores, set())
     team.summary_instructions = "Say sunny."
     assert evaluate(team, cities(2), name="shipped", reuse=base, **TRAVEL).scores == sunny.scores
 
@@ -122,7 +122,7 @@ def test_a_forced_member_runs_again_however_deep_it_is(team, server, db):
     before = len(server.requests)
     assert evaluate(outer, cities(2), name="same", reuse=base, **TRAVEL).metrics.model_calls == 0
     forced = evaluate(outer, cities(2), name="forced", reuse=base, force=["weather-agent"], **TRAVEL)
-    assert (callers_since(server, before), forced.metrics.tool_calls) == ({"weather-agent": 4}, 2)
+    assert (callers_since(server, before), forced.metrics.tool_calls) == ({"weather-agent": 4}, 4)
 
 
 def test_changing_a_functions_code_counts_as_a_change(inline, db):
@@ -134,7 +134,7 @@ def test_changing_a_functions_code_counts_as_a_change(inline, db):
     def finisher(brief):
         return brief.outputs["echo"].upper()
 
-    other = evaluate(team_of(echo, finisher, db=db), words("a"), name="other", reuse=base)
+    other = evaluate(team_of(echo, finisher, db=db), words("a"), name="other", reuse=base, trust=["echo", "finisher"])
     assert (other.items[0].content, other.items[0].reused_members) == ("A", ["echo"])
 
 
@@ -155,7 +155,7 @@ def test_a_members_failure_is_not_reused(inline, db, ledger):
 
     base = evaluate(team_of(echo, flaky, db=db), words("ok"), name="base")
     ledger.open()
-    other = evaluate(team_of(echo, flaky, db=db), words("ok"), name="other", reuse=base)
+    other = evaluate(team_of(echo, flaky, db=db), words("ok"), name="other", reuse=base, trust=["echo", "flaky"])
     assert (base.failed, other.failed, other.items[0].reused_members) == (1, 0, ["echo"])
 
 

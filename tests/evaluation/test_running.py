@@ -109,7 +109,7 @@ def test_a_scorers_exception_is_reported_apart_and_tried_again(db, ledger):
     assert "the scorer picky failed on 1 item" in str(result)
     ledger.open()
     assert evaluate(team_of(echo, db=db), words("a", "b"), name="e", scorers=[picky]).scores["picky"].errors == 0
-    assert ledger.entries() == ["a", "b"]
+    assert sorted(ledger.entries()) == ["a", "a", "b"]
 
 
 def test_scoring_again_makes_no_team_call(team, server, db):

@@ -21,6 +21,8 @@ def test_fingerprints_and_digests_are_those_of_format_1(inline, tmp_path):
     events = (event for row in rows if row.get("path") for event in row["events"])
     told = Counter(event["request"] for event in events if event["t"] == "replied" and event.get("history_turns"))
     assert (requests[0] - requests[1], (requests[1] - requests[0]).total(), told.total()) == (told, 3, 3)
+    # The ready-made scorers have been corrected since. Their scores are made again anyway, as the next tests show.
+    assert now["evaluation scorers"].pop().keys() == then["evaluation scorers"].pop().keys()
     assert now == then
 
 

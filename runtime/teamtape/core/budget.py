@@ -35,7 +35,7 @@ class Account:
                 # A reservation that is still open was lost in a crash, and stays spent.
                 self.reserved[str(event.step)] = (event.tokens, event.cost)
                 return {"max_model_calls": 1, "max_tokens": event.tokens, "max_cost": event.cost}
-            case ev.Replied() if not event.reused:
+            case ev.Replied():
                 tokens, cost = self.reserved.pop(str(event.step), (0, 0))
                 used = event.usage.input_tokens + event.usage.output_tokens
                 return {"max_tokens": used - tokens, "max_cost": (event.cost or 0) - cost}
@@ -84,6 +84,11 @@ def _needs(event: Event, has_reports: bool) -> list[tuple[StopReason, int]]:
 
 def counted_steps(decided: ev.Decided) -> int:
     return sum(plan.member != SELF for plan in decided.plans)
+
+
+def is_paid(event: Event) -> bool:
+    """A recorded reply costs a batch nothing. A run's limits count it, so that the run ends as a fresh one would."""
+    return not (isinstance(event, ev.Granted | ev.Replied) and event.reused)
 
 
 def needs_grant(event: Event) -> bool:

@@ -34,10 +34,12 @@ def apply(run: RunState, event: Event, at: float) -> None:
             group = len(run.steps)
             for number, plan in enumerate(event.plans, group):
                 run.steps.append(StepState(number, group, plan, Origin(run.run_id, number), heard=len(run.heard)))
-        case ev.Granted():
+        case ev.Granted() if not event.reused:
             run.step(event.step).attempts += 1
         case ev.Replied():
             _reply(run, run.step(event.step), event)
+        case ev.AttemptFailed() if event.gave_up:
+            run.failures += (event,)
         case ev.UsageReported():
             (run.steps[event.by[0]].calls[event.by[1]] if event.by else run).reported += (event,)
         case ev.Discarded():

@@ -10,7 +10,7 @@ folding the fork folds its base first, and `inherit` then takes what this kind o
 | follow_up  | the conversation               | a new turn starts                        |                        |
 | edit       | the turn's place and history   | the turn starts with another question    | the transcript         |
 | rerun      | results, looked up by origin   | the protocol decides from the start      | the members named      |
-| reuse      | results, looked up by content  | the same, in a session of its own        |                        |
+| reuse      | replies, and trusted results   | the same, in a session of its own        |                        |
 """
 
 from dataclasses import replace
@@ -117,8 +117,8 @@ def _check_corrections(source: RunState, command: "Branch") -> None:
             raise ValueError(f"The correction of {name} does not have the form asked of it: {mismatch}.") from None
 
 
-def reusing(base: str, position: int, force: tuple[str, ...]) -> Fork:
-    return Fork(mode="reuse", base=base, position=position, rerun=force)
+def reusing(base: str, position: int, force: tuple[str, ...], trust: tuple[str, ...]) -> Fork:
+    return Fork(mode="reuse", base=base, position=position, rerun=force, trust=trust)
 
 
 def member_fork(started: Started, ask: "StepRequest", runs: Runs) -> tuple[Started, RunState | None]:
@@ -128,7 +128,7 @@ def member_fork(started: Started, ask: "StepRequest", runs: Runs) -> tuple[Start
         return started, None
     position = source[1] or runs.position(base.run_id)
     if not begun:
-        return started.model_copy(update={"fork": reusing(base.run_id, position, ask.force)}), base
+        return started.model_copy(update={"fork": reusing(base.run_id, position, ask.force, ask.trust)}), base
     # Whatever is new in the brief, such as the error of the attempt before, follows the work that is kept.
     brief, asked = ask.brief, str(base.started.input)
     news = "\n\n".join(text for text in (brief.feedback, brief.instructions) if text and text not in asked)

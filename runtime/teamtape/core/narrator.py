@@ -115,7 +115,7 @@ class Narrator:
         """Follow which calls are open. Give the rest of one that is answered, and withdraw one that is lost."""
         is_function = run.definition.outline.kind == "function"
         match event:
-            case ev.Granted() if event.step >= 0:  # A compaction's text is not streamed.
+            case ev.Granted() if event.step >= 0 and not event.reused:  # A compaction's text is not streamed.
                 summary = run.steps[event.step].plan.summary
                 self._open[run.path, event.step] = place._replace(step=event.step, summary=summary), run.name
             case ev.Replied() | ev.AttemptFailed():

@@ -1,10 +1,12 @@
 """Which recorded results a run may take instead of paying again."""
 
-from teamtape.core.state import Lookup, Origin, RunState, StepState
+from collections.abc import Iterable
+
+from teamtape.core.state import Exchange, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch, OutputSchema
 from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import ModelRequest, content_of
-from teamtape.schema.events import NO_CHANGE, Answered, Delta, Fork, Plan, Replied, Reused
+from teamtape.schema.events import NO_CHANGE, Answered, AttemptFailed, Delta, Fork, Plan, Replied, Reused
 from teamtape.schema.steps import SELF, Verdict
 
 
@@ -15,7 +17,7 @@ def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
     (fork, base, by_content), member = source, step.plan.member
     if member in fork.rerun:
         return None
-    if by_content and (member == SELF or _holds_forced(run, fork, step)):
+    if by_content and (member not in fork.trust or _holds_forced(run, fork, step)):
         return None
     if found := _match(run, source, step):
         # With another model, the leader's delegations are still kept; only its answer is that model's to write.
@@ -135,16 +137,53 @@ def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
 
 
 def recorded_reply(run: RunState, step: StepState, request: str) -> Replied | None:
-    """The reused run's reply to this very request. Each is taken once, so repeated requests stay separate samples."""
+    """The reply of the fork's base to this very request. Each is taken once, so repeated requests stay separate."""
     if (source := _drawn_on(run, run.name)) is None:
         return None
-    taken = sum(
-        exchange.replied.request == request for own in (*run.steps, *run.compactions) for exchange in own.exchanges
-    )
     old = [
         exchange.replied
         for other in (*source.base.steps, *source.base.compactions)
         for exchange in other.exchanges
-        if exchange.replied.request == request and (exchange.discarded is None or exchange.discarded.retort)
+        if exchange.replied.request == request and _is_known_whole(exchange)
     ]
-    return old[taken].model_copy(update={"step": step.id, "reused": True}) if taken < len(old) else None
+    taken = _times_answered(request, (*run.steps, *run.compactions))
+    return old[taken] if taken < len(old) else None
+
+
+def recorded_failure(run: RunState, request: str) -> AttemptFailed | None:
+    failures = source.base.failures if (source := _drawn_on(run, run.name)) else ()
+    return next((each for each in failures if each.gave_up and each.gave_up.request == request), None)
+
+
+def _is_known_whole(exchange: Exchange) -> bool:
+    """Format 1 did not record that a reply was cut off, only that it was discarded."""
+    return exchange.discarded is None or bool(exchange.discarded.retort) or exchange.replied.finish != "stop"
+
+
+def _times_answered(request: str, steps: Iterable[StepState]) -> int:
+    return sum(exchange.replied.request == request for step in steps for exchange in step.exchanges)
+
+
+def sample_of(run: RunState, step: StepState, sample: str) -> str:
+    """The sample of a member's run. Two asks that may send the same request never have the same one.
+
+    It does not depend on the step's number, so a member keeps its replies when the team around it changes.
+    """
+    plan, member = step.plan, run.definition.outline.members.get(step.plan.member or "")
+    ask = (member and member.members and member.name, plan.task, plan.feedback, _earlier_alike(step, run.steps))
+    return digest(sample, ask) if any(ask) else sample
+
+
+def _earlier_alike(step: StepState, steps: list[StepState]) -> int:
+    ask = step.plan.member, step.plan.task, step.plan.feedback
+    return sum(
+        other.id < step.id and (other.plan.member, other.plan.task, other.plan.feedback) == ask for other in steps
+    )
+
+
+def reply_key(run: RunState, step: StepState, sample: str, request: str) -> str:
+    """What the index of replies knows a call by: its sample, its request, and how often that was asked before."""
+    if step.covers:
+        return digest(sample, run.name, request, _times_answered(request, run.compactions), 0)
+    before = _times_answered(request, (*run.steps[: step.group], step))
+    return digest(sample, run.name, request, before, _earlier_alike(step, run.steps[step.group :]))

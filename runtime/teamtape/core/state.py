@@ -203,6 +203,8 @@ class RunState:
     steers_transcript: bool = False
     """The steering is a message of the user's, after what the fork kept."""
     warnings: list[str] = field(default_factory=list)
+    failures: tuple[ev.AttemptFailed, ...] = ()
+    """Those after which its models gave a request up."""
     reported: tuple[ev.UsageReported, ...] = ()
     """By its function or its hooks. A tool's reports are with its call."""
     tools_since_pause: frozenset[str] = frozenset()

@@ -1,16 +1,14 @@
 """Compaction: a step in which a model summarises the older part of a conversation."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from teamtape.core import compaction
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.history import conversation_of, earlier_turns
 from teamtape.core.state import StepState
 from teamtape.engine.member_step import joins_conversation
-from teamtape.engine.model_call import call_model
+from teamtape.engine.model_call import ask_in_turn, call_model
 from teamtape.engine.run import Run
-from teamtape.engine.spec import with_fallbacks
 from teamtape.models.base import Model
 from teamtape.schema.chat import ModelRequest
 from teamtape.schema.errors import ModelError
@@ -43,7 +41,7 @@ async def compact(run: Run, step: StepState | None, max_tokens: int, model: Mode
 
 
 async def _summary(run: Run, step: StepState, first: Model, request: ModelRequest, cut_chars: int) -> str:
-    async def ask(model: Model) -> str:
+    async def ask(model: Model, has_fallback: bool) -> str:
         finish = await call_model(run, step, model, request, cut_chars=cut_chars)
         if finish != "stop":
             raise ModelError(f"The summariser's reply is not whole: it ended with {finish!r}.")
@@ -51,11 +49,7 @@ async def _summary(run: Run, step: StepState, first: Model, request: ModelReques
             raise ModelError("The summariser's reply was empty.")
         return text
 
-    *others, last = with_fallbacks(first)
-    for model in others:
-        with suppress(ModelError):
-            return await ask(model)
-    return await ask(last)
+    return await ask_in_turn(first, ask)
 
 
 async def compact_for_members(run: Run, steps: Sequence[StepState]) -> None:

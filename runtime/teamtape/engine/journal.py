@@ -16,11 +16,14 @@ from teamtape.engine.stopwatch import Stopwatch
 from teamtape.mail.sender import Sender
 from teamtape.schema.base import Json
 from teamtape.schema.codec import Snapshot, encode, json_list
-from teamtape.schema.events import Ended, Event, Started, ToolEnded, UsageReported
-from teamtape.schema.limits import UNHEARD, Denial
+from teamtape.schema.events import AttemptFailed, Ended, Event, Granted, Replied, Started, ToolEnded, UsageReported
+from teamtape.schema.limits import NOT_RECORDED, UNHEARD, Denial
 from teamtape.schema.live import EventPlace
 from teamtape.schema.masking import unmasked, with_masked_error
 from teamtape.schema.messages import Append, Appended, Notification, Notify, R, Scope, SessionRequest, Stalled, Streamed
+
+_LONGEST_WAIT_SECONDS = 600
+"""For other runs' calls in flight."""
 
 
 class Fenced(Exception):
@@ -102,12 +105,31 @@ class Journal:
 
         Returns its place on the tape, if the run is streamed or watched.
         """
-        index = len(self._queued)
-        self._queued.append((*self._encode(event), True))
-        reply = self._raise_for(await self._wait_for(self._next_append()))
-        if denial := reply.denials.get(index):
-            raise Unheard if denial == UNHEARD else Denied(denial)
+        reply, index = await self._granted(event)
         return _place(reply, index) if reply.position else None
+
+    async def request_recorded(self, wanted: Granted) -> Replied | AttemptFailed | None:
+        """Like `request`, for a reply that the session actor is to find. None if there is none."""
+        try:
+            return (await self._granted(wanted))[0].replies.get(wanted.key or "")
+        except Denied as denied:
+            if denied.denial.reason != NOT_RECORDED.reason:
+                raise
+            return None
+
+    async def _granted(self, event: Event) -> tuple[Appended, int]:
+        waited, pause = 0.0, 0.01
+        while True:
+            index = len(self._queued)
+            self._queued.append((*self._encode(event), True))
+            reply = self._raise_for(await self._wait_for(self._next_append()))
+            if (denial := reply.denials.get(index)) is None:
+                return reply, index
+            if not denial.wait or waited > _LONGEST_WAIT_SECONDS:
+                raise Unheard if denial == UNHEARD else Denied(denial)
+            with self._watch.waiting():
+                await asyncio.sleep(pause := min(2 * pause, 0.3))
+            waited += pause
 
     async def record_late(self, event: ToolEnded | UsageReported) -> None:
         """The outcome or the spend of a call that nobody waits for any more."""
@@ -178,7 +200,12 @@ class Journal:
         self._sending = None
 
     async def _append(self, queued: list[tuple[Event, str, bool]]) -> Appended:
-        reply = await self._send(json_list(text for _, text, _ in queued), self.writer, self._tell_waiters)
+        fields: dict[str, Any] = {}
+        if self._scope.reuse and (
+            keys := [each.key for each, _, _ in queued if isinstance(each, Granted) and each.key]
+        ):
+            fields = {"wanted": keys, "reuse": self._scope.reuse.of_member(self.state.name)}
+        reply = await self._send(json_list(text for _, text, _ in queued), self.writer, self._tell_waiters, **fields)
         self._appends += 1
         self.snapshot, self.position = reply.snapshot, reply.position
         for message in reply.messages:
@@ -193,9 +220,9 @@ class Journal:
                     self._notify(Streamed(event=streamed, place=_place(reply, index, part)))
         return reply
 
-    async def _send(self, events: str, writer: str, listener: Notify | None = None) -> Appended:
+    async def _send(self, events: str, writer: str, listener: Notify | None = None, **fields: Any) -> Appended:
         scope = self._scope
-        shared = {"epoch": scope.epoch, "batch": scope.batch, "stream": scope.stream}
+        shared = {"epoch": scope.epoch, "batch": scope.batch, "stream": scope.stream, **fields}
         return await self._request(Append, listener, writer=writer, number=self._appends, events=events, **shared)
 
 

@@ -2,16 +2,16 @@
 
 from teamtape.core.history import conversation_of
 from teamtape.core.prompts import brief_for
-from teamtape.core.reuse import counterpart
+from teamtape.core.reuse import counterpart, sample_of
 from teamtape.core.state import StepState, unfinished
-from teamtape.engine.dispatch import CrashLoop
+from teamtape.engine.dispatch import HERE, CrashLoop
 from teamtape.engine.run import PAUSED, SUSPENDED, Run
 from teamtape.models.base import Model
 from teamtape.protocols.router import Router
 from teamtape.schema.errors import ClusterError, ConfigurationError
 from teamtape.schema.events import Answered, Ended, RunStatus, Sent
 from teamtape.schema.history import NO_HISTORY
-from teamtape.schema.messages import AskMember, Supervise, Task
+from teamtape.schema.messages import AskMember, Placement, Scope, Supervise, Task
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 
@@ -54,6 +54,17 @@ def planned_model(run: Run, step: StepState) -> Model | None:
     return run.spec.spare_models[label] if label else None
 
 
+def _scope_for(run: Run, step: StepState, placement: Placement) -> Scope:
+    if not (scope := run.scope).sample:
+        return scope
+    own = {
+        "sample": sample_of(run.state, step, scope.sample),
+        "reuse": scope.reuse and scope.reuse.of_member(step.plan.member),
+        "environment": scope.environment if HERE in placement.addresses else None,
+    }
+    return scope.model_copy(update=own)
+
+
 async def _outcome(run: Run, step: StepState) -> Ended:
     plan, state = step.plan, run.state
     placement = run.placement.members[plan.member or ""]
@@ -72,6 +83,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         amends=plan.amends or bool(step.resumes and state.fork and state.fork.amends),
         reuse=(reuse.child, reuse.position) if reuse else None,
         force=state.fork.rerun if reuse and state.fork else (),
+        trust=state.fork.trust if reuse and state.fork else (),
         conversation=conversation_of(state, run.history) if joins_conversation(run, step) else NO_HISTORY,
         messages=tuple(
             Sent(id=str(number), text=each.text, answer=each.answer)
@@ -80,7 +92,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
     )
     deaths = 0
     while True:
-        task = Task(scope=run.scope, placement=placement, model=model, deaths=deaths)
+        task = Task(scope=_scope_for(run, step, placement), placement=placement, model=model, deaths=deaths)
         with run.watch.listening() as listener:
             outcome = await run.services.dispatcher.send(ask, task, run.payloads, listener)
         if outcome.ended:

@@ -1,24 +1,28 @@
 """One request to one model. Every attempt, retries included, is granted beforehand."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from teamtape.core.budget import estimate_tokens
 from teamtape.core.clipping import with_files_read
 from teamtape.core.reasoning import AnswerStream, without_reasoning
-from teamtape.core.reuse import recorded_reply, request_digest
+from teamtape.core.reuse import recorded_failure, recorded_reply, reply_key, request_digest
 from teamtape.core.state import StepState
+from teamtape.engine.journal import Denied
 from teamtape.engine.run import Run, TextSender, describe
+from teamtape.engine.spec import with_fallbacks
 from teamtape.mail.sender import Acceptance
 from teamtape.models.base import Listener, Model
 from teamtape.models.prices import cost_of
 from teamtape.models.retries import given_up, retry_delay
+from teamtape.schema.base import digest
 from teamtape.schema.chat import ModelReply, ModelRequest, Usage
 from teamtape.schema.errors import ModelError
-from teamtape.schema.events import AttemptFailed, Granted, Replied
+from teamtape.schema.events import AttemptFailed, GaveUp, Granted, Replied
 from teamtape.schema.files import File
+from teamtape.schema.limits import NOT_RECORDED
 from teamtape.schema.live import EventPlace, ReasoningDelta
 from teamtape.schema.messages import Acquire, RateLimited
 
@@ -26,29 +30,80 @@ _MAX_RESERVED_INPUT = 32_000
 _RESERVED_OUTPUT = 256
 
 
+async def ask_in_turn(first: Model, ask: Callable[[Model, bool], Awaitable[str]]) -> str:
+    """Try a model and then its fallbacks. `ask` is told whether another is left."""
+    *others, last = with_fallbacks(first)
+    for model in others:
+        with suppress(ModelError):
+            return await ask(model, True)
+    return await ask(last, False)
+
+
 async def call_model(run: Run, step: StepState, model: Model, request: ModelRequest, **held: Any) -> str:
     """Record a reply, and return how it finished. `held` are the fields of `Replied` that say what the request held."""
     fingerprint, retries = request_digest(model.describe(), request), 0
-    if recorded := recorded_reply(run.state, step, fingerprint):
-        run.journal.record(recorded.model_copy(update={"message": without_reasoning(recorded.message)}))
-        return "stop"
+    key = reply_key(run.state, step, run.scope.sample, fingerprint) if run.scope.sample else None
+    endpoint = digest(model.endpoint)[:8] if key else ""
     request = _readable_by(model, request)
-    while True:
+    reply: ModelReply | Replied | None
+    while (reply := await _recorded(run, step, fingerprint, key, endpoint)) is None:
         try:
-            reply, usage = await _attempt(run, step, model, request, held)
+            reply = await _attempt(run, step, model, request, held)
             break
         except ModelError as error:
-            run.journal.record(AttemptFailed(step=step.id, error=str(error)))
-            if (delay := retry_delay(model, error, retries)) is None:
-                raise given_up(error, retries) from None
+            final = given_up(error, retries) if (delay := retry_delay(model, error, retries)) is None else None
+            gave_up = (
+                GaveUp(request=fingerprint, error=str(final), fault=final.fault)
+                if final and final.fault != "fatal"
+                else None
+            )
+            run.journal.record(
+                AttemptFailed(step=step.id, error=str(error), key=key, endpoint=endpoint, gave_up=gave_up)
+            )
+            if final:
+                raise final from None
             run.journal.push()
-            await asyncio.sleep(delay)
+            await asyncio.sleep(delay or 0)
             retries += 1
-    message, cost = without_reasoning(reply.message), cost_of(model, usage)
+    assert reply.usage is not None
     run.journal.record(
-        Replied(step=step.id, message=message, usage=usage, model=model.id, request=fingerprint, cost=cost, **held)
+        Replied(
+            step=step.id,
+            message=without_reasoning(reply.message),
+            usage=reply.usage,
+            model=model.id,
+            request=fingerprint,
+            cost=cost_of(model, reply.usage),
+            reused=isinstance(reply, Replied),
+            finish=reply.finish,
+            key=key,
+            endpoint=endpoint,
+            **held,
+        )
     )
     return reply.finish
+
+
+async def _recorded(run: Run, step: StepState, request: str, key: str | None, endpoint: str) -> Replied | None:
+    """From the run that this one draws on, or else from the index. It is granted like any call."""
+    reuse = run.scope.reuse
+    recorded: Replied | AttemptFailed | None = None
+    if not (reuse and reuse.anywhere):  # A base's replies may be from any endpoint.
+        recorded = recorded_reply(run.state, step, request)
+        recorded = recorded or (recorded_failure(run.state, request) if reuse and reuse.offline else None)
+    if recorded:
+        await run.journal.request(Granted(step=step.id, reused=True))
+    elif reuse and key:
+        recorded = await run.journal.request_recorded(Granted(step=step.id, reused=True, key=key, endpoint=endpoint))
+    if isinstance(recorded, AttemptFailed):
+        assert recorded.gave_up is not None
+        run.journal.record(recorded.model_copy(update={"step": step.id, "key": key, "endpoint": endpoint}))
+        raise ModelError(recorded.gave_up.error, recorded.gave_up.fault)
+    if recorded is None and reuse and reuse.offline:
+        # No failure of the member's, which its team might work around. It stops the top run.
+        message = f"The model of {run.state.name} would have to be called, since its request is not recorded."
+        raise Denied(NOT_RECORDED.model_copy(update={"message": message}))
+    return recorded
 
 
 def _readable_by(model: Model, request: ModelRequest) -> ModelRequest:
@@ -64,9 +119,7 @@ def _readable_by(model: Model, request: ModelRequest) -> ModelRequest:
     return request
 
 
-async def _attempt(
-    run: Run, step: StepState, model: Model, request: ModelRequest, held: dict[str, Any]
-) -> tuple[ModelReply, Usage]:
+async def _attempt(run: Run, step: StepState, model: Model, request: ModelRequest, held: dict[str, Any]) -> ModelReply:
     input_tokens = estimate_tokens(request.messages, request.tools)
     reserved = Usage(
         input_tokens=min(input_tokens, _MAX_RESERVED_INPUT),
@@ -87,8 +140,9 @@ async def _attempt(
                 await run.services.sender.request(run.scope.limiter, RateLimited(endpoint=model.endpoint))
             raise
     if reply.usage:
-        return reply, reply.usage
-    return reply, Usage(input_tokens=input_tokens, output_tokens=estimate_tokens([reply.message]), estimated=True)
+        return reply
+    usage = Usage(input_tokens=input_tokens, output_tokens=estimate_tokens([reply.message]), estimated=True)
+    return reply.model_copy(update={"usage": usage})
 
 
 async def _respond(run: Run, model: Model, request: ModelRequest, place: EventPlace | None) -> ModelReply:

@@ -1,6 +1,6 @@
 """A step of the run's own model: replies and tool calls, until it answers or makes a move."""
 
-from contextlib import suppress
+from functools import partial
 
 from teamtape.core.prompts import CALLED_IN_SUMMARY
 from teamtape.core.state import CallState, Exchange, StepState, unfinished
@@ -10,8 +10,8 @@ from teamtape.engine.fitting import fitted_call
 from teamtape.engine.hooks import hear
 from teamtape.engine.journal import Unheard
 from teamtape.engine.member_step import planned_model
+from teamtape.engine.model_call import ask_in_turn
 from teamtape.engine.run import Run
-from teamtape.engine.spec import with_fallbacks
 from teamtape.engine.tool_step import settle_calls
 from teamtape.protocols.delegation import DELEGATE, with_names
 from teamtape.schema.base import MAX_REPLY_CHARS
@@ -118,8 +118,4 @@ async def _obtain_reply(run: Run, step: StepState, output_schema: OutputSchema |
     """Record a reply, and return how it finished. Raises `ModelError` once every model has failed for good."""
     if (first := planned_model(run, step) or run.model) is None:
         raise ConfigurationError(f"{run.spec.name} has no model to write the answer with. Pass model=.")
-    *others, last = with_fallbacks(first)
-    for model in others:
-        with suppress(ModelError):
-            return await fitted_call(run, step, output_schema, model, has_fallback=True)
-    return await fitted_call(run, step, output_schema, last, has_fallback=False)
+    return await ask_in_turn(first, partial(fitted_call, run, step, output_schema))

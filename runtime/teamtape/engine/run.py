@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from teamtape.core.state import CallState, RunState, is_orderly, unfinished
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.dispatch import Dispatcher
+from teamtape.engine.environments import Environments
 from teamtape.engine.journal import Denied, Journal
 from teamtape.engine.platform import Platform
 from teamtape.engine.spec import PayloadCache, Spec
@@ -50,6 +51,7 @@ class Services:
         self.dispatcher = Dispatcher(platform, self.sender)
         self.cache = PayloadCache(platform)
         self.resources = ResourcePool(in_driver=getattr(platform, "shares_memory", False))
+        self.environments = Environments()
         self.model_classes: set[type[Model]] = set()
         self.executions: OrderedDict[str, asyncio.Task[Any]] = OrderedDict()
         """Tool calls that their run stopped waiting for, by session and idempotency key."""
@@ -80,6 +82,7 @@ class Services:
     async def close(self) -> None:
         for task in self._background:
             task.cancel()
+        await self.environments.close_all()
         await self.resources.close()
         for kind in self.model_classes:
             await kind.close_connections()
@@ -134,6 +137,9 @@ class Run:
             dependencies=Dependencies(resolved, self.scope.forgotten) if self.scope.forgotten else resolved,
             metadata=self.scope.metadata,
             permissions=frozenset(self.scope.permissions),
+            environment=await self.services.environments.get(self.scope.environment)
+            if self.scope.environment
+            else None,
         )
         context.on_usage = _UsageRecorder(self, (call.step, call.number) if call else None)
         return context

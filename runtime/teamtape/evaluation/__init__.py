@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING
 from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from teamtape.evaluation.comparison import compare as compare
+    from teamtape.evaluation.comparison import (
+        acompare as acompare,
+        acompare_many as acompare_many,
+        compare as compare,
+        compare_many as compare_many,
+    )
     from teamtape.evaluation.results import Evaluation as Evaluation, load_evaluation as load_evaluation
     from teamtape.evaluation.running import (
         aevaluate as aevaluate,
@@ -20,6 +25,7 @@ if TYPE_CHECKING:
         regex as regex,
     )
     from teamtape.evaluation.scorers.judge import judge as judge
+    from teamtape.evaluation.scoring import Score as Score
 
 __getattr__, __dir__ = lazy_names(__name__)
 __all__ = __dir__()

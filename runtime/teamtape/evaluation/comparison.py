@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from teamtape.blocking import blocking
+from teamtape.blocking import blocking, wait
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import AdjustedDifference, Difference, estimate, holm, paired_difference
@@ -100,13 +100,8 @@ class _Side:
         return mean_text(found.mean, found.stderr) if found.items else "-"
 
     def failures_and_price(self) -> list[str]:
-        prices = [_amount(price_of_one_item(self.info, measure)) for measure in PRICES]
+        prices = [_amount(self.info.item_price.get(measure)) for measure in PRICES]
         return [f"{self.info.failed - self.info.unfinished:,}", *prices]
-
-
-def price_of_one_item(info: EvaluationInfo, measure: str) -> float | None:
-    """Spent and reused together, since that is what the team would cost if it were shipped."""
-    return info.item_price.get(measure)
 
 
 async def acompare(first: Evaluation, second: Evaluation, *, scorers: Names = None) -> Comparison:
@@ -117,8 +112,9 @@ async def acompare(first: Evaluation, second: Evaluation, *, scorers: Names = No
     return await _pair(*await _read_sides([(first.name, first), (second.name, second)], scorers))
 
 
-compare = blocking(acompare)
-paired = acompare
+def compare(first: Evaluation, second: Evaluation, *, scorers: Names = None) -> Comparison:
+    """The second minus the first, on the rows that both have run. `scorers` names the scores, if not all."""
+    return wait(acompare(first, second, scorers=scorers))
 
 
 async def _read_sides(labelled: Iterable[tuple[str, Evaluation]], scorers: Names) -> list[_Side]:

@@ -6,13 +6,16 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from teamtape.schema.base import as_text
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores.archive import replacing
 from teamtape.stores.evaluation_records import Item
 from teamtape.tools import to_json
+
+if TYPE_CHECKING:
+    import pandas
 
 Records = Iterable[Mapping[str, Any]]
 
@@ -26,15 +29,27 @@ _LONGEST_DATE = 64
 
 
 def export(path: str | os.PathLike[str], items: Sequence[Item], scorers: Sequence[str]) -> int:
-    def record(item: Item) -> dict[str, Any]:
-        scores = {name: 0.0 if item.cause else item.scores.get(name) for name in scorers}
-        return item.model_dump(mode="json") | {"scores": scores}
-
+    records = (_record(item, scorers) for item in items)
     if (suffix := Path(path).suffix.lower()) == ".jsonl":
-        return write_jsonl(path, map(record, items))
+        return write_jsonl(path, records)
     if suffix == ".csv":
-        return write_csv(path, map(_flat, map(record, items)), list(_flat(record(items[0]))))
+        return write_csv(path, map(_flat, records), list(_flat(_record(items[0], scorers))))
     raise ConfigurationError(f"{os.fspath(path)!r} must end in .jsonl or .csv, which chooses the format.")
+
+
+def to_frame(items: Sequence[Item], scorers: Sequence[str]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError:
+        raise ConfigurationError("to_pandas needs an extra: pip install 'teamtape[data]'.") from None
+    own = ({f"row:{name}": value for name, value in item.row.items()} | _flat(_record(item, scorers)) for item in items)
+    frame = pandas.DataFrame(own).drop(columns="row").astype({f"score:{name}": float for name in scorers})
+    return frame[sorted(frame, key=lambda name: str(name).startswith("row:"))]
+
+
+def _record(item: Item, scorers: Sequence[str]) -> dict[str, Any]:
+    scores = {name: 0.0 if item.cause else item.scores.get(name) for name in scorers}
+    return item.model_dump(mode="json") | {"scores": scores}
 
 
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +61,9 @@ def _flat(record: dict[str, Any]) -> dict[str, Any]:
         "scorer_errors": record["scorer_errors"] or None,
         **{name: metrics[name] for name in spend},
         **{f"reused_{name}": metrics["reused"][name] for name in spend},
-        **{name: record[name] for name in ("run_id", "session_id", "row")},
+        **{name: record[name] for name in ("run_id", "session_id", "row", "outcome")},
+        "turns": len(record["earlier_run_ids"]) + bool(record["run_id"]),
+        "explanations": record["explanations"] or None,
     }
 
 

@@ -17,16 +17,34 @@ def spend_text(spend: Spend) -> str:
 
 def report(info: EvaluationInfo) -> str:
     repeats = f" ({counted(info.total // info.repeats, 'row')}, {info.repeats} repeats)" if info.repeats > 1 else ""
-    lines = [(name, str(score)) for name, score in info.scores.items()]
+    lines = [
+        (
+            name,
+            f"{score}, not applicable to {counted(score.not_applicable, 'item')}"
+            if score.not_applicable
+            else str(score),
+        )
+        for name, score in info.scores.items()
+    ]
     if info.failures:
         causes = ", ".join(f"{count:,} {cause}" for cause, count in info.failures.items())
         lines.append(("failed", f"{info.failed:,}, counted as wrong: {causes}"))
     lines.append(("spent", spend_text(info.metrics)))
-    if source := info.regenerated_from or info.reused_from:
+    if source := _sources_of(info):
         lines.append(("reused", f"{spend_text(info.metrics.reused)}, from {source}"))
         lines += [("", f"{name} in {counted(count, 'item')}") for name, count in info.reused_members.items()]
+    for role, spend in (("judges", info.judge_metrics), ("users", info.user_metrics)):
+        if spend.model_calls or spend.reused.model_calls:
+            saved = f"; reused {spend_text(spend.reused)}" if spend.reused.model_calls else ""
+            lines.append((role, spend_text(spend) + saved))
     body = ["  " + line for line in columns(lines)]
     return "\n".join([f"{info.name}: {info.team} on {counted(info.total, 'item')}{repeats}", *body, *caveats(info)])
+
+
+def _sources_of(info: EvaluationInfo) -> str | None:
+    sources = info.setup.get("sources") or {}
+    named = ", ".join(sources.get("evaluations", ())) or info.regenerated_from or info.reused_from
+    return "the whole database" if sources.get("anywhere") else named
 
 
 def caveats(info: EvaluationInfo) -> Iterator[str]:
@@ -37,6 +55,10 @@ def caveats(info: EvaluationInfo) -> Iterator[str]:
             f"{info.name} is incomplete: {info.unfinished:,} of {counted(info.total, 'item')} did not finish, and "
             f"count as wrong until the same call is made again.{why}"
         )
+    elif info.halted:
+        yield f"{info.name} halted before its judges had finished: {info.halted!r}"
+    if info.cut_off:
+        yield f"In {info.name}, max_turns ended {counted(info.cut_off, 'conversation')}, and not the user."
     for name, count in info.failed_members.items():
         yield f"In {info.name}, {name} failed in {counted(count, 'item')} that the team answered all the same."
     for name, score in info.scores.items():

@@ -1,22 +1,27 @@
 """An evaluation as its caller holds it. Reading one needs neither the engine nor Ray."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from teamtape.blocking import at_home, blocking, each, wait
-from teamtape.evaluation.batches import CONCURRENCY, BatchOptions
+from teamtape.evaluation.batches import CONCURRENCY, BatchOptions, budget_of
 from teamtape.evaluation.report import report
+from teamtape.schema.base import as_text
+from teamtape.schema.chat import Message
 from teamtape.schema.errors import ConfigurationError, TeamtapeError, check_count, check_id, nearest, refuse_unknown
 from teamtape.schema.outputs import Metrics, RunOutput
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
-from teamtape.stores.evaluation_records import EvaluationInfo, Item, Score
+from teamtape.stores.evaluation_records import EvaluationInfo, Item, ScoreSummary
 
 if TYPE_CHECKING:
+    import pandas
+
     from teamtape.evaluation.scoring import Scorer, Scorers
     from teamtape.models.base import Model
+    from teamtape.schema.limits import Limits
     from teamtape.team.runnable import Runnable
 
 
@@ -80,7 +85,7 @@ class Evaluation:
         return self.info.name
 
     @property
-    def scores(self) -> dict[str, Score]:
+    def scores(self) -> dict[str, ScoreSummary]:
         return self.info.scores
 
     @property
@@ -101,7 +106,7 @@ class Evaluation:
     @property
     def complete(self) -> bool:
         """False while the same call again would run more."""
-        return not self.info.unfinished
+        return not (self.info.unfinished or self.info.halted)
 
     @property
     def halted(self) -> str | None:
@@ -110,8 +115,17 @@ class Evaluation:
 
     @property
     def metrics(self) -> Metrics:
-        """What its runs spent. `metrics.reused` is what they saved."""
+        """What the team's runs spent. `metrics.reused` is what they saved."""
         return self.info.metrics
+
+    @property
+    def judge_metrics(self) -> Metrics:
+        return self.info.judge_metrics
+
+    @property
+    def user_metrics(self) -> Metrics:
+        """Those of the agent that played the user."""
+        return self.info.user_metrics
 
     @property
     def items(self) -> Items:
@@ -129,6 +143,36 @@ class Evaluation:
         [run] = wait(evaluations.read_outputs(self.db, [item.run_id]))
         return self._typed(run) if run else None
 
+    def get_messages(self, item: Item) -> list[Message]:
+        """The item's whole conversation, with the team's own calls and their results."""
+        runs = wait(evaluations.read_outputs(self.db, [*item.earlier_run_ids, item.run_id]))
+        return conversation_of([run for run in runs if run])
+
+    def by(self, column: str) -> dict[Any, dict[str, ScoreSummary]]:
+        """The scores of the rows with each value of a column. Rows that lack the column are under None."""
+        from teamtape.evaluation.datasets.rows import Row
+
+        seen: dict[str, None] = {}
+        has_column = False
+
+        def value_of(data: dict[str, Any]) -> Any:
+            nonlocal has_column
+            row = Row(data, 0)
+            seen.update(dict.fromkeys(data))
+            has_column |= column in row
+            return as_text(value) if isinstance(value := row.get(column), list | dict) else value
+
+        groups = wait(evaluations.read_scores_by(self.db, self.info, value_of))
+        if not has_column:
+            raise ConfigurationError(f"No row of {self.name!r} has a column {column!r}. {nearest(column, seen)}")
+        return groups
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each item, with the columns of the CSV export, and the data set's own. Needs `teamtape[data]`."""
+        from teamtape.evaluation.export import to_frame
+
+        return to_frame(self.items, list(self.scores))
+
     def _typed(self, run: RunOutput) -> RunOutput:
         if self._code.team:
             from teamtape.team.calls import typed
@@ -136,16 +180,29 @@ class Evaluation:
             typed(self._code.team, run)
         return run
 
-    async def arescore(self, scorers: "Scorers", *, concurrency: int = CONCURRENCY) -> Self:
-        """Score the recorded answers again, with no team call. Scores under other names stay."""
-        from teamtape.evaluation.batches.fingerprints import stable_fingerprints
-        from teamtape.evaluation.batches.workers import score_from_tape
-        from teamtape.evaluation.scoring import by_name
+    async def arescore(
+        self, scorers: "Scorers", *, concurrency: int = CONCURRENCY, budget: "Limits | Mapping[str, Any] | None" = None
+    ) -> Self:
+        """Score the recorded answers again, with no team call. Scores under other names stay.
 
-        named, key = by_name(scorers), self.info.key
+        `budget` holds judges back. As in `evaluate`, it counts all that the evaluation has spent.
+        """
+        from teamtape.evaluation.batches.fingerprints import stable_fingerprints
+        from teamtape.evaluation.batches.runner import Runner
+        from teamtape.evaluation.batches.scores import score_from_tape
+        from teamtape.evaluation.scoring import by_name
+        from teamtape.schema.messages import Reuse
+
+        named, caps = by_name(scorers), budget_of({"budget": budget})
         check_count("concurrency", concurrency)
-        await evaluations.revise(self.db, key, scorers=stable_fingerprints(named), afresh=True)
-        await at_home(score_from_tape(self.db, key, named, self._typed, concurrency))
+        await evaluations.revise(self.db, self.info.key, scorers=stable_fingerprints(named))
+        info = await info_or_raise(self.db, self.name)
+        runner = await Runner.of(
+            self.db, info, caps, Reuse(**sources) if (sources := info.setup.get("sources")) else None
+        )
+        await at_home(score_from_tape(runner, named, self._typed, concurrency))
+        if runner.halted or not info.unfinished:
+            await evaluations.set_halted(self.db, info.key, runner.halted)
         self.info = await info_or_raise(self.db, self.name)
         self._code = replace(self._code, scorers=(self._code.scorers or {}) | named)
         return self
@@ -166,7 +223,7 @@ class Evaluation:
 
         `team`, `scorers` and `dependencies` default to those that made this one, in the process that did.
         """
-        from teamtape.evaluation.batches.batch import RegenerationBatch
+        from teamtape.evaluation.batches.regenerating import RegenerationBatch
         from teamtape.evaluation.scoring import by_name
 
         own = ["name", "additional_instructions", "model", "ids", "team", "scorers", "dependencies"]
@@ -185,6 +242,10 @@ class Evaluation:
         from teamtape.evaluation.export import export
 
         return export(path, self.items, list(self.scores))
+
+
+def conversation_of(turns: Sequence[RunOutput]) -> list[Message]:
+    return [message for turn in turns for message in turn.messages if message.role != "system"]
 
 
 async def info_or_raise(db: Db, name: str) -> EvaluationInfo:

@@ -54,6 +54,14 @@ class Suspect(TeamtapeError):
     """The task was in the user's code when its actor died. Its sender moves it away from the other runs."""
 
 
+class EnvironmentFailed(TeamtapeError):
+    """An item's environment raised when it was made, asked for its outcome or closed."""
+
+
+class EnvironmentLost(TeamtapeError):
+    """The actor that held an item's environment has died. The evaluation builds the item again."""
+
+
 class PayloadMissing(TeamtapeError):
     """An actor was sent only the hash of a payload that it lacks. The sender then sends it whole."""
 

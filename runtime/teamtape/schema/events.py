@@ -108,6 +108,8 @@ class Fork(Record):
     steering: str | None = None
     model: str | None = None
     rerun: tuple[str, ...] = ()
+    trust: tuple[str, ...] = ()
+    """The members whose results a run that reuses another takes whole."""
     outputs: dict[str, Json] = Field(default_factory=dict)
     heard: int | None = None
     """How many of the user's later messages it keeps, if not all."""
@@ -138,6 +140,9 @@ class Turn(Record):
     batch: str | None = None
     queued: bool = False
     """It waits for the runs that began before it. `Admitted` ends that."""
+    sample: str = ""
+    """Which of its evaluation's independent samples it is. Only the same sample shares replies with it."""
+    has_environment: bool = False
 
     @property
     def follows_up(self) -> bool:
@@ -308,12 +313,29 @@ class Granted(Record):
     history_turns: int = 0
     streamed: bool = False
     shortening: Shortening | None = None
+    reused: bool = False
+    """A recorded reply stands in for the call. It counts against the run's limits, and not its batch's budget."""
+    key: str | None = None
+    """Of a reply for the session actor to find. See `stores/replies.py`."""
+    endpoint: str = ""
+
+
+class GaveUp(Record):
+    """A request failed for good. A run that may call no model fails in the same way."""
+
+    request: str
+    error: str
+    fault: Literal["transient", "rate_limit", "context", "invalid"]
 
 
 class AttemptFailed(Record):
     t: Literal["attempt_failed"] = "attempt_failed"
     step: int
     error: str
+    key: str | None = None
+    """Of the reply that other evaluations need wait for no longer."""
+    endpoint: str = ""
+    gave_up: GaveUp | None = None
 
 
 class Replied(Record):
@@ -334,6 +356,11 @@ class Replied(Record):
     cut_chars: int = 0
     limit: ContextLimit | None = None
     """Carried from reply to reply, so that the session's next turn need not find it again."""
+    finish: Literal["stop", "length", "content_filter", "refusal"] = "stop"
+    key: str | None = None
+    """By which later evaluations find it."""
+    endpoint: str = ""
+    """A digest of the server's address, if it has a `key`."""
 
 
 class UsageReported(Record):

@@ -68,7 +68,10 @@ class Denial(Record):
     holder: str
     """The path of the run whose limit this is."""
     message: str
+    wait: bool = False
+    """Only calls in flight are in the way, so it is worth asking again."""
 
 
 UNHEARD = Denial(reason="aborted", holder="", message="The user has sent a message, which the run must hear first.")
+NOT_RECORDED = Denial(reason="offline", holder="", message="No reply to this request is recorded.")
 DRAINING = Denial(reason="cancelled", holder="", message="The run is being handed over.")

@@ -18,7 +18,7 @@ from teamtape.schema import errors
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import Image, Window
 from teamtape.schema.codec import Location, Snapshot
-from teamtape.schema.events import Ended, Resolution, Sent
+from teamtape.schema.events import AttemptFailed, Ended, Replied, Resolution, Sent
 from teamtape.schema.files import File
 from teamtape.schema.history import History, no_history
 from teamtape.schema.limits import Caps, Denial
@@ -114,6 +114,12 @@ class Appended(Record):
     """From the user. The run starts no step and does not complete until it has heard them."""
     position: int = 0
     """Of the row that was stored, if the run is streamed or watched."""
+    replies: dict[str, Replied | AttemptFailed] = Field(default_factory=dict)
+    """The recorded ones that were asked for, by key. An offline run gets a failure too."""
+
+
+class EnvironmentClosed(Record):
+    outcome: Json = None
 
 
 class HistoryRead(Record):
@@ -187,6 +193,22 @@ class Placement(Record):
         return own.union(*(member.all_keys() for member in self.members.values()))
 
 
+class Reuse(Record):
+    """Where a run may find its models' replies. It always may in its own evaluation."""
+
+    evaluations: tuple[str, ...] = ()
+    """In the order of preference."""
+    anywhere: bool = False
+    """In any evaluation that asked the same endpoint."""
+    force: tuple[str, ...] = ()
+    """The members that ask their models all the same."""
+    offline: bool = False
+    """A request without a recorded reply stops the run."""
+
+    def of_member(self, name: str | None) -> "Reuse":
+        return Reuse() if name in self.force else self
+
+
 class Scope(Record):
     """What a top run shares with its descendants."""
 
@@ -206,6 +228,11 @@ class Scope(Record):
     forgotten: tuple[str, ...] = ()
     """The dependencies that an earlier call of this run gave, and this one did not."""
     batch: str | None = None
+    sample: str = ""
+    """`Turn.sample`, and for a member's run, which ask of that sample it is."""
+    reuse: Reuse | None = None
+    environment: str | None = None
+    """The key of the item's environment, which is in the actor that gets this."""
 
 
 class Task(Record):
@@ -253,6 +280,8 @@ class Command(RunRequest[Done]):
     """The id of a model that stands in for the team's own."""
     batch: str | None = None
     batch_limits: Caps = Field(default_factory=dict)
+    reuse: Reuse | None = None
+    environment: str | None = None
 
 
 class Start(Command):
@@ -262,10 +291,11 @@ class Start(Command):
     state: dict[str, Json] = Field(default_factory=dict)
     metadata: dict[str, Json] = Field(default_factory=dict)
     protocol: str | None = None
-    reuse: str | None = None
-    """A run whose results this one may take, wherever definition and content are the same."""
-    force: tuple[str, ...] = ()
-    """Members that run again all the same."""
+    sample: str = ""
+    base: str | None = None
+    """A run whose replies this one may take, with no need of an index."""
+    trust: tuple[str, ...] = ()
+    """Members whose results it takes whole from `base`, where definition and brief are the same."""
     if_busy: IfBusy = "parallel"
 
 
@@ -313,6 +343,19 @@ class Stop(Request[Done]):
     cancel: bool
 
 
+class OpenEnvironment(Request[Done]):
+    """Make an item's environment, and keep it for the runs that name its key."""
+
+    key: str
+    factory: str = Field(repr=False)
+    """Packed."""
+
+
+class CloseEnvironment(Request[EnvironmentClosed]):
+    key: str
+    with_outcome: bool = False
+
+
 # From the team actor to a member or the supervisor.
 
 
@@ -332,6 +375,7 @@ class StepRequest(RunRequest[Outcome]):
     """That run had completed, and the team has its changes to the state."""
     reuse: tuple[str, int | None] | None = None
     force: tuple[str, ...] = ()
+    trust: tuple[str, ...] = ()
     conversation: History = Field(default_factory=no_history)
     """What the user and the team said before the question."""
     messages: tuple[Sent, ...] = ()
@@ -404,6 +448,9 @@ class Append(SessionRequest[Appended]):
     events: str
     batch: str | None = None
     stream: bool = False
+    wanted: tuple[str, ...] = ()
+    """The keys of the replies that its events ask for, so that a whole group's can be found at once."""
+    reuse: Reuse | None = None
 
 
 class ReadRun(SessionRequest[Done]):

@@ -26,6 +26,7 @@ StopReason = Literal[
     "max_cost",
     "cancelled",
     "error",
+    "offline",
 ]
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from teamtape.core.budget import BATCH, Account, needs_grant
-from teamtape.core.ids import path_and_ancestors, split_id
+from teamtape.core.budget import needs_grant
+from teamtape.core.ids import split_id
 from teamtape.core.merge import MISSING, Clash, merge_values, same, written
 from teamtape.core.replay import ReplayedRuns
 from teamtape.schema import events as ev
@@ -11,8 +11,9 @@ from teamtape.schema.base import Json
 from teamtape.schema.codec import decode_events, encode, json_list
 from teamtape.schema.errors import RunNotFoundError
 from teamtape.schema.events import Delta, Ended, Event, RunStatus, Selected
-from teamtape.schema.limits import DRAINING, UNHEARD, Denial
+from teamtape.schema.limits import UNHEARD, Denial
 from teamtape.schema.messages import Append, Appended, Claim, Opened, SessionRequest
+from teamtape.session import grants
 from teamtape.stores.rows import RunRow, SessionRow
 from teamtape.stores.tapes import Tapes
 
@@ -45,9 +46,10 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
         if outcomes := [event for event in events if _is_from_a_tool(event)]:
             await tapes.append(session, run, path, outcomes, now)
         return Appended(superseded=True, fenced=fenced)
+    replies = await _recorded_replies(tapes, run, request, events) if request.wanted else {}
     if request.number == record.appends:
         streams = request.stream or run.watched
-        record.denials = await _admit(tapes, session, run, path, events, request.events, fenced, now)
+        record.denials = await _admit(tapes, session, run, path, events, request, replies, now)
         record.position = session.position if streams else 0
         record.appends += 1
         tapes.changed(run)
@@ -55,10 +57,23 @@ async def append(tapes: Tapes, request: Append, now: float) -> Appended:
     finished = not path and run.status != RunStatus.running
     if finished:
         return Appended(finished=True, position=record.position)
-    if UNHEARD in denials.values():
-        inbox = ReplayedRuns(await tapes.snapshot(session, run)).top.inbox
-        return Appended(denials=denials, fenced=fenced, messages=tuple(inbox.values()), position=record.position)
-    return Appended(denials=denials, fenced=fenced, position=record.position)
+    inbox = ReplayedRuns(await tapes.snapshot(session, run)).top.inbox if UNHEARD in denials.values() else {}
+    return Appended(
+        denials=denials, fenced=fenced, messages=tuple(inbox.values()), position=record.position, replies=replies
+    )
+
+
+async def _recorded_replies(
+    tapes: Tapes, run: RunRow, request: Append, events: list[Event]
+) -> dict[str, ev.Replied | ev.AttemptFailed]:
+    assert request.reuse is not None
+    return {
+        event.key: reply
+        for event in events
+        if isinstance(event, ev.Granted)
+        and event.key
+        and (reply := await grants.recorded_reply(tapes, run, request.reuse, event))
+    }
 
 
 def _is_from_a_tool(event: Event) -> bool:
@@ -66,16 +81,26 @@ def _is_from_a_tool(event: Event) -> bool:
 
 
 async def _admit(
-    tapes: Tapes, session: SessionRow, run: RunRow, path: str, events: list[Event], text: str, fenced: bool, now: float
+    tapes: Tapes,
+    session: SessionRow,
+    run: RunRow,
+    path: str,
+    events: list[Event],
+    request: Append,
+    replies: dict[str, ev.Replied | ev.AttemptFailed],
+    now: float,
 ) -> dict[str, object]:
     """Store what has happened, and of what is about to, only what the epoch and the budgets allow."""
-    kept, denials = [], {}
+    kept, denials, text, fenced = [], {}, request.events, is_fenced(run, request.epoch)
     for index, event in enumerate(events):
         if run.unheard and not path and not fenced and _must_hear_first(event):
             denials[str(index)] = UNHEARD.model_dump()
             continue
-        if needs_grant(event) and (denial := _FENCED if fenced else await _refusal(tapes, run, path, event)):
+        if needs_grant(event) and (denial := _FENCED if fenced else await grants.refusal(tapes, run, path, event, now)):
             denials[str(index)] = denial.model_dump()
+            continue
+        if request.reuse and isinstance(event, ev.Granted) and event.key and event.key not in replies:
+            denials[str(index)] = (await grants.wait_or_claim(tapes, run, request.reuse, event, now)).model_dump()
             continue
         if run.watched and isinstance(event, ev.Granted) and event.step >= 0:
             event = event.model_copy(update={"streamed": True})
@@ -101,19 +126,6 @@ def _must_hear_first(event: Event) -> bool:
 
 
 _FENCED = Denial(reason="cancelled", holder="", message="The run has ended, or has another owner.")
-
-
-async def _refusal(tapes: Tapes, run: RunRow, path: str, event: Event) -> Denial | None:
-    if run.draining:
-        return DRAINING
-    if run.batch and run.batch_limits:
-        batch = Account(run.batch_limits, await tapes.batch_spent(run.batch))
-        if denial := batch.refusal(event, BATCH):
-            return denial
-    for holder in path_and_ancestors(path):
-        if denial := run.writer_record(holder).account.refusal(event, holder):
-            return denial
-    return None
 
 
 async def claim(tapes: Tapes, request: Claim, now: float) -> Opened:

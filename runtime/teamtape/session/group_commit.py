@@ -19,6 +19,7 @@ from teamtape.schema.errors import (
 )
 from teamtape.schema.messages import R, SessionRequest
 from teamtape.session.appends import owned_rows
+from teamtape.session.grants import prefetch_replies
 from teamtape.stores.connect import Connect, connect, with_retries
 from teamtape.stores.sql import Connection, Unavailable
 from teamtape.stores.sqlite_files import replaced_error
@@ -185,6 +186,7 @@ class GroupCommit:
             await connection.begin(write=True, locks=_locks(requests))
             tapes = Tapes(connection, self._texts)
             await tapes.prefetch(session_ids, run_ids)
+            await prefetch_replies(tapes, requests)
             replies = await self._apply_all(tapes, group, round(self._clock(), 4))
             await tapes.flush()
             await connection.commit()
@@ -230,4 +232,5 @@ def _locks(requests: list[SessionRequest[Any]]) -> set[str]:
             names.update(f"session {session_id}" for session_id, _ in request.runs)
         elif isinstance(request, messages.Append) and request.batch:
             names.add(f"batch {request.batch}")
+            names.update(f"reply {key}" for key in request.wanted)
     return names

@@ -76,7 +76,8 @@ class _Opening:
         if isinstance(command, Regenerate | Branch):
             return digest(name, forks.request_of(command))
         assert isinstance(command, Start)
-        return digest(name, command.input, [*map(content_of, command.images + command.files)], command.protocol)
+        asked = name, command.input, [*map(content_of, command.images + command.files)], command.protocol
+        return digest(*asked, command.environment) if command.environment else digest(*asked)
 
     def _terms(self, limits: Caps, before: ev.Terms | None = None) -> ev.Terms:
         """A command can only narrow the permissions that the run had `before`."""
@@ -98,8 +99,9 @@ class _Opening:
         session = await tapes.session(command.session_id)
         if session and command.user_id not in (None, session.user_id):
             raise reading.no_session(command.session_id)
-        if command.reuse and (reused := await tapes.run(command.reuse)):
-            fork = forks.reusing(command.reuse, await tapes.end_of(reused), command.force)
+        if command.base and (base := await tapes.run(command.base)):
+            force = command.reuse.force if command.reuse else ()
+            fork = forks.reusing(command.base, await tapes.end_of(base), force, command.trust)
         opening = opening_of(command.input)
         queued, carried = await self._make_way(session, command)
         if session is None:
@@ -118,6 +120,8 @@ class _Opening:
             protocol=command.protocol,
             batch=command.batch,
             queued=queued,
+            sample=command.sample,
+            has_environment=command.environment is not None,
         )
         started = ev.Started(
             definition=self.request.definition,
@@ -158,6 +162,8 @@ class _Opening:
     async def fork(self, command: Regenerate | Branch) -> Opened:
         session, row, replay = await self._find(command.source)
         source = replay.top
+        if isinstance(command, Branch):
+            self._check_environment(source)
         under_way = source.status in reading.UNDER_WAY
         owner_lives = under_way and await self._live_lease(row) is not None
         fork = forks.fork_for(
@@ -228,6 +234,8 @@ class _Opening:
                 return Opened(snapshot=replay.snapshot)
             problem = f"Run {run.run_id} belongs to the session that {command.session_id!r} was forked from."
             raise RunNotContinuableError(problem, advice=Advice("Pass fork=True.", "Pass --fork."))
+        if run.status is not RunStatus.completed and not command.join:
+            self._check_environment(run)
         if first_time and command.resolutions:
             if run.status is not RunStatus.completed:
                 self._check_definition(replay, run, run)
@@ -316,6 +324,13 @@ class _Opening:
         if found := list(obstacles(replay, run, recorded.definition.outline, self.definition.outline)):
             raise RunNotContinuableError(
                 f"Run {recorded.run_id} cannot go on, because {'; '.join(found)}. Restore that, or start a new run."
+            )
+
+    def _check_environment(self, run: RunState) -> None:
+        if run.started.turn and run.started.turn.has_environment and self.command.environment is None:
+            raise RunNotContinuableError(
+                f"Run {run.run_id} worked in an environment, which was closed when its item ended. "
+                "Only its answer can be regenerated."
             )
 
     def _check_model(self, run: RunState) -> None:

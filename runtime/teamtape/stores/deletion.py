@@ -17,6 +17,7 @@ from teamtape.stores import drafts, tapes as stored, texts
 from teamtape.stores.reading import UNDER_WAY
 from teamtape.stores.rebuild import reindex
 from teamtape.stores.references import References, extents, forks_elsewhere
+from teamtape.stores.replies import reusers_of
 from teamtape.stores.rows import LEASE_SECONDS, SessionRow
 from teamtape.stores.sql import Connection, fetch_in
 from teamtape.stores.tapes import Tapes
@@ -142,12 +143,12 @@ async def _descendants(connection: Connection, key: int) -> list[SessionRow]:
 
 
 async def _with_dependants(connection: Connection, sessions: list[SessionRow]) -> list[SessionRow]:
-    """The sessions, those forked from them, those that hold a fork of one of their runs, and so on from each."""
+    """The sessions, those forked from them, those with a fork of their runs or a copy of their replies, and so on."""
     found = {session.key: session for session in sessions}
     pending = list(found)
     while pending:
         key = pending.pop()
-        holders = {fork.session for fork in await forks_elsewhere(connection, key)}
+        holders = {fork.session for fork in await forks_elsewhere(connection, key)} | await reusers_of(connection, key)
         for row in await stored.sessions_where(connection, "key", holders) + await stored.sessions_where(
             connection, "parent", [key]
         ):

@@ -4,18 +4,28 @@ An item is one repeat of one row. Its run is on the tape; these tables hold what
 """
 
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from teamtape.schema.codec import json_text
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, RunOutput, Spend
 from teamtape.stores.db import Db, transact
-from teamtape.stores.evaluation_records import UNFINISHED, Case, EvaluationInfo, Heading, Item, Score
-from teamtape.stores.formats import ITEM_COLUMNS_OF_FORMAT_2
+from teamtape.stores.evaluation_records import (
+    HELD_UP,
+    NO_SOURCE,
+    UNFINISHED,
+    Case,
+    EvaluationInfo,
+    Heading,
+    Item,
+    Result,
+    RowScore,
+    ScoreSummary,
+)
+from teamtape.stores.formats import ITEM_COLUMNS_OF_FORMAT_2, ITEM_TEXTS_OF_FORMAT_2
 from teamtape.stores.reading import read_evaluated_run
 from teamtape.stores.sql import Connection, fetch_in
 from teamtape.stores.tapes import Tapes
@@ -37,7 +47,7 @@ _COUNTS = (
 _SPEND = (*_COUNTS, "cost", "duration")
 _METRICS = (*_SPEND, *(f"reused_{name}" for name in _SPEND))
 _PLAIN = ("run_id", "session_id", "status", "cause", "error")
-_AS_JSON = ("content", "reused_members", "failed_members")
+_AS_JSON = ("content", "outcome", "earlier_run_ids", "reused_members", "failed_members")
 _OUTCOME = (*_PLAIN, *_AS_JSON, *_METRICS)
 
 _HEADING = tuple(Heading.model_fields)
@@ -47,6 +57,21 @@ _ITS_SCORE = "s.evaluation = i.evaluation AND s.position = i.position AND s.repe
 _WITH_SCORE = f"LEFT JOIN {{t}}_eval_scores s ON {_ITS_SCORE} AND s.scorer = ?"
 # An item without an answer is wrong. One that its scorer failed on is NULL, which `avg` leaves out.
 _MEAN = "avg(CASE WHEN i.cause IS NULL THEN s.value ELSE 0 END)"
+_HAS_RUN = f"(i.cause IS NULL OR i.cause NOT IN {HELD_UP!r})"
+# The fields of `RowScore`. `p` is the row of the scorer that was called, which for one of a dict's scores is another.
+_ROW_SCORE = f"""{_MEAN} AS mean, count(CASE WHEN i.cause IS NOT NULL OR s.value IS NOT NULL THEN 1 END) AS counted,
+    count(CASE WHEN i.cause IS NULL AND s.value = 1 THEN 1 END) AS passed,
+    count(CASE WHEN i.cause IS NOT NULL OR s.value = 0 THEN 1 END) AS missed, count(p.error) AS errors,
+    count(CASE WHEN i.cause IS NULL AND p.scorer IS NULL THEN 1 END) AS unscored,
+    count(CASE WHEN p.scorer IS NOT NULL AND p.error IS NULL AND s.value IS NULL THEN 1 END) AS not_applicable,
+    min(p.error) AS error"""
+_WITH_SCORES = f"{_WITH_SCORE} {_WITH_SCORE.replace(' s ', ' p ').replace(' s.', ' p.')}"
+_PRICES = {
+    "model_calls": "model_calls + reused_model_calls",
+    "total_tokens": "input_tokens + output_tokens + reused_input_tokens + reused_output_tokens",
+    "cost": "coalesce(cost + reused_cost, cost, reused_cost)",
+    "duration": "duration + reused_duration",
+}
 _ADD_ITEMS = f"""INSERT INTO {{t}}_eval_items (evaluation, position, repeat, status, cause)
     SELECT evaluation, position, CAST(? AS BIGINT), '{RunStatus.pending.value}', '{UNFINISHED}'
     FROM {{t}}_eval_rows WHERE evaluation = ? AND position > ?"""
@@ -57,6 +82,16 @@ _FILTERS: dict[Which, str] = {
     "wrong": "AND (i.cause IS NOT NULL OR EXISTS "
     f"(SELECT 1 FROM {{t}}_eval_scores s WHERE {_ITS_SCORE} AND s.value <= 0))",
 }
+
+
+class Earlier(NamedTuple):
+    """An item that has run, as another evaluation draws on it."""
+
+    run_ids: list[str]
+    """One for each turn."""
+    session_id: str
+    cause: str | None
+    outcome: Any
 
 
 def same_place(db: Db, other: Db) -> bool:
@@ -102,6 +137,14 @@ async def _infos(db: Db, test: str, values: Sequence[object]) -> list[Evaluation
     return await _read(db, work, [])
 
 
+async def read_headings(db: Db, names: Sequence[str] | None = None) -> list[Heading]:
+    """Those of these evaluations that exist, or of all, newest first."""
+    test = "" if names is None else f"WHERE name IN ({','.join('?' * len(names))})"
+    return await _read(
+        db, lambda connection: _headings(connection, f"{test} ORDER BY created_at DESC", names or ()), []
+    )
+
+
 async def read_names(db: Db) -> list[str]:
     return [name for (name,) in await _fetch(db, "SELECT name FROM {t}_evaluations ORDER BY created_at DESC")]
 
@@ -124,19 +167,36 @@ async def read_items_of(db: Db, key: str, ids: Sequence[str]) -> list[Item]:
     return await _read(db, lambda connection: _items(connection, key, test, ids), []) if ids else []
 
 
-async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, int], tuple[str, str, str | None]]:
-    """The run's id, the session's id and the cause of failure, by row id and repeat, for the items that have run."""
+async def read_runs_of(db: Db, key: str, ids: Iterable[str]) -> dict[tuple[str, int], Earlier]:
+    """By row id and repeat, the items that have a run."""
     wanted = set(ids)
 
-    async def work(connection: Connection) -> dict[tuple[str, int], tuple[str, str, str | None]]:
+    async def work(connection: Connection) -> dict[tuple[str, int], Earlier]:
         # Joined, SQLite would go through all the items for each page.
-        id_at = await _ids_by_position(connection, key, wanted)
-        statement = """SELECT position, repeat, run_id, session_id, cause FROM {t}_eval_items
+        id_at, newer = (
+            await _ids_by_position(connection, key, wanted),
+            await _columns(connection, ITEM_TEXTS_OF_FORMAT_2),
+        )
+        statement = f"""SELECT position, repeat, run_id, session_id, cause, {", ".join(newer)} FROM {{t}}_eval_items
             WHERE evaluation = ? AND run_id IS NOT NULL AND position IN (...)"""
-        rows = await fetch_in(connection, statement, id_at, [key])
-        return {(id_at[at], repeat): (run_id, session_id, cause) for at, repeat, run_id, session_id, cause in rows}
+        return {
+            (id_at[at], repeat): Earlier(
+                [*json.loads(before or "[]"), run_id], session_id, cause, json.loads(outcome or "null")
+            )
+            for at, repeat, run_id, session_id, cause, before, outcome in await fetch_in(
+                connection, statement, id_at, [key]
+            )
+        }
 
     return await _read(db, work, {})
+
+
+async def read_duplicates(db: Db, key: str) -> dict[int, int]:
+    """By position, each row that asks what an earlier one does, with the number of those."""
+    statement = """SELECT position, number - 1 FROM (
+        SELECT position, row_number() OVER (PARTITION BY input, state ORDER BY position) AS number
+        FROM {t}_eval_rows WHERE evaluation = ?) numbered WHERE number > 1"""
+    return dict(map(tuple, await _fetch(db, statement, [key])))
 
 
 async def read_outputs(db: Db, run_ids: Sequence[str | None]) -> list[RunOutput | None]:
@@ -166,19 +226,38 @@ async def pages_of(db: Db, key: str, which: Which = "all") -> AsyncIterator[list
 
 
 async def read_row_scores(db: Db, key: str, scorer: str) -> list[tuple[str, float]]:
-    """Each row's id, with its mean score over the repeats."""
-    statement = f"SELECT r.id, {_MEAN} FROM {_ITEMS} {_WITH_SCORE} WHERE i.evaluation = ? GROUP BY r.id"
+    """Each row's id, with its mean score over the repeats that have run."""
+    statement = f"SELECT r.id, {_MEAN} FROM {_ITEMS} {_WITH_SCORE} WHERE i.evaluation = ? AND {_HAS_RUN} GROUP BY r.id"
     return [(id, float(mean)) for id, mean in await _fetch(db, statement, [scorer, key]) if mean is not None]
 
 
 async def read_row_prices(db: Db, key: str) -> dict[str, tuple[float | None, ...]]:
-    """By row id: the mean model calls, tokens, cost and seconds of its runs, spent and reused together."""
-    statement = f"""SELECT r.id, avg(model_calls + reused_model_calls),
-        avg(input_tokens + output_tokens + reused_input_tokens + reused_output_tokens),
-        avg(coalesce(cost + reused_cost, cost, reused_cost)), avg(duration + reused_duration)
-        FROM {_ITEMS} WHERE i.evaluation = ? AND i.run_id IS NOT NULL GROUP BY r.id"""
+    """By row id: the mean model calls, tokens, cost and seconds of the repeats that have run, spent and reused."""
+    statement = f"""SELECT r.id, {", ".join(f"avg({each})" for each in _PRICES.values())}
+        FROM {_ITEMS} WHERE i.evaluation = ? AND i.run_id IS NOT NULL AND {_HAS_RUN} GROUP BY r.id"""
     rows = await _fetch(db, statement, [key])
     return {id: tuple(None if mean is None else float(mean) for mean in means) for id, *means in rows}
+
+
+async def read_scores_by(db: Db, heading: Heading, group_of: Callable[[Any], T]) -> dict[T, dict[str, ScoreSummary]]:
+    """The scores of each group of rows, in the order of their first rows. `group_of` is given a row's columns."""
+    group_at: dict[int, T] = {}
+    async for case in stored_cases(db, heading.key):
+        group_at[len(group_at) + 1] = group_of(json.loads(case.data))
+
+    async def work(connection: Connection) -> dict[T, dict[str, ScoreSummary]]:
+        found: dict[T, dict[str, ScoreSummary]] = {group: {} for group in group_at.values()}
+        for name, scorer in (await _score_names(connection, heading)).items():
+            statement = f"""SELECT i.position, {_ROW_SCORE} FROM {{t}}_eval_items i {_WITH_SCORES}
+                WHERE i.evaluation = ? AND i.position <= ? GROUP BY i.position"""
+            rows: dict[T, list[tuple[RowScore, int]]] = {group: [] for group in found}
+            for position, *score in await connection.fetch(statement, [name, scorer, heading.key, len(group_at)]):
+                rows[group_at[position]].append((RowScore(*score), 1))
+            for group, scores in found.items():
+                scores[name] = ScoreSummary.of(rows[group])
+        return found
+
+    return await _read(db, work, {})
 
 
 async def count_other_targets(db: Db, key: str, other_key: str) -> int:
@@ -199,11 +278,18 @@ async def _headings(connection: Connection, test: str, values: Sequence[object])
     return [Heading(**each | {name: json.loads(each[name]) for name in ("setup", "scorers")}) for each in fields]
 
 
+async def _is_format_1(connection: Connection) -> bool:
+    """Another process may have upgraded it since we connected."""
+    return connection.format == 1 and await connection.read_format() == 1
+
+
 async def _columns(connection: Connection, names: Sequence[str]) -> Sequence[str]:
-    """With 0 for those that format 1 lacks. Another process may have upgraded it since we connected."""
-    if connection.format > 1 or await connection.read_format() > 1:
+    """With a constant for those that format 1 lacks."""
+    if not await _is_format_1(connection):
         return names
-    return ["0" if name in ITEM_COLUMNS_OF_FORMAT_2 else name for name in names]
+    lacking = dict.fromkeys(ITEM_COLUMNS_OF_FORMAT_2, "0")
+    lacking |= dict.fromkeys((*ITEM_TEXTS_OF_FORMAT_2, "explanation"), "NULL")
+    return [lacking.get(name, name) for name in names]
 
 
 async def _info(connection: Connection, heading: Heading) -> EvaluationInfo:
@@ -219,34 +305,53 @@ async def _info(connection: Connection, heading: Heading) -> EvaluationInfo:
         causes[cause] += count
         reused.update(dict.fromkeys(json.loads(reused_members or "[]"), count))
         failed.update(dict.fromkeys(() if cause else json.loads(failed_members), count))
+    statement = f"SELECT role, {summed} FROM {{t}}_eval_runs WHERE evaluation = ? GROUP BY role"
+    others = [] if await _is_format_1(connection) else await connection.fetch(statement, [heading.key])
+    by_role = {role: _metrics(spend) for role, *spend in others}
+    ran = causes.total() - sum(causes[cause] for cause in (*HELD_UP, NO_SOURCE))
+    statement = f"""SELECT {", ".join(f"sum({each})" for each in _PRICES.values())}
+        FROM {{t}}_eval_items i WHERE evaluation = ? AND {_HAS_RUN}"""
+    [prices] = await connection.fetch(statement, [heading.key])
+    names, cut_off = await _score_names(connection, heading), 0
+    if max_turns := heading.setup["terms"].get("max_turns"):
+        turns = await connection.fetch(f"SELECT earlier_run_ids {its} AND cause IS NULL", [heading.key])
+        cut_off = sum(len(json.loads(before)) + 1 >= max_turns for (before,) in turns)
     return EvaluationInfo(
         **dict(heading),
         total=causes.total(),
         failures={cause: count for cause, count in causes.most_common() if cause},
-        scores={scorer: await _score(connection, heading.key, scorer) for scorer in heading.scorers},
+        scores={name: await _score(connection, heading.key, name, scorer) for name, scorer in names.items()},
         metrics=_metrics(sums),
+        cut_off=cut_off,
+        judge_metrics=by_role.get("judge", Metrics()),
+        user_metrics=by_role.get("user", Metrics()),
+        item_price={
+            name: float(total) / ran if ran and total is not None else None
+            for name, total in zip(_PRICES, prices, strict=True)
+        },
         reused_members=dict(reused.most_common()),
         failed_members=dict(failed.most_common()),
     )
 
 
-async def _score(connection: Connection, key: str, scorer: str) -> Score:
-    statement = f"""WITH by_row AS (
-            SELECT {_MEAN} AS score, count(s.error) AS errors, min(s.error) AS error,
-                count(CASE WHEN i.cause IS NULL AND s.scorer IS NULL THEN 1 END) AS unscored
-            FROM {{t}}_eval_items i {_WITH_SCORE} WHERE i.evaluation = ? GROUP BY i.position),
-        overall AS (SELECT avg(score) AS mean FROM by_row)
-        SELECT count(score), avg(score), sum((score - mean) * (score - mean)), sum(errors), sum(unscored), min(error)
-        FROM by_row, overall"""
-    [(rows, mean, squares, errors, unscored, error)] = await connection.fetch(statement, [scorer, key])
-    return Score(
-        mean=mean if rows else math.nan,
-        stderr=math.sqrt(squares / (rows - 1) / rows) if rows > 1 else math.nan,
-        rows=rows,
-        errors=int(errors or 0),
-        unscored=int(unscored or 0),
-        error=error,
-    )
+async def _score_names(connection: Connection, heading: Heading) -> dict[str, str]:
+    """The name of each score, with that of the scorer that gives it. One that only returns dicts has none itself."""
+    statement = """SELECT scorer, parent FROM {t}_eval_scores
+        WHERE evaluation = ? AND value IS NOT NULL GROUP BY scorer, parent ORDER BY scorer"""
+    found = [] if await _is_format_1(connection) else await connection.fetch(statement, [heading.key])
+    names: dict[str, str] = {}
+    for scorer in heading.scorers:
+        names |= dict.fromkeys([name for name, parent in found if (parent or name) == scorer] or [scorer], scorer)
+    return names
+
+
+async def _score(connection: Connection, key: str, name: str, scorer: str) -> ScoreSummary:
+    kinds = "mean, counted, passed, missed, errors, unscored, not_applicable"
+    statement = f"""SELECT {kinds}, min(error), count(*) FROM (
+        SELECT {_ROW_SCORE} FROM {{t}}_eval_items i {_WITH_SCORES} WHERE i.evaluation = ? GROUP BY i.position) by_row
+        GROUP BY {kinds}"""
+    rows = await connection.fetch(statement, [name, scorer, key])
+    return ScoreSummary.of([(RowScore(*score), count) for *score, count in rows])
 
 
 def _metrics(values: Sequence[Any]) -> Metrics:
@@ -264,14 +369,21 @@ async def _items(connection: Connection, key: str, test: str, values: Sequence[o
     outcome = ", ".join(await _columns(connection, _OUTCOME))
     statement = f"SELECT i.position, i.repeat, {_CASE}, {outcome} FROM {_ITEMS} WHERE i.evaluation = ?"
     items = {(row[0], row[1]): _item(*row) for row in await connection.fetch(f"{statement} {test}", [key, *values])}
-    statement = """SELECT position, repeat, scorer, value, error FROM {t}_eval_scores
+    [explained], positions = await _columns(connection, ["explanation"]), {at for at, _ in items}
+    statement = f"""SELECT position, repeat, scorer, value, error, {explained} FROM {{t}}_eval_scores
         WHERE evaluation = ? AND position IN (...)"""
-    scores = await fetch_in(connection, statement, {at for at, _ in items}, [key])
-    for position, repeat, scorer, value, error in scores:
-        if (item := items.get((position, repeat))) and error is None:
-            item.scores[scorer] = value
-        elif item:
-            item.scorer_errors[scorer] = error
+    for position, repeat, scorer, *score in await fetch_in(connection, statement, positions, [key]):
+        if item := items.get((position, repeat)):
+            fields: tuple[dict[str, Any], ...] = item.scores, item.scorer_errors, item.explanations
+            for kept, value in zip(fields, score, strict=True):
+                if value is not None:
+                    kept[scorer] = value
+    statement = """SELECT position, repeat, role, run_id FROM {t}_eval_runs
+        WHERE evaluation = ? AND position IN (...) ORDER BY length(run_id), run_id"""
+    others = [] if await _is_format_1(connection) else await fetch_in(connection, statement, positions, [key])
+    for position, repeat, role, run_id in others:
+        if item := items.get((position, repeat)):
+            (item.judge_run_ids if role == "judge" else item.user_run_ids).append(run_id)
     return list(items.values())
 
 
@@ -279,7 +391,9 @@ def _item(position: int, repeat: int, id: str, *values: Any) -> Item:
     case = dict(zip(("input", "target", "session_state", "row"), map(json.loads, values[:4]), strict=True))
     stored = dict(zip(_OUTCOME, values[4:], strict=True))
     outcome = {name: stored[name] for name in _PLAIN}
-    outcome |= {name: json.loads(stored[name] or ("null" if name == "content" else "[]")) for name in _AS_JSON}
+    outcome |= {
+        name: json.loads(stored[name] or ("null" if name in ("content", "outcome") else "[]")) for name in _AS_JSON
+    }
     metrics = _metrics([stored[name] for name in _METRICS])
     return Item(id=id, position=position, repeat=repeat, metrics=metrics, **case, **outcome)
 
@@ -302,15 +416,16 @@ async def create(db: Db, heading: Heading) -> Heading:
 
 
 async def revise(
-    db: Db, key: str, *, scorers: dict[str, str], repeats: int = 0, setup: Any = None, afresh: bool = False
+    db: Db, key: str, *, scorers: dict[str, str], repeats: int = 0, setup: Any = None, keep: Sequence[str] = ()
 ) -> None:
-    """Add repeats and scorers. A scorer loses its scores if its fingerprint is another, or with `afresh`."""
+    """Add repeats and scorers. A scorer loses its scores if its fingerprint is another, unless it is to `keep` them."""
 
     async def work(connection: Connection) -> None:
         [old] = await _headings(connection, "WHERE key = ?", [key])
         await connection.execute_many(_ADD_ITEMS, [(repeat, key, 0) for repeat in range(old.repeats + 1, repeats + 1)])
-        stale = [(key, name) for name, code in scorers.items() if afresh or old.scorers.get(name, code) != code]
-        await connection.execute_many("DELETE FROM {t}_eval_scores WHERE evaluation = ? AND scorer = ?", stale)
+        stale = [name for name, code in scorers.items() if old.scorers.get(name, code) != code and name not in keep]
+        statement = "DELETE FROM {t}_eval_scores WHERE evaluation = ? AND coalesce(parent, scorer) = ?"
+        await connection.execute_many(statement, [(key, name) for name in stale])
         values = [max(repeats, old.repeats), json_text(old.scorers | scorers), json_text(setup or old.setup), key]
         await connection.fetch("UPDATE {t}_evaluations SET repeats = ?, scorers = ?, setup = ? WHERE key = ?", values)
 
@@ -335,23 +450,30 @@ async def add_cases(db: Db, key: str, cases: Sequence[Case]) -> None:
     await _write(db, key, work)
 
 
-async def save_items(db: Db, key: str, items: Sequence[Item]) -> None:
-    """Store outcomes and scores. An answer is final: a slower process cannot put a failure in its place."""
-    update = f"""UPDATE {{t}}_eval_items SET {", ".join(f"{name} = ?" for name in _OUTCOME)}
-        WHERE evaluation = ? AND position = ? AND repeat = ? AND cause IS NOT NULL"""
-    upsert = """INSERT INTO {t}_eval_scores (evaluation, position, repeat, scorer, value, error) VALUES (?,?,?,?,?,?)
-        ON CONFLICT (evaluation, position, repeat, scorer)
-        DO UPDATE SET value = excluded.value, error = excluded.error"""
-    outcomes = [(*_outcome(item), key, item.position, item.repeat) for item in items]
-    scores = [
-        (key, item.position, item.repeat, scorer, item.scores.get(scorer), item.scorer_errors.get(scorer))
-        for item in items
-        for scorer in (*item.scores, *item.scorer_errors)
-    ]
+async def save_results(db: Db, key: str, results: Sequence[Result]) -> None:
+    """An answer is final: a slower process cannot put a failure in its place."""
+    its = "evaluation = ? AND position = ? AND repeat = ?"
+    update = (
+        f"UPDATE {{t}}_eval_items SET {', '.join(f'{name} = ?' for name in _OUTCOME)} WHERE {its} AND cause IS NOT NULL"
+    )
+    forget = f"DELETE FROM {{t}}_eval_scores WHERE {its} AND coalesce(parent, scorer) = ?"
+    add_score = """INSERT INTO {t}_eval_scores (evaluation, position, repeat, scorer, value, error, explanation, parent)
+        VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (evaluation, position, repeat, scorer) DO UPDATE SET
+        value = excluded.value, error = excluded.error, explanation = excluded.explanation, parent = excluded.parent"""
+    add_run = f"""INSERT INTO {{t}}_eval_runs (evaluation, position, repeat, run_id, role, {", ".join(_METRICS)})
+        VALUES (?,?,?,?,?{",?" * len(_METRICS)}) ON CONFLICT (evaluation, position, repeat, run_id)
+        DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _METRICS)}"""
+    rows: dict[str, list[Sequence[object]]] = {update: [], forget: [], add_score: [], add_run: []}
+    for item, scores, others in results:
+        place = key, item.position, item.repeat
+        rows[update].append((*_outcome(item), *place))
+        rows[forget] += [(*place, scorer) for scorer in scores]
+        rows[add_score] += [(*place, *score) for given in scores.values() for score in given]
+        rows[add_run] += [(*place, run.run_id, run.role, *_amounts(run.metrics)) for run in others]
 
     async def work(connection: Connection) -> None:
-        await connection.execute_many(update, outcomes)
-        await connection.execute_many(upsert, scores)
+        for statement, values in rows.items():
+            await connection.execute_many(statement, values)
 
     await _write(db, key, work)
 
@@ -364,6 +486,11 @@ async def set_halted(db: Db, key: str, reason: str | None) -> None:
 def _outcome(item: Item) -> list[Any]:
     values: list[Any] = [item.run_id, item.session_id, item.status.value, item.cause, item.error]
     values += [json_text(getattr(item, name)) for name in _AS_JSON]
-    for spend in (item.metrics, item.metrics.reused):
+    return values + _amounts(item.metrics)
+
+
+def _amounts(metrics: Metrics) -> list[Any]:
+    values: list[Any] = []
+    for spend in (metrics, metrics.reused):
         values += [*(int(getattr(spend, name)) for name in _COUNTS), spend.cost, float(spend.duration)]
     return values

@@ -63,6 +63,7 @@ _EVALUATIONS = (
         value DOUBLE PRECISION, error TEXT, PRIMARY KEY (evaluation, position, repeat, scorer))""",
 )
 ITEM_COLUMNS_OF_FORMAT_2 = ("cached_tokens", "reasoning_tokens", "reused_cached_tokens", "reused_reasoning_tokens")
+ITEM_TEXTS_OF_FORMAT_2 = ("earlier_run_ids", "outcome")
 
 # Format 1 looks at the format only when it connects, and folds wrongly what has fields that it does not know. So each
 # row now says which format wrote it, and the database refuses rows from a process that was connected all along.
@@ -72,6 +73,25 @@ _FORMAT_2 = (
     "CREATE INDEX {t}_runs_under_way ON {t}_runs (session) WHERE status IN ('RUNNING', 'PAUSED')",
     *_EVALUATIONS,
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
+    *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " TEXT" for name in ITEM_TEXTS_OF_FORMAT_2),
+    # A score with neither value nor error does not apply. `parent` is the scorer that returned it in a dict.
+    "ALTER TABLE {t}_eval_scores ADD COLUMN explanation TEXT",
+    "ALTER TABLE {t}_eval_scores ADD COLUMN parent TEXT",
+    # The runs of judges and simulated users. `role` says which, and the other columns are as in `eval_items`.
+    """CREATE TABLE IF NOT EXISTS {t}_eval_runs (
+        evaluation TEXT NOT NULL, position BIGINT NOT NULL, repeat BIGINT NOT NULL, run_id TEXT NOT NULL,
+        role TEXT NOT NULL,
+        model_calls BIGINT, tool_calls BIGINT, input_tokens BIGINT, output_tokens BIGINT, cached_tokens BIGINT,
+        reasoning_tokens BIGINT, estimated BIGINT, cost DOUBLE PRECISION, duration DOUBLE PRECISION,
+        reused_model_calls BIGINT, reused_tool_calls BIGINT, reused_input_tokens BIGINT, reused_output_tokens BIGINT,
+        reused_cached_tokens BIGINT, reused_reasoning_tokens BIGINT, reused_estimated BIGINT,
+        reused_cost DOUBLE PRECISION, reused_duration DOUBLE PRECISION,
+        PRIMARY KEY (evaluation, position, repeat, run_id))""",
+    # An index, derived from events. See replies.py.
+    """CREATE TABLE IF NOT EXISTS {t}_replies (
+        key TEXT NOT NULL, session BIGINT NOT NULL, top BIGINT NOT NULL, position BIGINT NOT NULL,
+        batch TEXT NOT NULL, endpoint TEXT NOT NULL, kind TEXT NOT NULL,
+        PRIMARY KEY (key, session)) {clustered}""",
     # These two are no part of the tape. See drafts.py.
     "CREATE TABLE IF NOT EXISTS {t}_watches (run_id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
     """CREATE TABLE IF NOT EXISTS {t}_drafts (

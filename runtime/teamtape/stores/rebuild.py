@@ -20,7 +20,7 @@ _RECENT_LEASE_SECONDS = 60
 
 async def rebuild_indexes(connection: Connection, now: float) -> None:
     owned = await connection.fetch(_OWNED, [now - _RECENT_LEASE_SECONDS])
-    for table in ("sessions", "runs", "turns", "batches"):
+    for table in ("sessions", "runs", "turns", "batches", "replies"):
         await connection.fetch(f"DELETE FROM {{t}}_{table}")
     keys = [key for (key,) in await connection.fetch("SELECT DISTINCT session FROM {t}_events")]
     uses = await _replay_all(connection, keys)

@@ -199,6 +199,9 @@ class RunRow:
 
     def note(self, path: str, event: ev.Started | ev.Resumed | ev.Ended) -> None:
         if isinstance(event, ev.Ended):
+            for below, record in self.writer_records.items():
+                if f"{below}~".startswith(f"{path}~"):
+                    record.account.reserved.clear()  # No reply will settle them, so they stay spent.
             if not path:
                 self._end(event)
             return

@@ -4,14 +4,15 @@ import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import NamedTuple
 
-from teamtape.core.budget import Amounts
+from teamtape.core.budget import Amounts, is_paid
 from teamtape.core.ids import path_and_ancestors
 from teamtape.schema import events as ev
 from teamtape.schema.codec import Snapshot, Tape, decode_stored, encode, json_list, json_text
 from teamtape.schema.errors import StorageError
 from teamtape.schema.events import ANSWERED, Event, RunStatus
 from teamtape.stores import drafts, texts
-from teamtape.stores.rows import RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
+from teamtape.stores.replies import ReplyIndex
+from teamtape.stores.rows import LEASE_SECONDS, RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
 
 _SAVE_EVENTS = f"""INSERT INTO {{t}}_events (session, top, position, at, path, data, format)
@@ -44,6 +45,8 @@ class Tapes:
         self._sessions: dict[str, SessionRow | None] = {}
         self._runs: dict[str, RunRow | None] = {}
         self._batches: dict[str, Amounts] = {}
+        self._running: dict[str, set[str]] = {}
+        self.replies = ReplyIndex(connection)
         self._latest = ""
         self._texts: dict[str, tuple[int, bytes]] = {}
         self._leases: dict[str, float] = {}
@@ -88,6 +91,25 @@ class Tapes:
             rows = await self.connection.fetch("SELECT spent FROM {t}_batches WHERE name = ?", [name])
             self._batches[name] = json.loads(rows[0][0]) if rows else {}
         return self._batches[name]
+
+    async def batch_reserved(self, name: str, now: float) -> Amounts:
+        """The part of `batch_spent` that is only held for calls in flight. What a dead owner held stays spent."""
+        if name not in self._running:
+            statement = """SELECT r.run_id FROM {t}_runs r JOIN {t}_leases l ON l.owner = r.owner
+                WHERE r.status = 'RUNNING' AND r.status <> 'COMPLETED' AND r.batch = ? AND l.renewed_at > ?"""
+            self._running[name] = {
+                row[0] for row in await self.connection.fetch(statement, [name, now - LEASE_SECONDS])
+            }
+            await self.prefetch(run_ids=self._running[name])
+        runs = {*(self._runs[run_id] for run_id in self._running[name]), *self._changed}
+        held = [
+            amounts
+            for run in runs
+            if isinstance(run, RunRow) and run.batch == name and run.status == RunStatus.running
+            for record in run.writer_records.values()
+            for amounts in record.account.reserved.values()
+        ]
+        return {"max_tokens": sum(tokens for tokens, _ in held), "max_cost": sum(cost for _, cost in held)}
 
     async def lease(self, owner: str) -> float | None:
         if owner in self._leases:
@@ -265,6 +287,8 @@ class Tapes:
         self._changed[run] = None
         if run.watched and not path and isinstance(event, ev.Ended):
             await drafts.remove(self.connection, run.run_id)
+        if run.batch and isinstance(event, ev.Replied | ev.AttemptFailed) and event.key:
+            self.replies.note(run, event, position)
         if isinstance(event, ev.Started | ev.Resumed | ev.Ended):
             run.note(path, event)
         elif isinstance(event, ev.Sent | ev.Heard):
@@ -276,7 +300,7 @@ class Tapes:
         elif path in run.writer_records and (amounts := run.writer_records[path].account.charge(event)):
             for holder in path_and_ancestors(path):
                 run.writer_record(holder).account.add(amounts)
-            if run.batch:
+            if run.batch and is_paid(event):
                 spent = await self.batch_spent(run.batch)
                 spent |= {name: spent.get(name, 0) + amount for name, amount in amounts.items()}
                 self._charged.add(run.batch)
@@ -318,6 +342,7 @@ class Tapes:
         for statement, rows in writes:
             if rows:
                 await self.connection.execute_many(statement, rows)
+        await self.replies.flush()
 
 
 def _needs_more(chain: list[RunRow]) -> bool:

@@ -47,7 +47,7 @@ _reviewed_inline: weakref.WeakSet[SpecTree] = weakref.WeakSet()
 
 
 def spec_tree(top: Configured, protocol: str | None = None, retry_unknown: bool = False) -> SpecTree:
-    tree = current_spec_tree(top, protocol, _allowed(top, protocol), retry_unknown)
+    tree = current_spec_tree(top, protocol, allowed_protocol(top, protocol), retry_unknown)
     _warn_once(_reviewed, tree, unused_options(top, tree))
     return tree
 
@@ -59,7 +59,7 @@ def _warn_once(reviewed: weakref.WeakSet[SpecTree], tree: SpecTree, warnings: It
             logger.warning("%s", warning)
 
 
-def _allowed(top: Configured, protocol: str | None) -> Any:
+def allowed_protocol(top: Configured, protocol: str | None) -> Any:
     if protocol is None:
         return None
     allowed = top.allowed_protocols if is_team(top) else {}
@@ -138,7 +138,7 @@ async def _unfinished_team_run(top: Configured, options: commands.ContinueOption
 def _protocol_of(top: Configured, replay: ReplayedRuns) -> str | None:
     name = replay.top.started.turn.protocol if replay.top.started.turn else None
     try:
-        _allowed(top, name)
+        allowed_protocol(top, name)
     except ValueError:
         raise RunNotContinuableError(
             f"Run {replay.top.run_id} used the protocol {name!r}, which is no longer in allowed_protocols."

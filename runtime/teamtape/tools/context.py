@@ -64,6 +64,8 @@ class RunContext:
     dependencies: Mapping[str, Any] = field(default_factory=dict, repr=False)  # They may hold secrets.
     metadata: Mapping[str, Any] = field(default_factory=dict)
     permissions: frozenset[str] = frozenset()
+    environment: Any = field(default=None, repr=False)
+    """In an evaluation with `environment=`, the item's own. Every member gets the same object."""
 
     def __post_init__(self) -> None:
         self.on_usage: Callable[[UsageReported], None] | None = None

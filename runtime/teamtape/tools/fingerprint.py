@@ -109,7 +109,7 @@ def _is_frozen(value: Any) -> bool:
 
 
 class Walk:
-    """Digests a value and all that it refers to. A subclass leaves parts out through `of_data` and `of_function`."""
+    """Digests a value and all that it refers to. A subclass leaves parts out through the `of_` methods."""
 
     def __init__(self, root: Any, identity: bool) -> None:
         self._root = root
@@ -124,13 +124,13 @@ class Walk:
         if id(value) in self._seen:
             return self._seen[id(value)][1]
         if self._depth >= _MAX_DEPTH:
-            return _hash(self._opaque(value))
+            return _hash(self.of_opaque(value))
         self._seen[id(value)] = (value, f"cycle at {self._depth}")
         self._depth += 1
         try:
             parts = self._parts(value)
         except Exception:  # Proxies and half-built objects can raise on any access.
-            parts = self._opaque(value)
+            parts = self.of_opaque(value)
         self._depth -= 1
         self._seen[id(value)] = (value, _hash(parts))
         return self._seen[id(value)][1]
@@ -182,7 +182,7 @@ class Walk:
         with contextlib.suppress(TypeError, ValueError), memoryview(value) as array:
             if "O" not in array.format:  # An array of objects holds their addresses.
                 return ["array", array.format, str(array.shape), hashlib.blake2b(array.tobytes()).hexdigest()]
-        return self._opaque(value)
+        return self.of_opaque(value)
 
     def _described(self, value: Any) -> list[str]:
         try:
@@ -190,7 +190,7 @@ class Walk:
         except Exception:  # It has none, or one that means something else.
             return []
 
-    def _opaque(self, value: Any) -> list[str]:
+    def of_opaque(self, value: Any) -> list[str]:
         return [_full_name(type(value)), serial_name(value) if self._identity else ""]
 
     def of_function(self, function: types.FunctionType) -> list[str]:

@@ -41,7 +41,7 @@ class Resource:
 
     def __init__(self, factory: Callable[[], Any], *, scope: Literal["actor", "run"] = "actor") -> None:
         global _made
-        if not callable(factory) or _is_manager(factory):
+        if not callable(factory) or is_manager(factory):
             raise ConfigurationError(
                 f"Resource takes a function that returns a context manager, but this is a {type(factory).__name__}. "
                 "Write Resource(open_pool), not Resource(open_pool())."
@@ -233,20 +233,20 @@ class Holder:
                 raise self._thrown
 
 
-def _is_manager(value: Any) -> bool:
+def is_manager(value: Any) -> bool:
     return isinstance(value, contextlib.AbstractContextManager | contextlib.AbstractAsyncContextManager)
 
 
 async def _manager_from(factory: Callable[[], Any]) -> Any:
     made = factory()
     # Some connections can be either awaited or entered, but not both.
-    if inspect.isawaitable(made) and not _is_manager(made):
+    if inspect.isawaitable(made) and not is_manager(made):
         made = await made
     if inspect.isgenerator(made):
         return contextlib.contextmanager(lambda: made)()
     if inspect.isasyncgen(made):
         return contextlib.asynccontextmanager(lambda: made)()
-    if not _is_manager(made):
+    if not is_manager(made):
         raise ConfigurationError(
             f"Resource({name_of(factory)}) needs a context manager, but its factory returned a {type(made).__name__}. "
             "Yield the value instead of returning it."

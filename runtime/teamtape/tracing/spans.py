@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
 from teamtape.core import transcript
+from teamtape.core.activity import Activity, activities, model_of, output_schema_of, request_of, turns_sent
 from teamtape.core.ids import parent_id
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
@@ -17,7 +18,6 @@ from teamtape.schema.base import Json, as_text, json_or
 from teamtape.schema.chat import Message, Part, Text, ToolCall, Usage
 from teamtape.schema.codec import json_text
 from teamtape.schema.files import File
-from teamtape.tracing.activity import Activity, activities, model_of, output_schema_of, request_of, turns_sent
 
 Attributes = dict[str, Json]
 

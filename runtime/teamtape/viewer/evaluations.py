@@ -7,7 +7,7 @@ from typing import cast, get_args
 
 from starlette.exceptions import HTTPException
 
-from teamtape.evaluation.comparison import PRICES, paired, price_of_one_item
+from teamtape.evaluation.comparison import acompare
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation, info_or_raise
 from teamtape.evaluation.statistics import t_critical
@@ -15,7 +15,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored
 from teamtape.stores.db import Db
-from teamtape.stores.evaluation_records import EvaluationInfo, Item, Score
+from teamtape.stores.evaluation_records import EvaluationInfo, Item, ScoreSummary
 from teamtape.viewer.query import Query, snippet
 
 _EVALUATIONS_A_PAGE = 12
@@ -38,7 +38,7 @@ def _about(info: EvaluationInfo) -> dict[str, Json]:
             {"scorer": name, "mean": score.mean, "rows": score.rows, "interval": _interval(score)}
             for name, score in info.scores.items()
         ],
-        "price": {name: price_of_one_item(info, name) for name in PRICES},
+        "price": info.item_price,
         "notes": list(caveats(info)),
     }
 
@@ -94,7 +94,7 @@ async def comparison_view(db: Db, query: Query) -> Json:
 
 async def _statistics(db: Db, first: EvaluationInfo, second: EvaluationInfo) -> dict[str, Json]:
     try:
-        comparison = await paired(Evaluation(db, first), Evaluation(db, second))
+        comparison = await acompare(Evaluation(db, first), Evaluation(db, second))
     except ConfigurationError as error:  # The two share no item.
         return {"differences": [], "spend": {}, "notes": [str(error)]}
     return {
@@ -125,7 +125,7 @@ async def _answers(db: Db, info: EvaluationInfo, ids: list[str]) -> dict[str, li
     return answers
 
 
-def _interval(score: Score) -> tuple[float, float] | None:
+def _interval(score: ScoreSummary) -> tuple[float, float] | None:
     """At 95%: Wilson's for right-or-wrong scores, where ten of ten is no certainty, and otherwise Student's."""
     mean, rows = score.mean, score.rows
     if rows < 2:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
+from teamtape.core.activity import Activity, activities, asked_by, model_of, request_of, turns_sent
 from teamtape.core.history import conversation_of, merged
 from teamtape.core.ids import parent_id, split_id
 from teamtape.core.replay import ReplayedRuns, children
@@ -21,7 +22,6 @@ from teamtape.schema.history import NO_HISTORY, History
 from teamtape.stores.history import history, member_history
 from teamtape.stores.reading import Found
 from teamtape.stores.tapes import Tapes, sessions_where
-from teamtape.tracing.activity import Activity, activities, asked_by, model_of, request_of, turns_sent
 from teamtape.viewer.query import Query, shown
 from teamtape.viewer.sessions import find_run, status_of
 

@@ -1,9 +1,13 @@
-"""Fingerprints that outlast a run: they leave out the variables that the code itself writes to.
+"""The fingerprints that an evaluation stores.
 
-A tool that fills a cache or counts its calls is the same tool afterwards. A table that it only reads is part of it.
+Stable ones leave out the variables that the code seems to write to, so they outlast a run. They name scorers, and are
+all that format 1 has. Exact ones guess nothing, and look inside libraries' objects too.
 """
 
+import contextlib
 import dis
+import hashlib
+import pickle
 import re
 import types
 from collections.abc import Iterator, Mapping
@@ -25,6 +29,33 @@ def stable_fingerprints(values: Mapping[K, Any]) -> dict[K, str]:
     # One function may write what another only reads, so all are looked through first.
     _StableWalk(None, written).digest(list(values.values()))
     return {key: _StableWalk(value, written).digest(value) for key, value in values.items()}
+
+
+def exact_fingerprints(values: Mapping[K, Any]) -> dict[K, str]:
+    pickled: dict[int, tuple[Any, str]] = {}
+    return {key: _ExactWalk(value, pickled).digest(value) for key, value in values.items()}
+
+
+class _ExactWalk(Walk):
+    def __init__(self, root: Any, pickled: dict[int, tuple[Any, str]]) -> None:
+        super().__init__(root, identity=False)
+        self._pickled = pickled
+
+    def of_data(self, value: Any) -> list[str]:
+        order = self.digests(*value) if isinstance(value, dict) else []
+        return [*super().of_data(value), *order]
+
+    def of_opaque(self, value: Any) -> list[str]:
+        """Such as a data frame. A client or a lock cannot be pickled, and counts by its type alone."""
+        if id(value) not in self._pickled:
+            hashed, found = hashlib.blake2b(), ""
+            pickler = pickle.Pickler(types.SimpleNamespace(write=hashed.update), protocol=5)
+            pickler.fast = True  # Or else equal objects differ by which of their parts are shared.
+            with contextlib.suppress(Exception):
+                pickler.dump(value)
+                found = hashed.hexdigest()
+            self._pickled[id(value)] = value, found
+        return [*super().of_opaque(value), self._pickled[id(value)][1]]
 
 
 @dataclass

@@ -3,15 +3,17 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from teamtape.engine.spec import Spec, SpecTree
-from teamtape.evaluation.batches.fingerprints import stable_fingerprints
+from teamtape.evaluation.batches.fingerprints import exact_fingerprints, stable_fingerprints
 from teamtape.evaluation.datasets.cases import Cases
 from teamtape.evaluation.datasets.rows import column_key
 from teamtape.schema.base import Json
 from teamtape.schema.errors import Advice, ConfigurationError, logger
 from teamtape.schema.events import read_definition
+from teamtape.schema.masking import secrets_among
 from teamtape.stores import evaluations
 from teamtape.stores.db import Db
 from teamtape.stores.evaluation_records import Case, Heading
@@ -25,23 +27,79 @@ Parts = dict[str, dict[str, str]]
 """For each member's path, the digest of each of its parts, so that a refusal can say which has changed."""
 
 
-def setup_of(tree: SpecTree, terms: dict[str, Json]) -> Json:
-    """What must stay the same for an evaluation to go on. `terms` are the arguments that shape its answers."""
-    return json.loads(json.dumps({"parts": _parts_of(tree), "terms": terms, "python": _PYTHON}))
+@dataclass
+class Definition:
+    """What must stay the same for an evaluation to go on."""
+
+    tree: SpecTree
+    terms: dict[str, Json]
+    """The arguments that shape its answers."""
+    others: dict[str, Any] = field(default_factory=dict)
+    """Its simulated user and its environment."""
+
+    def setup(self) -> dict[str, Json]:
+        setup = {
+            "parts": self.parts(),
+            "states": [self.state()],
+            "terms": self.terms,
+            "python": _PYTHON,
+            "indexed": True,
+        }
+        return dict(json.loads(json.dumps(setup)))
+
+    def parts(self, format_1: bool = False) -> Parts:
+        """Without the variables that the code is seen to write to."""
+        values = self._values()
+        if format_1:
+            values |= {key: value.as_in_format_1() for key, value in values.items() if isinstance(value, Tool)}
+        return _by_path(stable_fingerprints(values))
+
+    def state(self) -> Parts:
+        """With all that the code can reach, as that is now."""
+        values = {key: value for key, value in self._values().items() if key[1] != "model"}
+        for path, spec in _paths(self.tree):
+            plain = {name: value for name, value in spec.dependencies.items() if not any(secrets_among({name: value}))}
+            values |= {(path, "dependencies"): plain} if plain else {}
+        return _by_path(exact_fingerprints(values))
+
+    def _values(self) -> dict[tuple[str, str], Any]:
+        trees = [
+            ("", self.tree),
+            *((f"the {role} ", each) for role, each in self.others.items() if isinstance(each, SpecTree)),
+        ]
+        specs = [named for above, tree in trees for named in _paths(tree, above)]
+        values = {(path, part): value for path, spec in specs for part, value in _parts(spec).items() if value}
+        return values | {(f"the {role}", "code"): [each] for role, each in self.others.items() if callable(each)}
 
 
-async def create_or_resume(db: Db, wanted: Heading, cases: Cases, tree: SpecTree, accept_changes: bool) -> bool:
+async def create_or_resume(
+    db: Db, wanted: Heading, cases: Cases, definition: Definition, accept_changes: bool, judges: list[str]
+) -> bool:
     """Whether the evaluation existed before. A refusal changes nothing."""
     stored, known = await evaluations.create(db, wanted), 0
     if existed := stored.key != wanted.key:
         _check_terms(stored, wanted)
+        setup = wanted.setup | {"indexed": stored.setup.get("indexed", False)}
         if not accept_changes:
-            _check_team(stored, wanted, tree)
+            _check_team(stored, wanted, definition)
+            setup["states"] = stored.setup.get("states", setup["states"])
         known = await _check_rows(db, stored, cases)
-        await evaluations.revise(db, stored.key, scorers=wanted.scorers, repeats=wanted.repeats, setup=wanted.setup)
+        # Format 1 knew a judge by other code, so it cannot be told whether this is the same.
+        keep = [] if "states" in stored.setup else [name for name in judges if name in stored.scorers]
+        for name in keep:
+            logger.warning(
+                "%s keeps the verdicts that %s gave in an earlier release, even if it has changed.", stored.name, name
+            )
+        await evaluations.revise(db, stored.key, scorers=wanted.scorers, repeats=wanted.repeats, setup=setup, keep=keep)
     for page in cases.pages(evaluations.PAGE) if known < cases.count else ():
         await evaluations.add_cases(db, stored.key, page)
     return existed
+
+
+async def note_state(db: Db, stored: Heading, definition: Definition) -> None:
+    """Tools fill caches and count calls. So the state that a pass leaves is as good as the one that the first found."""
+    if (now := definition.state()) not in (states := stored.setup["states"]):
+        await evaluations.revise(db, stored.key, scorers={}, setup=stored.setup | {"states": [states[0], now]})
 
 
 def _refusal(stored: Heading, what: str, more: str = "") -> ConfigurationError:
@@ -68,16 +126,20 @@ def _check_terms(stored: Heading, wanted: Heading) -> None:
         raise _refusal(stored, "; ".join(found), " To go on with the old one, give the arguments that it had.")
 
 
-def _check_team(stored: Heading, wanted: Heading, tree: SpecTree) -> None:
-    if not (found := list(_team_changes(stored.setup["parts"], wanted.setup["parts"]))):
+def _check_team(stored: Heading, wanted: Heading, definition: Definition) -> None:
+    found = list(_team_changes(stored.setup["parts"], wanted.setup["parts"]))
+    if found and not any(_team_changes(stored.setup["parts"], definition.parts(format_1=True))):
+        began = "The evaluation %r began when models were sent only part of a tool's docstring."
+        logger.warning(f"{began} Its remaining items get all of it.", stored.name)
         return
-    if any(_team_changes(stored.setup["parts"], _parts_of(tree, format_1=True))):
+    states, [now] = stored.setup.get("states", ()), wanted.setup["states"]
+    if not found and states and now not in states:
+        found = [f"{change}, or in a variable that this reads" for change in _team_changes(states[-1], now)]
+    if found:
         advice = " If its answers so far still hold for this team, pass {accept}."
         if (python := stored.setup["python"]) != _PYTHON:
             advice += f" It began on Python {python}, whose code looks different from that of {_PYTHON}."
         raise _refusal(stored, f"the team has changed: {'; '.join(found)}", advice)
-    began = "The evaluation %r began when models were sent only part of a tool's docstring."
-    logger.warning(f"{began} Its remaining items get all of it.", stored.name)
 
 
 async def _check_rows(db: Db, stored: Heading, cases: Cases) -> int:
@@ -112,12 +174,9 @@ def _differing(old: Case, new: Case) -> Iterator[str]:
     yield from (f"value for {name!r}" for name in then | now if then.get(name) != now.get(name))
 
 
-def _parts_of(tree: SpecTree, format_1: bool = False) -> Parts:
-    values = {(path, part): value for path, each in _paths(tree) for part, value in _parts(each).items() if value}
-    if format_1:
-        values |= {key: value.as_in_format_1() for key, value in values.items() if isinstance(value, Tool)}
+def _by_path(digests: dict[tuple[str, str], str]) -> Parts:
     parts: Parts = {}
-    for (path, part), digest in stable_fingerprints(values).items():
+    for (path, part), digest in digests.items():
         parts.setdefault(path, {})[part] = digest
     return parts
 

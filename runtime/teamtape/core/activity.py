@@ -113,7 +113,7 @@ class _Reader:
                 self._cut_off(row, waits=event.status is ev.RunStatus.cancelled)
             case ev.Suspended():
                 close("run")
-            case ev.Granted():
+            case ev.Granted() if not event.reused:
                 begin("model", event.step)
             case ev.Replied() | ev.AttemptFailed():
                 if isinstance(event, ev.Replied) and event.reused:

@@ -1,0 +1,112 @@
+"""The index by which an evaluation finds the recorded reply to a request.
+
+Each reply of an evaluation's run has a row, under its key (`core/reuse.py`), that points to its place on the tape.
+
+| kind    | the run                                                                       |
+|---------|-------------------------------------------------------------------------------|
+| paid    | paid for this reply                                                           |
+| copy    | took it from another run                                                      |
+| failure | gave the request up. Only an offline run takes that for an answer             |
+| claim   | is asking the model now, so another run that wants the same reply waits for it |
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from teamtape.schema.events import AttemptFailed, Granted, Replied
+from teamtape.stores.rows import LEASE_SECONDS, RunRow
+from teamtape.stores.sql import Connection, fetch_in
+
+if TYPE_CHECKING:  # Reading a tape needs no messages.
+    from teamtape.schema.messages import Reuse
+
+_SAVE = """INSERT INTO {t}_replies (key, session, top, position, batch, endpoint, kind) VALUES (?,?,?,?,?,?,?)
+    ON CONFLICT (key, session) DO UPDATE SET top = excluded.top, position = excluded.position, kind = excluded.kind"""
+_RELEASE = "DELETE FROM {t}_replies WHERE key = ? AND session = ? AND kind = 'claim'"
+# Every claim, the latest reply of each named evaluation, and of all others the latest from each endpoint.
+_FIND = """SELECT r.key, r.session, r.top, r.position, r.batch, r.endpoint, r.kind, e.data
+    FROM (SELECT key, max(session) AS session FROM (
+            SELECT key, session, kind, endpoint, CASE WHEN batch IN (NAMES) THEN batch END AS named
+            FROM {t}_replies WHERE key IN (...)) matching
+        WHERE named IS NOT NULL OR ANYWHERE
+        GROUP BY key, endpoint, named, kind = 'failure', CASE WHEN kind = 'claim' THEN session END) latest
+    JOIN {t}_replies r ON r.key = latest.key AND r.session = latest.session
+    LEFT JOIN {t}_events e ON e.session = r.session AND e.top = r.top AND e.position = r.position"""
+_IS_DRIVEN = """SELECT 1 FROM {t}_runs r JOIN {t}_leases l ON l.owner = r.owner
+    WHERE r.session = ? AND r.top = ? AND r.status = 'RUNNING' AND l.renewed_at > ?"""
+
+
+class Entry(NamedTuple):
+    key: str
+    session: int
+    top: int
+    position: int
+    batch: str
+    endpoint: str
+    kind: Literal["paid", "copy", "failure", "claim"]
+    data: bytes | None = None
+    """The row that holds the reply. None for a claim, and once the row is erased."""
+
+
+class ReplyIndex:
+    """One transaction's view of it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._found: dict[tuple[str, str, Reuse], list[Entry]] = {}
+        self._claims: dict[str, list[Entry]] = {}
+        self._unsaved: dict[tuple[str, int], Entry | None] = {}
+
+    async def prefetch(self, batch: str, reuse: "Reuse", keys: Iterable[str]) -> None:
+        found: dict[str, list[Entry]] = {key: [] for key in keys if (key, batch, reuse) not in self._found}
+        names = [batch, *reuse.evaluations]
+        statement = _FIND.replace("NAMES", ",".join("?" * len(names))).replace("ANYWHERE", str(reuse.anywhere))
+        for row in await fetch_in(self._connection, statement, found, names):
+            found[row[0]].append(Entry(*row))
+        self._found |= {(key, batch, reuse): entries for key, entries in found.items()}
+
+    async def entries(self, batch: str, reuse: "Reuse", wanted: Granted) -> list[Entry]:
+        """The replies and claims that would do, the best first."""
+        assert wanted.key is not None
+        if (wanted.key, batch, reuse) not in self._found:
+            await self.prefetch(batch, reuse, [wanted.key])
+        rank = {name: number for number, name in enumerate([batch, *reuse.evaluations])}
+        entries = (*self._found[wanted.key, batch, reuse], *self._claims.get(wanted.key, ()))
+        usable = [
+            each for each in entries if each.batch in rank or (reuse.anywhere and each.endpoint == wanted.endpoint)
+        ]
+        return sorted(usable, key=lambda each: (each.kind == "failure", rank.get(each.batch, len(rank)), -each.session))
+
+    async def is_held(self, claim: Entry, now: float) -> bool:
+        """A claim ends with its run, or with that run's owner."""
+        return claim in self._claims.get(claim.key, ()) or bool(
+            await self._connection.fetch(_IS_DRIVEN, [claim.session, claim.top, now - LEASE_SECONDS])
+        )
+
+    def claim(self, run: RunRow, wanted: Granted) -> None:
+        assert wanted.key is not None and run.batch is not None
+        entry = Entry(wanted.key, run.session, run.top, 0, run.batch, wanted.endpoint, "claim")
+        self._claims.setdefault(entry.key, []).append(entry)
+        self._unsaved[entry.key, run.session] = entry
+
+    def note(self, run: RunRow, event: Replied | AttemptFailed, position: int) -> None:
+        assert event.key is not None and run.batch is not None
+        entry = Entry(event.key, run.session, run.top, position, run.batch, event.endpoint, "failure")
+        if isinstance(event, Replied):
+            self._unsaved[event.key, run.session] = entry._replace(kind="copy" if event.reused else "paid")
+        else:
+            self._unsaved[event.key, run.session] = entry if event.gave_up else None
+
+    async def flush(self) -> None:
+        unsaved, self._unsaved = self._unsaved, {}
+        if saved := [entry[:-1] for entry in unsaved.values() if entry]:
+            await self._connection.execute_many(_SAVE, saved)
+        if released := [place for place, entry in unsaved.items() if entry is None]:
+            await self._connection.execute_many(_RELEASE, released)
+
+
+async def reusers_of(connection: Connection, session: int) -> set[int]:
+    """The sessions that hold a copy of a reply to one of this session's requests."""
+    statement = """SELECT copy.session FROM {t}_replies own JOIN {t}_replies copy ON copy.key = own.key
+        WHERE own.session = ? AND own.kind = 'paid' AND copy.kind = 'copy'"""
+    return {key for (key,) in await connection.fetch(statement, [session])}

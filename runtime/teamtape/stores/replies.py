@@ -23,15 +23,12 @@ if TYPE_CHECKING:  # Reading a tape needs no messages.
 _SAVE = """INSERT INTO {t}_replies (key, session, top, position, batch, endpoint, kind) VALUES (?,?,?,?,?,?,?)
     ON CONFLICT (key, session) DO UPDATE SET top = excluded.top, position = excluded.position, kind = excluded.kind"""
 _RELEASE = "DELETE FROM {t}_replies WHERE key = ? AND session = ? AND kind = 'claim'"
-# Every claim, the latest reply of each named evaluation, and of all others the latest from each endpoint.
-_FIND = """SELECT r.key, r.session, r.top, r.position, r.batch, r.endpoint, r.kind, e.data
-    FROM (SELECT key, max(session) AS session FROM (
-            SELECT key, session, kind, endpoint, CASE WHEN batch IN (NAMES) THEN batch END AS named
-            FROM {t}_replies WHERE key IN (...)) matching
-        WHERE named IS NOT NULL OR ANYWHERE
-        GROUP BY key, endpoint, named, kind = 'failure', CASE WHEN kind = 'claim' THEN session END) latest
-    JOIN {t}_replies r ON r.key = latest.key AND r.session = latest.session
+_FIND = """SELECT r.key, r.session, r.top, r.position, r.batch, r.endpoint, r.kind, e.data FROM (SOME) found
+    JOIN {t}_replies r ON r.key = found.key AND r.session = found.session
     LEFT JOIN {t}_events e ON e.session = r.session AND e.top = r.top AND e.position = r.position"""
+_LATEST = "SELECT key, max(session) AS session FROM {t}_replies WHERE key IN (...) GROUP BY key"
+_OF_NAMED = "SELECT key, session FROM {t}_replies WHERE batch IN (NAMES) AND key IN (...)"
+_OF_ANY = "SELECT key, session FROM {t}_replies WHERE key IN (...)"
 _IS_DRIVEN = """SELECT 1 FROM {t}_runs r JOIN {t}_leases l ON l.owner = r.owner
     WHERE r.session = ? AND r.top = ? AND r.status = 'RUNNING' AND l.renewed_at > ?"""
 
@@ -57,24 +54,30 @@ class ReplyIndex:
         self._claims: dict[str, list[Entry]] = {}
         self._unsaved: dict[tuple[str, int], Entry | None] = {}
 
-    async def prefetch(self, batch: str, reuse: "Reuse", keys: Iterable[str]) -> None:
-        found: dict[str, list[Entry]] = {key: [] for key in keys if (key, batch, reuse) not in self._found}
-        names = [batch, *reuse.evaluations]
-        statement = _FIND.replace("NAMES", ",".join("?" * len(names))).replace("ANYWHERE", str(reuse.anywhere))
-        for row in await fetch_in(self._connection, statement, found, names):
+    async def prefetch(self, batch: str, reuse: "Reuse", keys: Iterable[str], only_latest: bool = True) -> None:
+        """Of the whole database, a key's latest row nearly always serves, however many evaluations there are."""
+        names = [] if reuse.anywhere else [batch, *reuse.evaluations]
+        some = _OF_NAMED.replace("NAMES", ",".join("?" * len(names))) if names else _LATEST if only_latest else _OF_ANY
+        found: dict[str, list[Entry]] = {key: [] for key in keys}
+        for row in await fetch_in(self._connection, _FIND.replace("SOME", some), found, names):
             found[row[0]].append(Entry(*row))
         self._found |= {(key, batch, reuse): entries for key, entries in found.items()}
 
     async def entries(self, batch: str, reuse: "Reuse", wanted: Granted) -> list[Entry]:
-        """The replies and claims that would do, the best first."""
-        assert wanted.key is not None
-        if (wanted.key, batch, reuse) not in self._found:
-            await self.prefetch(batch, reuse, [wanted.key])
-        rank = {name: number for number, name in enumerate([batch, *reuse.evaluations])}
-        entries = (*self._found[wanted.key, batch, reuse], *self._claims.get(wanted.key, ()))
-        usable = [
-            each for each in entries if each.batch in rank or (reuse.anywhere and each.endpoint == wanted.endpoint)
-        ]
+        """The replies and claims that would do, the best first. They must have been prefetched."""
+        key, rank = (
+            wanted.key or "",
+            {name: number for number, name in enumerate(dict.fromkeys([batch, *reuse.evaluations]))},
+        )
+
+        def would_do(entry: Entry) -> bool:
+            return entry.batch in rank or (reuse.anywhere and entry.endpoint == wanted.endpoint)
+
+        if reuse.anywhere and len(found := self._found[key, batch, reuse]) == 1:
+            serves = would_do(found[0]) and found[0].data and found[0].kind != "failure"
+            if reuse.evaluations or not serves:
+                await self.prefetch(batch, reuse, [key], only_latest=False)
+        usable = filter(would_do, (*self._found[key, batch, reuse], *self._claims.get(key, ())))
         return sorted(usable, key=lambda each: (each.kind == "failure", rank.get(each.batch, len(rank)), -each.session))
 
     async def is_held(self, claim: Entry, now: float) -> bool:

@@ -201,7 +201,10 @@ class DatasetBatch(Batch):
         for number in itertools.count(1):
             session_id = runner.run_id(item) + (f"-attempt-{number}" if number > 1 else "")
             if not (runner.resumed and (begun := await self._abandon(session_id))):
-                reuse = self.reuse or (Reuse() if abandoned else None)
+                reuse = self.reuse
+                if abandoned:  # Its own replies come first.
+                    others = reuse or Reuse()
+                    reuse = others.model_copy(update={"evaluations": (self.name, *others.evaluations)})
                 played = Played(item)
                 try:
                     async with (await current_client()).environment(

@@ -72,6 +72,7 @@ class Call:
     command: m.Command
     dependencies: Mapping[str, Any] = field(default_factory=dict)
     model: Model | None = None
+    step_model: Payload | None = None
     only: frozenset[str] | None = None
     """The members that may be needed, if not all. No actor is started for the others."""
     environment: Environment | None = None
@@ -113,6 +114,8 @@ class Client:
                 stream=call.stream,
                 reuse=command.reuse,
                 environment=command.environment,
+                read_only=command.read_only,
+                step_model=self.runtime.pack(call.step_model) if call.step_model else None,
             )
             packed_model = self.runtime.pack(model) if call.model else None
             task = m.Task(scope=scope, placement=placement, model=packed_model)

@@ -61,7 +61,7 @@ class MemberActor(Worker):
         if earlier:
             # It worked for an owner that is gone. Its call in flight is paid for, so let it record that.
             await asyncio.wait([earlier])
-        elif not (ask.resumes or ask.reuse or ask.attempt or loaded.task.deaths):
+        elif not (ask.resumes or ask.fork or ask.attempt or loaded.task.deaths):
             # Nearly every member's run is new, so start it without asking. If not, its first append is refused.
             with suppress(Superseded):
                 return await self._start(loaded, ask, self.new_writer(), None)

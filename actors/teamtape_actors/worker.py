@@ -31,6 +31,7 @@ class LoadedTask:
     payloads: dict[str, str]
     model: Model | None
     notify: Notify
+    step_model: Model | None
 
 
 class Worker(Actor):
@@ -57,7 +58,8 @@ class Worker(Actor):
             spec = await cache.open(task.placement, payloads)
             notify(Stalled(waiting=False))
         model = (await cache.unpack(task.model)).value if task.model else spec.model
-        return LoadedTask(task, spec, payloads, model, notify)
+        step_model = (await cache.unpack(task.scope.step_model)).value if task.scope.step_model else None
+        return LoadedTask(task, spec, payloads, model, notify, step_model)
 
     def new_writer(self) -> str:
         return f"{self.services.sender.id}.{next(self._writers)}"
@@ -65,8 +67,9 @@ class Worker(Actor):
     def new_run(self, loaded: LoadedTask, scope: Scope, state: RunState, writer: str) -> Run:
         spec, services, notify = loaded.spec, self.services, loaded.notify
         secrets = list(spec.secrets)
-        if loaded.model and loaded.model is not spec.model:
-            secrets += [secret for model in with_fallbacks(loaded.model) for secret in model.secrets()]
+        for other in (loaded.model, loaded.step_model):
+            if other and other is not spec.model:
+                secrets += [secret for model in with_fallbacks(other) for secret in model.secrets()]
         secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
         watch = Stopwatch(state.duration, notify)
         return Run(
@@ -79,6 +82,7 @@ class Worker(Actor):
             watch=watch,
             notify=notify,
             model=loaded.model,
+            step_model=loaded.step_model,
             output_schema=spec.output_schema,
         )
 

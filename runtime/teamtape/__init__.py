@@ -9,11 +9,15 @@ if TYPE_CHECKING:
     from teamtape.engine.spec import Compaction as Compaction
     from teamtape.evaluation import (
         Score as Score,
+        ablame as ablame,
         aevaluate as aevaluate,
+        aoptimize as aoptimize,
+        blame as blame,
         compare as compare,
         compare_many as compare_many,
         evaluate as evaluate,
         load_evaluation as load_evaluation,
+        optimize as optimize,
     )
     from teamtape.models import (
         AzureOpenAI as AzureOpenAI,

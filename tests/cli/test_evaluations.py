@@ -131,7 +131,7 @@ def test_eval_reuses_forces_and_trusts(run_eval):
         metrics = run_eval(flags).json["metrics"]
         return metrics["model_calls"], metrics["tool_calls"]
 
-    assert "without --offline" in run_eval("a --offline", code=1).err
+    assert "without --offline" in run_eval("a --offline", code=4).err
     assert spent("a") == (6, 2)
     assert spent("b --reuse-all") == spent("c --reuse a --reuse b") == (0, 2)
     assert spent("d --reuse a --force weather-agent") == (2, 2)

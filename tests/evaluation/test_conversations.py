@@ -1,10 +1,12 @@
 """`user=` and `environment=`."""
 
+import asyncio
 import contextlib
 import itertools
 import json
 import os
 import signal
+import types
 
 import pytest
 
@@ -16,13 +18,14 @@ from teamtape import (
     Hierarchical,
     RunNotContinuableError,
     Team,
+    aevaluate,
     evaluate,
     load_evaluation,
     tool,
 )
 from teamtape.evaluation import judge
 from teamtape.models import ToolCall
-from teamtape.testing import ScriptedModel
+from teamtape.testing import ScriptedModel, call
 
 
 def spoken(messages):
@@ -107,6 +110,9 @@ def test_an_agent_plays_the_user_on_the_tape_with_its_cost_apart(runtime, server
         thrifty = evaluate(team, rows, name="thrifty", budget={"max_model_calls": calls}, **options)
         assert (len(server.requests) - 7, thrifty.complete) == (calls, calls == 7)
     assert thrifty.scores == done.scores
+    evaluate(team, rows, name="rebuilt", budget={"max_model_calls": 4}, environment=dict, **options)
+    spend = evaluate(team, rows, name="rebuilt", environment=dict, **options).user_metrics
+    assert (spend.model_calls, spend.reused.model_calls) == (3, 0)
 
 
 def test_a_conversation_goes_on_with_what_the_user_said_and_a_users_fault_is_not_the_teams(inline, db, ledger):
@@ -275,6 +281,29 @@ def test_a_killed_drivers_items_are_rebuilt(server, db, ledger, tmp_path):
     ledger.open()
     assert finish_script(start_script(tmp_path, source, server.url, ledger.folder))[0] == "['x', 'added', 'added']\n"
     assert len(server.requests) == 4
+
+
+async def test_two_callers_with_one_name_take_turns(inline, server, db, ledger):
+    agent, options = (
+        Agent(model=http_model(server), tools=[add], db=db),
+        {"name": "e", "environment": lambda row: Shop(row, ledger)},
+    )
+    both = await asyncio.gather(*(aevaluate(agent, words(*"abc"), **options) for _ in range(2)))
+    assert ([each.failed for each in both], len(server.requests), len(ledger.entries("closed"))) == ([0, 0], 6, 3)
+
+
+def test_what_an_environment_a_user_or_a_scorer_changes_is_its_own_copy(runtime, db):
+    def user(row):
+        row["cart"].append("user")
+
+    def meddles(run, target, row):
+        run.content = "changed"
+        return row["cart"] == []
+
+    agent = Agent(model=ScriptedModel([call("add"), "Done."]), tools=[add], db=db)
+    rows, options = [{"input": "Go.", "target": "Done.", "cart": []}], {"user": user, "scorers": [meddles, same]}
+    done = evaluate(agent, rows, name="e", environment=lambda row: types.SimpleNamespace(cart=row["cart"]), **options)
+    assert done.items[0].scores == {"meddles": 1, "same": 1}
 
 
 def as_recorded(message):

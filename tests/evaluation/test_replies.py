@@ -29,6 +29,7 @@ from teamtape import (
     SqliteDb,
     Team,
     aevaluate,
+    compare,
     evaluate,
     tool,
 )
@@ -278,6 +279,7 @@ def test_offline_makes_no_call_needs_no_key_and_says_where_a_request_differs(run
     team.members[0].instructions = "Be brief."
     changed = evaluate(team, cities(3), name="changed", offline=True, **TRAVEL)
     assert (changed.failures, len(server.requests)) == ({"offline": 3}, 12)
+    assert (changed.complete, len(compare(base, changed))) == (False, 0)
     assert "Call 1 of weather-agent differs" in changed.items[0].error
     assert "+system: Be brief." in changed.items[0].error
     assert "has run this row" in changed.items[2].error
@@ -350,3 +352,38 @@ def test_replay_decides_as_people_did_and_notices_calls_that_are_left_out(inline
         replay(team_of(clerk, db=db, model=ScriptedModel()), run)
     with pytest.raises(ValueError, match="goes back into"):
         replay(team, team.continue_run(run, regenerate=True))
+
+
+def test_another_endpoint_or_route_is_never_taken_for_this_one(inline, server, db):
+    def answer(name, at, headers=None, **options):
+        team = team_of(Agent(name="a"), db=db, model=http_model(at, extra_headers=headers))
+        return evaluate(team, words("q"), name=name, **options).items[0].content
+
+    server.script = ["A"]
+    with ModelServer(["B"]) as other:
+        assert [answer("on a", server), answer("trusting", other, reuse=True, trust="a")] == ["A", "B"]
+        assert [answer("named", other, reuse="on a"), answer("any", other, reuse=True)] == ["A", "B"]
+    server.script = ["Routed"]
+    assert answer("new key", server, {"X-Api-Key": "k-8f3a9c1d7b2e"}, reuse=True) == "A"
+    assert answer("routed", server, {"X-Model": "big"}, reuse=True) == "Routed"
+
+
+def test_a_reused_reply_counts_the_time_that_it_took_and_parallel_ones_count_once(runtime, server, db):
+    async def slowly(request):
+        await asyncio.sleep(0.1)
+        return "Done."
+
+    def evaluated(protocol, name, **options):
+        team = Team([Agent(name=name) for name in "abc"], protocol=protocol, model=http_model(server), db=db)
+        return evaluate(team, words("q"), name=name, **options)
+
+    server.script = slowly
+    for protocol, longest in (("sequential", 3), ("broadcast", 2)):
+        evaluated(protocol, protocol)
+        again = evaluated(protocol, f"{protocol} again", reuse=protocol)
+        members = [member.metrics.reused.duration for member in again.get_run(again.items[0]).member_responses]
+        assert again.metrics.reused.duration >= 0.1 * longest
+        assert (again.metrics.reused.duration == pytest.approx(sum(members))) == (protocol == "sequential")
+    assert evaluated("sequential", "tight", reuse="sequential", limits={"timeout_seconds": 0.29}).failures == {
+        "timeout": 1
+    }

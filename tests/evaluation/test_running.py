@@ -249,3 +249,9 @@ async def test_both_databases_store_list_and_page_evaluations(request, team, kin
     ]
     assert compare(base, sunny)["contains"].wins == 2
     assert (await base.arescore([same])).scores["same"].mean == 0
+
+
+def test_rows_that_differ_only_in_their_dependencies_get_a_warning(inline, caplog):
+    rows = [{"input": "Sum it up.", "given": {"document": name}} for name in "ab"]
+    evaluate(Agent(model=ScriptedModel()), rows, name="by order", dependencies="given")
+    assert "Row 2 differs from an earlier row at most in its dependencies" in caplog.text

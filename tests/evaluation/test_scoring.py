@@ -108,6 +108,8 @@ def test_scores_by_a_column_and_as_a_frame(desk):
     frame = done.to_pandas()
     assert (len(frame), frame["score:same"].mean()) == (8, done.scores["same"].mean)
     assert frame.groupby("row:Topic Name")["score:same"].mean().to_dict() == {"x": 0.5, "y": 1}
+    long = evaluate(desk, [{"input": "a", "target": 2**53 + 1}, {"input": "b"}], name="long")
+    assert long.to_pandas()["target"].tolist() == [2**53 + 1, None]
 
 
 def grading(request):

@@ -116,7 +116,7 @@ class _Reader:
             case ev.Granted() if not event.reused:
                 begin("model", event.step)
             case ev.Replied() | ev.AttemptFailed():
-                if isinstance(event, ev.Replied) and event.reused:
+                if isinstance(event, ev.Replied) and event.reused and event.request:
                     begin("model", event.step)
                 if activity := close("model", event.step):
                     self.replies[row.path, event.step] = activity

@@ -66,7 +66,7 @@ def apply(run: RunState, event: Event, at: float) -> None:
             _check(run, event)
         case ev.Ended():
             run.elapsed = run.duration if event.duration is None else event.duration
-            run.ended = event
+            run.ended, run.reused_seconds = event, run.reused_seconds + event.reused_seconds
             run.stops.append((len(run.steps), event))
             if is_orderly(event):
                 run.tools_since_pause = frozenset()

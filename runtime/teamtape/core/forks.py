@@ -17,16 +17,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from teamtape.core import checkpoint, transcript
+from teamtape.core.ids import SEPARATOR
 from teamtape.core.reuse import corrected
 from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
+from teamtape.core.targets import Children, changes_at, is_member, targets
 from teamtape.schema.base import Json, as_text
-from teamtape.schema.errors import Advice, RunNotContinuableError, nearest
-from teamtape.schema.events import NO_CHANGE, Cut, Discarded, Fork, Place, RunStatus, Sent, Started
-from teamtape.schema.steps import SELF, SUPERVISOR
+from teamtape.schema.errors import Advice, RunNotContinuableError
+from teamtape.schema.events import NO_CHANGE, Change, Cut, Discarded, Fork, Place, Plan, RunStatus, Sent, Started
+from teamtape.schema.steps import SELF
 
 if TYPE_CHECKING:  # Reading a tape needs no messages.
-    from teamtape.schema.messages import Branch, Regenerate, StepRequest
+    from teamtape.schema.messages import Branch, Regenerate, Start, StepRequest
 
 
 class Runs(Protocol):
@@ -39,14 +41,14 @@ class Runs(Protocol):
 
 
 def fork_for(
-    command: "Regenerate | Branch", source: RunState, position: int, owner_lives: bool, windowed: bool
+    command: "Regenerate | Branch", source: RunState, position: int, owner_lives: bool, windowed: bool, runs: Children
 ) -> Fork:
     """Raises if the source cannot be forked so. `windowed` says whether the team has a history window."""
     if owner_lives or (command.at == "regenerate" and source.status in (RunStatus.running, RunStatus.paused)):
         raise RunNotContinuableError(
             f"Run {source.run_id} is still {source.status.name}. Let it finish or cancel it, and then go back."
         )
-    fork = _regeneration(source, position) if command.at == "regenerate" else _branch(command, source, position)
+    fork = _regeneration(source, position) if command.at == "regenerate" else _branch(command, source, position, runs)
     windowed &= fork.mode == "follow_up"
     return fork.model_copy(update={"steering": command.steering, "model": command.model, "windowed": windowed})
 
@@ -75,12 +77,10 @@ def only_summary(source: RunState, position: int, cut: Cut) -> Fork:
     return Fork(mode="regenerate", base=source.run_id, position=position, cut=cut)
 
 
-def _branch(command: "Branch", source: RunState, position: int) -> Fork:
+def _branch(command: "Branch", source: RunState, position: int, runs: Children) -> Fork:
     base, completed = source.run_id, source.status is RunStatus.completed
     if command.at == "rerun":
-        _check_members(source, [*command.rerun, *command.outputs])
-        _check_corrections(source, command)
-        return Fork(mode="rerun", base=base, position=position, rerun=command.rerun, outputs=command.outputs)
+        return _rerun(command, source, position, runs)
     if command.at == "edit":
         return Fork(mode="edit", base=base, position=position, message_index=len(transcript.preamble(source)) - 1)
     if command.at != "end":
@@ -99,36 +99,65 @@ def _branch(command: "Branch", source: RunState, position: int) -> Fork:
     return Fork(mode="follow_up", base=base, position=position, message_index=end)
 
 
-def _check_members(source: RunState, names: list[str]) -> None:
-    asked = list(dict.fromkeys(step.plan.member or "" for step in source.steps if step.is_member))
-    for name in names:
-        if name not in asked:
-            known = [member for member in asked if member != SUPERVISOR]
-            raise ValueError(f"Run {source.run_id} did not ask a member named {name!r}. {nearest(name, known)}")
+def _rerun(command: "Branch", source: RunState, position: int, runs: Children) -> Fork:
+    """A direct member's name goes on meaning that member, in steps that are new too. All else becomes changes."""
+    changes: dict[tuple[int, ...], Change] = {}
+    for name in (*command.rerun, *command.outputs):
+        found = targets(runs, source, name)
+        if is_correction := name in command.outputs:
+            _, run, step = (found := found[-1:])[0]
+            try:
+                corrected(run, step.plan, command.outputs[name])
+            except Mismatch as mismatch:
+                problem = f"does not have the form asked of it: {mismatch}."
+                raise ValueError(f"The correction of {_shown(name)} {problem}") from None
+        for steps, _, _ in found:
+            kind: Any = "correct" if is_correction else "rerun"
+            change = Change(steps=steps, kind=kind, output=command.outputs.get(name), name=name)
+            for other in changes.values():
+                outer, inner = sorted((change, other), key=lambda each: len(each.steps))
+                overlaps = inner.steps[: len(outer.steps)] == outer.steps
+                if overlaps and (outer.kind == "correct" or (inner.kind == "correct" and inner.steps == outer.steps)):
+                    raise ValueError(f"{_shown(other.name)} and {_shown(name)} name the same step. Keep one of them.")
+            changes[steps] = change
+    return Fork(
+        mode="rerun",
+        base=source.run_id,
+        position=position,
+        rerun=tuple(name for name in command.rerun if is_member(source, name)),
+        outputs={name: output for name, output in command.outputs.items() if is_member(source, name)},
+        changes=tuple(
+            change.model_copy(update={"name": _shown(change.name)})
+            for change in changes.values()
+            if not is_member(source, change.name)
+        ),
+    )
 
 
-def _check_corrections(source: RunState, command: "Branch") -> None:
-    """A person's output must have the form that the member was asked for."""
-    for name, output in command.outputs.items():
-        plan = next(step.plan for step in reversed(source.steps) if step.plan.member == name)
-        try:
-            corrected(source, plan, output)
-        except Mismatch as mismatch:
-            raise ValueError(f"The correction of {name} does not have the form asked of it: {mismatch}.") from None
+def _shown(name: str) -> str:
+    return f"step {name.removeprefix(SEPARATOR)}" if name.removeprefix(SEPARATOR).isdecimal() else name
 
 
-def reusing(base: str, position: int, force: tuple[str, ...], trust: tuple[str, ...]) -> Fork:
-    return Fork(mode="reuse", base=base, position=position, rerun=force, trust=trust)
+def drawing_on(command: "Start", base: str, position: int) -> Fork:
+    """For a run in a session of its own."""
+    return Fork(
+        mode="rerun" if command.keeps_results else "reuse",
+        base=base,
+        position=position,
+        rerun=command.reuse.force if command.reuse else (),
+        trust=command.trust,
+        changes=(command.probe,) if command.probe else (),
+        keeps_failures=command.keeps_failures,
+    )
 
 
 def member_fork(started: Started, ask: "StepRequest", runs: Runs) -> tuple[Started, RunState | None]:
-    """A member's run takes up the unfinished run that it resumes, or else draws on the one that it may reuse."""
+    """A member's run takes up the unfinished run that it resumes, or else draws on the one that it is told to."""
     begun = next((place for place in ask.resumes if runs.find(*place)), None)
-    if (source := begun or ask.reuse) is None or (base := runs.find(*source)) is None:
-        return started, None
-    position = source[1] or runs.position(base.run_id)
-    if not begun:
-        return started.model_copy(update={"fork": reusing(base.run_id, position, ask.force, ask.trust)}), base
+    if begun is None or (base := runs.find(*begun)) is None:
+        base = runs.find(ask.fork.base, ask.fork.position) if ask.fork else None
+        return started.model_copy(update={"fork": ask.fork}) if base else started, base
+    position = begun[1] or runs.position(base.run_id)
     # Whatever is new in the brief, such as the error of the attempt before, follows the work that is kept.
     brief, asked = ask.brief, str(base.started.input)
     news = "\n\n".join(text for text in (brief.feedback, brief.instructions) if text and text not in asked)
@@ -198,10 +227,26 @@ def steering_for(run: RunState, step: StepState) -> str | None:
     if run.fork is None or run.regenerating:
         return None
     if steers_named_members(run.fork):
-        return run.steering if step.plan.member in run.fork.rerun else None
+        return run.steering if _is_named(run, step, run.fork) else None
     if run.steering is None and (source := run.looks_up):
-        return source.fork.steering if step.plan.member in source.fork.rerun else None
+        return source.fork.steering if _is_named(run, step, source.fork) else None
     return run.steering if step.plan.decided_by != SELF else None
+
+
+def _is_named(run: RunState, step: StepState, fork: Fork) -> bool:
+    """In a nested team, `rerun` only says that nothing can be kept."""
+    change = changes_at(run, step)[0]
+    return (change is not None and change.kind == "rerun") or (step.plan.member in fork.rerun and not run.path)
+
+
+def steered(run: RunState, plan: Plan, number: int) -> Plan:
+    """A leader has no brief, so the steering for one of its steps goes into the plan, as feedback."""
+    if plan.member != SELF or not (steers_named_members(run.fork) and run.steering):
+        return plan
+    step = StepState(number, len(run.steps), plan, Origin(run.run_id, number))
+    if steering_for(run, step) is None:
+        return plan
+    return plan.model_copy(update={"feedback": "\n\n".join(filter(None, [plan.feedback, run.steering]))})
 
 
 # What a fork keeps.

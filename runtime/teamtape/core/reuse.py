@@ -1,54 +1,93 @@
 """Which recorded results a run may take instead of paying again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from teamtape.core.state import Exchange, Lookup, Origin, RunState, StepState
+from teamtape.core.merge import combined
+from teamtape.core.state import Exchange, Lookup, RunState, StepState
 from teamtape.core.structured import Mismatch, OutputSchema
-from teamtape.schema.base import Json, digest
-from teamtape.schema.chat import ModelRequest, content_of
-from teamtape.schema.events import NO_CHANGE, Answered, AttemptFailed, Delta, Fork, Plan, Replied, Reused
-from teamtape.schema.steps import SELF, Verdict
+from teamtape.core.targets import changes_at, is_redone, same_turn
+from teamtape.schema.base import Json, as_text, digest, json_or
+from teamtape.schema.chat import Message, ModelRequest, ToolCall, Usage, content_of
+from teamtape.schema.codec import decode_specs
+from teamtape.schema.events import NO_CHANGE, Answered, AttemptFailed, Event, Fork, Plan, Replied, Reused
+from teamtape.schema.steps import SELF, Move, Verdict
 
 
-def recorded_result(run: RunState, step: StepState) -> Reused | Answered | None:
-    """A result of the fork's base that answers this ask, or a person's correction of it."""
+def recorded_result(run: RunState, step: StepState) -> Sequence[Event]:
+    """The events by which a result of the fork's base, or a person's correction of it, answers this ask."""
     if (source := run.looks_up) is None or step.reopened or step.exchanges or step.resumes:
-        return None
+        return ()
     (fork, base, by_content), member = source, step.plan.member
-    if member in fork.rerun:
-        return None
+    change, inside = changes_at(run, step)
+    if change and change.kind == "correct":
+        return _correction(run, step, same_turn(run, step), change.output)
+    if member in fork.rerun or inside or is_redone(run, step):
+        return ()
     if by_content and (member not in fork.trust or _holds_forced(run, fork, step)):
-        return None
+        return ()
+    if change and (old := same_turn(run, step)) and old.result:
+        return [Reused(step=step.id, source=old.id)]
     if found := _match(run, source, step):
         # With another model, the leader's delegations are still kept; only its answer is that model's to write.
         result = base.steps[found.source].result
-        return None if member == SELF and fork.model and not (result and result.moves) else found
+        return () if member == SELF and fork.model and not (result and result.moves) else [found]
     used = any(
-        other.plan.member == member and other.result and other.result.corrected and other.reused_from is None
+        other.plan.member == member
+        and other.result
+        and other.result.corrected
+        and other.reused_from is None
+        and changes_at(run, other)[0] is None
         for other in run.steps
     )
-    if member in fork.outputs and not used:
-        try:
-            output = corrected(run, step.plan, fork.outputs[member])
-            return Answered(step=step.id, output=output, state=_state_replaced(run, base, step), corrected=True)
-        except Mismatch as mismatch:
-            return Answered(step=step.id, error=f"Its correction does not fit: {mismatch}.", corrected=True)
-    return None
+    if member not in fork.outputs or used:
+        return ()
+    last = next((each for each in reversed(base.steps) if each.plan.member == member and each.result), None)
+    return _correction(run, step, last, fork.outputs[member])
 
 
-def _state_replaced(run: RunState, base: RunState, step: StepState) -> Delta:
-    """A correction replaces words. What the member did still happened, unless it is now asked something else."""
-    old = [each for each in base.steps if each.plan.member == step.plan.member and each.result][-1:]
-    is_same = old and _key(base, old[0], by_content=False) == _key(run, step, by_content=False)
-    return old[0].result.state if is_same and old[0].result else NO_CHANGE
+def _correction(run: RunState, step: StepState, old: StepState | None, given: Json) -> list[Event]:
+    """It replaces words. What the step did still happened, unless it is now asked something else."""
+    try:
+        output, moves = corrected(run, step.plan, given)
+    except Mismatch as mismatch:
+        return [Answered(step=step.id, error=f"Its correction does not fit: {mismatch}.", corrected=True)]
+    state = combined(old.deltas()) if old and _is_asked_the_same(run, step, old) else NO_CHANGE
+    moves = tuple(
+        move.model_copy(update={"id": f"call_{digest(run.run_id, step.id, n)}"}) for n, move in enumerate(moves)
+    )
+    answered = Answered(step=step.id, output=output, moves=moves, state=state, corrected=True)
+    if step.is_member:
+        return [answered]
+    # A leader is later shown its own words, so these become a reply. It has no request, and so is no call.
+    calls = tuple(ToolCall(id=move.id, name=move.name, arguments=as_text(move.arguments)) for move in moves)
+    message = Message(role="assistant", tool_calls=calls) if calls else Message.of("assistant", as_text(output))
+    return [Replied(step=step.id, message=message, usage=Usage(), model="", request="", reused=True), answered]
 
 
-def corrected(run: RunState, plan: Plan, output: Json) -> Json:
+def _is_asked_the_same(run: RunState, step: StepState, old: StepState) -> bool:
+    assert run.looks_up is not None
+    return _key(run.looks_up.base, old, by_content=False) == _key(run, step, by_content=False)
+
+
+def corrected(run: RunState, plan: Plan, given: Json) -> tuple[Json, tuple[Move, ...]]:
+    """A correction as an output, or where the step was offered moves, as those. Raises `Mismatch`."""
+    offered, listed = {spec.name for spec in decode_specs(plan.offers)}, given if isinstance(given, list) else [given]
+    if offered and listed and all(isinstance(each, dict) and {"name", "arguments"} <= each.keys() for each in listed):
+        if others := [each["name"] for each in listed if each["name"] not in [*offered]]:
+            raise Mismatch(f"it calls {others[0]}, and the step may call only {', '.join(sorted(offered))}")
+        arguments = [
+            json_or(each["arguments"]) if isinstance(each["arguments"], str) else each["arguments"] for each in listed
+        ]
+        if not all(isinstance(each, dict) for each in arguments):
+            raise Mismatch("a call's arguments are not an object")
+        return None, tuple(
+            Move(name=each["name"], arguments=given) for each, given in zip(listed, arguments, strict=True)
+        )
     if plan.reviews is not None:
-        return OutputSchema.of(Verdict).read(output)
-    outline = run.definition.outline.members.get(plan.member or "")
+        return OutputSchema.of(Verdict).read(given), ()
+    outline = run.definition.outline if plan.member == SELF else run.definition.outline.members.get(plan.member or "")
     schema = plan.output_schema or (outline and outline.output_schema)
-    return OutputSchema(schema, enforce=plan.enforce).read(output) if schema else output
+    return OutputSchema(schema, enforce=plan.enforce).read(given) if schema else given, ()
 
 
 def _holds_forced(run: RunState, fork: Fork, step: StepState) -> bool:
@@ -65,9 +104,9 @@ def _match(run: RunState, source: Lookup, step: StepState) -> Reused | None:
     (fork, base, by_content), member = source, step.plan.member
     candidates = [old for old in base.steps if old.plan.member == member and old.result]
     # A member's last word is asked for again if it was a failure, or is being corrected.
-    if candidates and (member in fork.outputs or _failed(candidates[-1])):
+    if candidates and (member in fork.outputs or (_failed(candidates[-1]) and not fork.keeps_failures)):
         candidates.pop()
-    taken = {other.reused_from for other in run.steps}
+    taken = {*(other.reused_from for other in run.steps), *(change.steps[0] for change in fork.changes)}
     key = _key(run, step, by_content)
     for old in candidates:
         if old.id not in taken and not (by_content and _failed(old)) and _key(base, old, by_content) == key:
@@ -108,19 +147,27 @@ def _content(step: StepState) -> Json:
     return (step.plan.member, step.plan.task, step.plan.reason, result and (result.output, result.error), moves)
 
 
-def counterpart(run: RunState, step: StepState) -> Origin | None:
-    """Where the same member did the same turn in the run being reused. Its unchanged calls can still be taken."""
-    if (source := _drawn_on(run, step.plan.member)) is None:
+def fork_of_member(run: RunState, step: StepState) -> Fork | None:
+    """How a member's run draws on the same turn in the fork's base: for its replies, or for changes inside it."""
+    if (source := run.looks_up) is None or is_redone(run, step) or (old := same_turn(run, step)) is None:
         return None
-    turn = sum(other.plan.member == step.plan.member for other in run.steps[: step.id])
-    old = [other.origin for other in source.base.steps if other.plan.member == step.plan.member][turn : turn + 1]
-    return old[0].pinned(source.fork) if old else None
+    fork, inside, origin = source.fork, changes_at(run, step)[1], old.origin.pinned(source.fork)
+    own: dict[str, Json] = {"base": origin.child, "position": origin.position, "changes": inside, "source": None}
+    if source.by_content:
+        return fork.model_copy(update=own) if _drawn_on(run, step, step.plan.member) else None
+    if not inside:
+        return None
+    # A team that is now asked something else can keep nothing.
+    is_same = step.plan.member not in fork.rerun and _is_asked_the_same(run, step, old)
+    everyone = () if is_same else (SELF, *run.definition.outline.members[step.plan.member or ""].members)
+    return fork.model_copy(update=own | {"rerun": everyone, "outputs": {}, "model": None, "steering": run.steering})
 
 
-def _drawn_on(run: RunState, name: str | None) -> Lookup | None:
-    """The run that this one reuses call by call, unless `name` must work again."""
-    source = run.looks_up
-    return source if source and source.by_content and source.fork is run.fork and name not in run.fork.rerun else None
+def _drawn_on(run: RunState, step: StepState, name: str | None) -> Lookup | None:
+    """The run that this one reuses call by call, unless `name` or the step must work again."""
+    if (source := run.looks_up) is None or not source.by_content or source.fork is not run.fork:
+        return None
+    return None if name in source.fork.rerun or is_redone(run, step) else source
 
 
 def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
@@ -138,7 +185,7 @@ def request_digest(model: dict[str, Json], request: ModelRequest) -> str:
 
 def recorded_reply(run: RunState, step: StepState, request: str) -> Replied | None:
     """The reply of the fork's base to this very request. Each is taken once, so repeated requests stay separate."""
-    if (source := _drawn_on(run, run.name)) is None:
+    if (source := _drawn_on(run, step, run.name)) is None:
         return None
     old = [
         exchange.replied
@@ -150,8 +197,9 @@ def recorded_reply(run: RunState, step: StepState, request: str) -> Replied | No
     return old[taken] if taken < len(old) else None
 
 
-def recorded_failure(run: RunState, request: str) -> AttemptFailed | None:
-    failures = source.base.failures if (source := _drawn_on(run, run.name)) else ()
+def recorded_failure(run: RunState, step: StepState, request: str, offline: bool) -> AttemptFailed | None:
+    source = _drawn_on(run, step, run.name)
+    failures = source.base.failures if source and (offline or source.fork.keeps_failures) else ()
     return next((each for each in failures if each.gave_up and each.gave_up.request == request), None)
 
 

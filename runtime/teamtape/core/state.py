@@ -216,6 +216,8 @@ class RunState:
     """Every end so far, after how many steps."""
     elapsed: float = 0
     """Active seconds before `active_since`."""
+    reused_seconds: float = 0
+    """The part of `elapsed` that did not pass, since replies were reused."""
     active_since: float = 0
     last_active: float = 0
 

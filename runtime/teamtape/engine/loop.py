@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import needs_grant
+from teamtape.core.forks import steered
 from teamtape.core.merge import same
 from teamtape.core.reuse import recorded_result
 from teamtape.core.state import StepState, unfinished
@@ -19,7 +20,7 @@ from teamtape.engine.spec import model_label
 from teamtape.engine.stopwatch import OutOfTime
 from teamtape.models.base import Model
 from teamtape.schema.errors import TeamtapeError, logger
-from teamtape.schema.events import Delta, Ended, RunStatus, Suspended
+from teamtape.schema.events import Decided, Delta, Ended, RunStatus, Suspended
 from teamtape.schema.steps import Brief
 from teamtape.tools.gates import Caller, inside_run
 
@@ -65,6 +66,7 @@ async def _to_an_end(run: Run) -> Ended:
     elif unclosed:
         run.warnings.append(unclosed)
     closing: dict[str, object] = {"duration": round(run.watch.elapsed, 4), "warnings": tuple(run.warnings)}
+    closing["reused_seconds"] = round(run.watch.skipped, 4)
     if ended.status is RunStatus.completed and run.spec.function is None:
         closing["state"] = _changes(run)
     return ended.model_copy(update=closing)
@@ -104,6 +106,9 @@ async def _work(run: Run) -> Ended:
             move = advance(state, rules, run.brief.input if run.brief else state.input)
             if isinstance(move, Ended):
                 return await check_output(run, move)
+            if state.steering and isinstance(move, Decided):
+                plans = (steered(state, plan, number) for number, plan in enumerate(move.plans, len(state.steps)))
+                move = Decided(plans=tuple(plans))
             if needs_grant(move):
                 await journal.request(move)
             else:
@@ -113,7 +118,8 @@ async def _work(run: Run) -> Ended:
 async def _perform(run: Run, step: StepState) -> Ended | None:
     """Settle the step, or leave it outstanding and say why the run must halt."""
     if recorded := recorded_result(run.state, step):
-        run.journal.record(recorded)
+        for event in recorded:
+            run.journal.record(event)
         return None
     return await (member_step(run, step) if step.is_member else model_step(run, step))
 

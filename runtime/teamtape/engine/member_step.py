@@ -2,8 +2,9 @@
 
 from teamtape.core.history import conversation_of
 from teamtape.core.prompts import brief_for
-from teamtape.core.reuse import counterpart, sample_of
+from teamtape.core.reuse import fork_of_member, sample_of
 from teamtape.core.state import StepState, unfinished
+from teamtape.core.targets import changes_at
 from teamtape.engine.dispatch import HERE, CrashLoop
 from teamtape.engine.run import PAUSED, SUSPENDED, Run
 from teamtape.models.base import Model
@@ -21,6 +22,7 @@ async def member_step(run: Run, step: StepState) -> Ended | None:
         ended = await _outcome(run, step)
     except (CrashLoop, ClusterError, ConfigurationError) as error:
         ended = unfinished("error", str(error))
+    await run.skip_time(step, ended.reused_seconds)
     if ended.status is RunStatus.paused:
         return PAUSED
     if ended.status is RunStatus.running:
@@ -70,7 +72,8 @@ async def _outcome(run: Run, step: StepState) -> Ended:
     placement = run.placement.members[plan.member or ""]
     model = run.payloads[run.placement.models[plan.model or ""]] if planned_model(run, step) else None
     resumes = (*step.resumes, *(() if plan.resumes is None else [state.steps[plan.resumes].origin]))
-    reuse = counterpart(state, step)
+    if (change := changes_at(state, step)[0]) and change.other_model:
+        model = run.scope.step_model
     ask = (Supervise if plan.member == SUPERVISOR else AskMember)(
         run_id=step.origin.child,
         brief=brief_for(state, step, run.brief),
@@ -81,9 +84,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         attempt=step.reopened,
         resumes=tuple((origin.child, origin.position) for origin in resumes),
         amends=plan.amends or bool(step.resumes and state.fork and state.fork.amends),
-        reuse=(reuse.child, reuse.position) if reuse else None,
-        force=state.fork.rerun if reuse and state.fork else (),
-        trust=state.fork.trust if reuse and state.fork else (),
+        fork=fork_of_member(state, step),
         conversation=conversation_of(state, run.history) if joins_conversation(run, step) else NO_HISTORY,
         messages=tuple(
             Sent(id=str(number), text=each.text, answer=each.answer)

@@ -1,6 +1,7 @@
 """One request to one model. Every attempt, retries included, is granted beforehand."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -42,13 +43,14 @@ async def ask_in_turn(first: Model, ask: Callable[[Model, bool], Awaitable[str]]
 async def call_model(run: Run, step: StepState, model: Model, request: ModelRequest, **held: Any) -> str:
     """Record a reply, and return how it finished. `held` are the fields of `Replied` that say what the request held."""
     fingerprint, retries = request_digest(model.describe(), request), 0
-    key = reply_key(run.state, step, run.scope.sample, fingerprint) if run.scope.sample else None
+    key = reply_key(run.state, step, run.scope.sample + model.routing(), fingerprint) if run.scope.sample else None
     endpoint = digest(model.endpoint)[:8] if key else ""
     request = _readable_by(model, request)
     reply: ModelReply | Replied | None
+    seconds = 0.0
     while (reply := await _recorded(run, step, fingerprint, key, endpoint)) is None:
         try:
-            reply = await _attempt(run, step, model, request, held)
+            reply, seconds = await _attempt(run, step, model, request, held)
             break
         except ModelError as error:
             final = given_up(error, retries) if (delay := retry_delay(model, error, retries)) is None else None
@@ -66,6 +68,8 @@ async def call_model(run: Run, step: StepState, model: Model, request: ModelRequ
             await asyncio.sleep(delay or 0)
             retries += 1
     assert reply.usage is not None
+    if isinstance(reply, Replied):
+        await run.skip_time(step, reply.seconds)
     run.journal.record(
         Replied(
             step=step.id,
@@ -77,7 +81,8 @@ async def call_model(run: Run, step: StepState, model: Model, request: ModelRequ
             reused=isinstance(reply, Replied),
             finish=reply.finish,
             key=key,
-            endpoint=endpoint,
+            endpoint=reply.endpoint if isinstance(reply, Replied) else endpoint,
+            seconds=reply.seconds if isinstance(reply, Replied) else round(seconds, 3) if key else 0,
             **held,
         )
     )
@@ -90,14 +95,14 @@ async def _recorded(run: Run, step: StepState, request: str, key: str | None, en
     recorded: Replied | AttemptFailed | None = None
     if not (reuse and reuse.anywhere):  # A base's replies may be from any endpoint.
         recorded = recorded_reply(run.state, step, request)
-        recorded = recorded or (recorded_failure(run.state, request) if reuse and reuse.offline else None)
+        recorded = recorded or recorded_failure(run.state, step, request, bool(reuse and reuse.offline))
     if recorded:
         await run.journal.request(Granted(step=step.id, reused=True))
     elif reuse and key:
         recorded = await run.journal.request_recorded(Granted(step=step.id, reused=True, key=key, endpoint=endpoint))
     if isinstance(recorded, AttemptFailed):
         assert recorded.gave_up is not None
-        run.journal.record(recorded.model_copy(update={"step": step.id, "key": key, "endpoint": endpoint}))
+        run.journal.record(recorded.model_copy(update={"step": step.id, "key": key}))
         raise ModelError(recorded.gave_up.error, recorded.gave_up.fault)
     if recorded is None and reuse and reuse.offline:
         # No failure of the member's, which its team might work around. It stops the top run.
@@ -119,7 +124,10 @@ def _readable_by(model: Model, request: ModelRequest) -> ModelRequest:
     return request
 
 
-async def _attempt(run: Run, step: StepState, model: Model, request: ModelRequest, held: dict[str, Any]) -> ModelReply:
+async def _attempt(
+    run: Run, step: StepState, model: Model, request: ModelRequest, held: dict[str, Any]
+) -> tuple[ModelReply, float]:
+    """The reply, with its usage, and how long the model took."""
     input_tokens = estimate_tokens(request.messages, request.tools)
     reserved = Usage(
         input_tokens=min(input_tokens, _MAX_RESERVED_INPUT),
@@ -133,16 +141,18 @@ async def _attempt(run: Run, step: StepState, model: Model, request: ModelReques
         granted = Granted(step=step.id, tokens=tokens, cost=cost, model=other, streamed=streamed, **held)
         place = await run.journal.request(granted)
         place = place._replace(step=step.id, summary=step.plan.summary) if place and step.covers is None else None
+        began = time.monotonic()
         try:
             reply = await _respond(run, model, request, place)
         except ModelError as error:
             if error.fault == "rate_limit" and model.max_concurrency:
                 await run.services.sender.request(run.scope.limiter, RateLimited(endpoint=model.endpoint))
             raise
+    seconds = time.monotonic() - began
     if reply.usage:
-        return reply
+        return reply, seconds
     usage = Usage(input_tokens=input_tokens, output_tokens=estimate_tokens([reply.message]), estimated=True)
-    return reply.model_copy(update={"usage": usage})
+    return reply.model_copy(update={"usage": usage}), seconds
 
 
 async def _respond(run: Run, model: Model, request: ModelRequest, place: EventPlace | None) -> ModelReply:

@@ -5,6 +5,7 @@ from functools import partial
 from teamtape.core.prompts import CALLED_IN_SUMMARY
 from teamtape.core.state import CallState, Exchange, StepState, unfinished
 from teamtape.core.structured import Mismatch, OutputSchema
+from teamtape.core.targets import changes_at
 from teamtape.core.written_calls import call_written_in
 from teamtape.engine.fitting import fitted_call
 from teamtape.engine.hooks import hear
@@ -116,6 +117,7 @@ async def _act_on(run: Run, step: StepState, exchange: Exchange, offered: set[st
 
 async def _obtain_reply(run: Run, step: StepState, output_schema: OutputSchema | None) -> str:
     """Record a reply, and return how it finished. Raises `ModelError` once every model has failed for good."""
-    if (first := planned_model(run, step) or run.model) is None:
+    other = run.step_model if (change := changes_at(run.state, step)[0]) and change.other_model else None
+    if (first := other or planned_model(run, step) or run.model) is None:
         raise ConfigurationError(f"{run.spec.name} has no model to write the answer with. Pass model=.")
     return await ask_in_turn(first, partial(fitted_call, run, step, output_schema))

@@ -3,13 +3,13 @@
 import asyncio
 import functools
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from teamtape.core.state import CallState, RunState, is_orderly, unfinished
+from teamtape.core.state import CallState, RunState, StepState, is_orderly, unfinished
 from teamtape.core.structured import OutputSchema
 from teamtape.engine.dispatch import Dispatcher
 from teamtape.engine.environments import Environments
@@ -101,6 +101,8 @@ class Run:
     notify: Notify
     model: Model | None
     output_schema: OutputSchema | None
+    step_model: Model | None = None
+    """For a step that a fork reruns with another model."""
     history: History = field(default_factory=no_history)
     brief: Brief | None = None
     """What a member's run was told."""
@@ -116,6 +118,7 @@ class Run:
     left: list["asyncio.Task[Any]"] = field(default_factory=list)
     """Tool calls that it stopped waiting for."""
     _resources: RunResources | None = field(default=None, init=False)
+    _skipped: dict[int, defaultdict[int, float]] = field(default_factory=dict, init=False)
     _dependencies: dict[str, Any] | None = field(default=None, init=False)
 
     @property
@@ -187,6 +190,14 @@ class Run:
 
         closing = self.services.keep(asyncio.create_task(close()))
         return None if going else await asyncio.shield(closing)
+
+    async def skip_time(self, step: StepState, seconds: float) -> None:
+        """Count the time that a reused reply once took, so that the timeout ends the run where it would a fresh one."""
+        if seconds:
+            group = self._skipped.setdefault(step.id if step.covers else step.group, defaultdict(float))
+            before = max(group.values(), default=0)
+            group[step.id] += seconds
+            await self.watch.skip(max(group.values()) - before)  # Parallel steps take as long as the longest.
 
     def has_hung(self, tool: Tool) -> bool:
         """Whether a call of this tool that is still open from before had passed its timeout."""

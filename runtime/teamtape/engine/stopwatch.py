@@ -1,7 +1,7 @@
 """A run's own time, which leaves out the time in which all of it waits for a queue or an actor."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from teamtape.schema.messages import Deadline, Notification, Notify, Stalled
@@ -17,6 +17,8 @@ class Stopwatch:
         self._banked, self._since = elapsed, self._loop.time()
         self._working = 1
         self._notify = notify
+        self.skipped = 0.0
+        self._look: Callable[[], bool] | None = None
 
     @property
     def elapsed(self) -> float:
@@ -24,6 +26,13 @@ class Stopwatch:
 
     def charge(self, seconds: float) -> None:
         self._banked += seconds
+
+    async def skip(self, seconds: float) -> None:
+        """Move the watch on. If that passes the limit, this waits to be cancelled."""
+        self.charge(seconds)
+        self.skipped += seconds
+        if self._look and self._look():
+            await asyncio.Future()
 
     def add_work(self, count: int) -> None:
         """Count parallel parts of the run in and out. The watch runs while any of them is at work."""
@@ -70,14 +79,16 @@ class Stopwatch:
 
         alarm: asyncio.TimerHandle
 
-        def look() -> None:
+        def look() -> bool:
             nonlocal alarm
+            alarm.cancel()
             if (left := seconds - self.elapsed) > 0:
                 alarm = self._loop.call_later(max(left, 0.01), look)
-            else:
+            elif not deadline.expired():
                 deadline.reschedule(0)
+            return left <= 0
 
-        alarm = self._loop.call_later(seconds - self.elapsed, look)
+        alarm, self._look = self._loop.call_later(seconds - self.elapsed, look), look
         self._notify(Deadline(key=path, seconds=seconds - self.elapsed))
         try:
             async with asyncio.timeout(None) as deadline:
@@ -88,5 +99,6 @@ class Stopwatch:
             raise
         finally:
             alarm.cancel()
+            self._look = None
             if path:  # A nested team's request goes on.
                 self._notify(Deadline(key=path))

@@ -8,7 +8,7 @@ from typing import Any
 
 from teamtape import threads
 from teamtape.core.clipping import READ_RESULT, part_of, read_arguments
-from teamtape.core.state import CallState, StepState
+from teamtape.core.state import CallState, StepState, unfinished
 from teamtape.core.transcript import whole_result
 from teamtape.engine.run import PAUSED, Run, describe, gravest, halting
 from teamtape.schema.base import MAX_IMAGE_BYTES, MAX_RESULT_CHARS, Json, as_text
@@ -21,7 +21,7 @@ from teamtape.schema.messages import Deadline, ReadResult
 from teamtape.tools import ArgumentError, OutcomeUnknown, RunContext, Tool
 from teamtape.tools.context import TrackedState
 from teamtape.tools.downloads import fetched
-from teamtape.tools.references import may_touch_state
+from teamtape.tools.references import may_touch_state, uses_environment
 
 _GRACE_SECONDS = 30
 """How long an async write may go on once its run has stopped. Cutting it off would lose its outcome."""
@@ -76,6 +76,8 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
         return close(call.attempts, error=f"the tool did not finish within {tool.timeout:g} s.")
     if tool.permission and tool.permission not in run.scope.permissions:
         return close(error=f"this run does not have the permission {tool.permission!r}.{unsure}")
+    if run.scope.read_only and _may_write_outside(run, tool):
+        return unfinished("blocked", f"{run.spec.name} would call {tool.name}, which may write.", holder="")
     if tool.requires_confirmation and call.confirmed != arguments:
         return _hold(run, call, "confirmation", arguments)
     if tool.external_execution:
@@ -83,6 +85,13 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     if is_masked(as_text(run.journal.unmasked(arguments))):
         return close(error="its arguments held a model's key, which is not stored, and which this run no longer has.")
     return await _execute(run, step, call, tool, arguments)
+
+
+def _may_write_outside(run: Run, tool: Tool) -> bool:
+    if tool.requires_confirmation or tool.external_execution:
+        return True
+    is_inside = run.scope.environment and tool.takes_context and uses_environment(tool.function)
+    return not (tool.idempotent or run.spec.retry_unknown or is_inside)
 
 
 async def _read_result(run: Run, call: CallState, most: int) -> Ended | None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from teamtape.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from teamtape.evaluation.blaming import ablame as ablame, blame as blame
     from teamtape.evaluation.comparison import (
         acompare as acompare,
         acompare_many as acompare_many,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     )
     from teamtape.evaluation.scorers.judge import judge as judge
     from teamtape.evaluation.scoring import Score as Score
+    from teamtape.evaluation.searching import aoptimize as aoptimize, optimize as optimize
 
 __getattr__, __dir__ = lazy_names(__name__)
 __all__ = __dir__()

@@ -43,7 +43,11 @@ def to_frame(items: Sequence[Item], scorers: Sequence[str]) -> "pandas.DataFrame
     except ImportError:
         raise ConfigurationError("to_pandas needs an extra: pip install 'teamtape[data]'.") from None
     own = ({f"row:{name}": value for name, value in item.row.items()} | _flat(_record(item, scorers)) for item in items)
-    frame = pandas.DataFrame(own).drop(columns="row").astype({f"score:{name}": float for name in scorers})
+    frame = pandas.DataFrame(list(own), dtype=object).drop(columns="row")
+    # Beside a missing value, a whole number would become a float, and a long one lose digits.
+    exact = [name for name in frame if any(type(cell) is int and abs(cell) > 2**53 for cell in frame[name])]
+    frame = frame.infer_objects().assign(**{str(name): frame[name] for name in exact})
+    frame = frame.astype({f"score:{name}": float for name in scorers})
     return frame[sorted(frame, key=lambda name: str(name).startswith("row:"))]
 
 

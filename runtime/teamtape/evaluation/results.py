@@ -72,9 +72,11 @@ class Items(Sequence[Item]):
 class Evaluation:
     """A team's scores and spend on a data set, as they stood when it was returned or loaded. Print it for a report."""
 
-    def __init__(self, db: Db, info: EvaluationInfo, makings: UserCode | None = None) -> None:
+    def __init__(
+        self, db: Db, info: EvaluationInfo, makings: UserCode | None = None, options: dict[str, Any] | None = None
+    ) -> None:
         self.db, self.info = db, info
-        self._code = makings or UserCode()
+        self._code, self._options = makings or UserCode(), options or {}
 
     def __fingerprint_state__(self) -> dict[str, Any]:
         """The attributes as stored fingerprints know them, where a tool or a scorer holds an evaluation."""

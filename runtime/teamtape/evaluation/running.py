@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any, Unpack
 
 from teamtape.blocking import at_home, wait
+from teamtape.evaluation.batches.batch import sharing_state
 from teamtape.evaluation.batches.dataset import DatasetBatch, DatasetOptions
 from teamtape.evaluation.comparison import ProtocolComparison, compare_protocols
 from teamtape.evaluation.datasets import Dataset
@@ -58,14 +59,19 @@ def _run(batches: dict[str, DatasetBatch], dataset: Dataset, options: DatasetOpt
     with closing(Cases(next(iter(batches.values())).checked_input)) as cases:
         for _ in cases.read(dataset, options):
             pass
-        return {label: wait(batch.evaluate(cases)) for label, batch in batches.items()}
+        return wait(_in_turn(batches, cases))
 
 
 async def _arun(batches: dict[str, DatasetBatch], dataset: Dataset, options: DatasetOptions) -> dict[str, Evaluation]:
     with closing(Cases(next(iter(batches.values())).checked_input)) as cases:
         for _ in cases.read(dataset, options):
             await asyncio.sleep(0)
-        return {label: await at_home(batch.evaluate(cases)) for label, batch in batches.items()}
+        return await at_home(_in_turn(batches, cases))
+
+
+async def _in_turn(batches: dict[str, DatasetBatch], cases: Cases) -> dict[str, Evaluation]:
+    async with sharing_state(list(batches.values())):
+        return {label: await batch.evaluate(cases) for label, batch in batches.items()}
 
 
 def _batches(team: Team, name: str, protocols: Protocols, options: DatasetOptions) -> dict[str, DatasetBatch]:

@@ -16,6 +16,7 @@ Scores = Iterable[tuple[Hashable, float]]
 """Pairs of an item's id and a score. An item's repeats share its id, in any order."""
 
 _ALPHA = 0.05
+_Z = 1.959964
 _COUNTED_TOSSES = 200  # Up to here the ways are counted, so that a half is exactly 0.5.
 _PRECISION = 1e-14
 _NEARLY_ZERO = 1e-300
@@ -154,6 +155,21 @@ def _estimate(values: Sequence[float]) -> Estimate:
     mean = math.fsum(values) / count if count else math.nan
     variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1) if count > 1 else math.nan
     return Estimate(mean, math.sqrt(variance / max(count, 1)), count)
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """At 95%, for a share of `count` cases. Ten of ten is no certainty."""
+    shrink = 1 + _Z**2 / count
+    centre = (share + _Z**2 / (2 * count)) / shrink
+    margin = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / shrink
+    return max(0, centre - margin), min(1, centre + margin)
+
+
+def fisher_tail(hits: int, tries: int, other_hits: int, other_tries: int) -> float:
+    """Fisher's exact test, one-sided: the chance that the first gets this many of the hits, if the two are alike."""
+    all_hits = hits + other_hits
+    ways = sum(math.comb(tries, own) * math.comb(other_tries, all_hits - own) for own in range(hits, all_hits + 1))
+    return ways / math.comb(tries + other_tries, all_hits)
 
 
 def t_tails(t: float, freedom: int) -> float:

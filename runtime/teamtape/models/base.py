@@ -88,6 +88,10 @@ class Model(ABC):
         """Everything that shapes a reply, and no secret. It is stored, and tells whether a reply can be reused."""
         return {"type": type(self).__name__, "id": self.id}
 
+    def routing(self) -> str:
+        """What else may choose who answers, such as a gateway's header. It is not stored, and tells replies apart."""
+        return ""
+
     def listing(self) -> Listing | None:
         """Where the price table has this model, for when it has no `prices`."""
         return None

@@ -22,7 +22,7 @@ from teamtape.schema.base import Json, digest
 from teamtape.schema.chat import Message, ModelReply, ModelRequest, Usage
 from teamtape.schema.errors import ConfigurationError, ModelError, ModelFault
 from teamtape.schema.files import File
-from teamtape.schema.masking import redact
+from teamtape.schema.masking import SECRET_NAME, redact
 from teamtape.tools import call_user
 
 _urls_that_answered: set[str] = set()
@@ -77,6 +77,15 @@ class HttpModel(SettableModel):
             "extra_body": digest(options.extra_body) if options.extra_body else None,
         }
         return super().describe() | without_none(settings)
+
+    def routing(self) -> str:
+        headers = self._options.headers.items()
+        plain = {
+            name: value
+            for name, value in headers
+            if not (SECRET_NAME.search(name) or secrets_in((), (), {name: value}))
+        }
+        return digest(plain) if plain else ""
 
     def secrets(self) -> tuple[str, ...]:
         options = self._options

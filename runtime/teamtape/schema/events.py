@@ -95,6 +95,19 @@ class Cut(Record):
     exchanges: int | None = None
 
 
+class Change(Record):
+    """What a fork does differently at one step of its base. `core/targets.py` explains the kinds."""
+
+    steps: tuple[int, ...]
+    """The step's id, after those of the nested teams' steps that lead to it."""
+    kind: Literal["rerun", "correct", "keep"] = "rerun"
+    output: Json = None
+    other_model: bool = False
+    """The step is rerun with the model that the command brings."""
+    name: str = ""
+    """As the user gave it."""
+
+
 class Fork(Record):
     """Where a run comes from: `base`, folded up to `position`. `core/forks.py` explains each mode."""
 
@@ -111,6 +124,9 @@ class Fork(Record):
     trust: tuple[str, ...] = ()
     """The members whose results a run that reuses another takes whole."""
     outputs: dict[str, Json] = Field(default_factory=dict)
+    changes: tuple[Change, ...] = ()
+    keeps_failures: bool = False
+    """A step that failed is not asked again, so that the changes are all that differs."""
     heard: int | None = None
     """How many of the user's later messages it keeps, if not all."""
     windowed: bool = False
@@ -361,6 +377,8 @@ class Replied(Record):
     """By which later evaluations find it."""
     endpoint: str = ""
     """A digest of the server's address, if it has a `key`."""
+    seconds: float = 0
+    """How long the model took, if it has a `key`."""
 
 
 class UsageReported(Record):
@@ -493,6 +511,8 @@ class Ended(Record):
     yielded: bool = False
     """The output is the text that a generator yielded, and so what its stream holds."""
     duration: float | None = None
+    reused_seconds: float = 0
+    """The part of `duration`, since its last end, that reused replies had once taken."""
     interrupted: bool = False
     """A new question cancelled it. Its finished work stays in the session."""
     warnings: tuple[str, ...] = ()

@@ -21,7 +21,7 @@ _MARK = re.compile(r"\[secret [0-9a-f]{20}\]")
 _GIVEN = {"arguments", "put", "defaults", "state"}
 _SHOWN = {"output", "parts", "input", "replacement", "edits"}
 
-_SECRET_NAME = re.compile("key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
+SECRET_NAME = re.compile("key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
 _WORDS = re.compile(r"(?:[^\W\d_]{1,19}(?:[ ,.'_-]+|\Z))+")
 _MIN_NAMED_CHARS, _MIN_CHARS, _MAX_CHARS = 4, 8, 10_000
 _MAX_DEPTH, _MAX_ITEMS = 3, 100
@@ -110,7 +110,7 @@ def secrets_among(value: Any, named: bool = False, depth: int = 0) -> Iterator[s
             yield from (value, *_credentials_in(value))
     elif isinstance(value, Mapping | list | tuple) and depth <= _MAX_DEPTH and (not depth or len(value) <= _MAX_ITEMS):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from secrets_among(item, named or bool(_SECRET_NAME.search(str(name))), depth + 1)
+            yield from secrets_among(item, named or bool(SECRET_NAME.search(str(name))), depth + 1)
     elif isinstance(value, bytes) and len(value) <= _MAX_CHARS:
         yield from secrets_among(value.decode(errors="replace"), named, depth)
     elif isinstance(value, BaseModel | SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
@@ -132,5 +132,5 @@ def _credentials_in(text: str) -> Iterator[str]:
         with suppress(ValueError):
             address = urlsplit(text)
             found += [address.password or "", unquote(address.password or "")]
-            found += [value for name, value in parse_qsl(address.query) if _SECRET_NAME.search(name)]
+            found += [value for name, value in parse_qsl(address.query) if SECRET_NAME.search(name)]
     return (each for each in found if len(each) >= _MIN_NAMED_CHARS)

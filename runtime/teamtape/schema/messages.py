@@ -18,7 +18,7 @@ from teamtape.schema import errors
 from teamtape.schema.base import Json, Record
 from teamtape.schema.chat import Image, Window
 from teamtape.schema.codec import Location, Snapshot
-from teamtape.schema.events import AttemptFailed, Ended, Replied, Resolution, Sent
+from teamtape.schema.events import AttemptFailed, Change, Ended, Fork, Replied, Resolution, Sent
 from teamtape.schema.files import File
 from teamtape.schema.history import History, no_history
 from teamtape.schema.limits import Caps, Denial
@@ -233,6 +233,10 @@ class Scope(Record):
     reuse: Reuse | None = None
     environment: str | None = None
     """The key of the item's environment, which is in the actor that gets this."""
+    read_only: bool = False
+    """A tool that may write outside the environment stops the run."""
+    step_model: str | None = Field(default=None, repr=False)
+    """Packed, for a `Change` that asks for another model."""
 
 
 class Task(Record):
@@ -282,6 +286,7 @@ class Command(RunRequest[Done]):
     batch_limits: Caps = Field(default_factory=dict)
     reuse: Reuse | None = None
     environment: str | None = None
+    read_only: bool = False
 
 
 class Start(Command):
@@ -296,6 +301,11 @@ class Start(Command):
     """A run whose replies this one may take, with no need of an index."""
     trust: tuple[str, ...] = ()
     """Members whose results it takes whole from `base`, where definition and brief are the same."""
+    probe: Change | None = None
+    """The one thing to do differently from `base`."""
+    keeps_failures: bool = False
+    keeps_results: bool = False
+    """A probe keeps the results of the steps that its change does not reach, and not only their replies."""
     if_busy: IfBusy = "parallel"
 
 
@@ -373,9 +383,8 @@ class StepRequest(RunRequest[Outcome]):
     """Runs, each with a position on its tape. This one takes up the work of the first that exists."""
     amends: bool = False
     """That run had completed, and the team has its changes to the state."""
-    reuse: tuple[str, int | None] | None = None
-    force: tuple[str, ...] = ()
-    trust: tuple[str, ...] = ()
+    fork: Fork | None = None
+    """Of the run that it draws on, unless it takes one up."""
     conversation: History = Field(default_factory=no_history)
     """What the user and the team said before the question."""
     messages: tuple[Sent, ...] = ()

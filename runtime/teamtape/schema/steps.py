@@ -27,6 +27,7 @@ StopReason = Literal[
     "cancelled",
     "error",
     "offline",
+    "blocked",
 ]
 
 

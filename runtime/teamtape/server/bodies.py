@@ -3,7 +3,16 @@
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    Base64Bytes,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from teamtape.core.conversation import messages_in
 from teamtape.schema.base import MAX_ID_CHARS, Json
@@ -188,7 +197,7 @@ class ContinueBody(Delivery):
     model_config = ConfigDict(json_schema_extra={"examples": [{"regenerate": True}]})
     session_id: Id | None = Field(default=None, description="A forked session that shows the run.")
     regenerate: bool = False
-    rerun: str | list[str] | None = None
+    rerun: str | StrictInt | list[str | StrictInt] | None = None
     outputs: dict[str, Json] | None = Field(default=None, description="Corrections. They need `may_approve`.")
     edit: Json = Field(default=None, description="Another question in place of the run's.")
     continue_from: Literal["end", "last_user"] | int = "end"

@@ -60,9 +60,12 @@ async def recorded_reply(tapes: Tapes, run: RunRow, reuse: Reuse, wanted: Grante
 
 async def wait_or_claim(tapes: Tapes, run: RunRow, reuse: Reuse, wanted: Granted, now: float) -> Denial:
     """Nothing is recorded. Either another run is asking the model, or it is this one's to ask."""
-    for entry in await tapes.replies.entries(run.batch or "", reuse, wanted):
-        if entry.kind == "claim" and entry.session != run.session and await tapes.replies.is_held(entry, now):
-            return _CLAIMED
+    claims = [each for each in await tapes.replies.entries(run.batch or "", reuse, wanted) if each.kind == "claim"]
+    # A claim holds again when its run is resumed, so two runs that each had one must not wait for each other.
+    if all(claim.session != run.session for claim in claims):
+        for claim in claims:
+            if await tapes.replies.is_held(claim, now):
+                return _CLAIMED
     if not reuse.offline:
-        tapes.replies.claim(run, wanted)
+        tapes.replies.claim(run, wanted, in_place_of=claims)
     return NOT_RECORDED

@@ -100,8 +100,7 @@ class _Opening:
         if session and command.user_id not in (None, session.user_id):
             raise reading.no_session(command.session_id)
         if command.base and (base := await tapes.run(command.base)):
-            force = command.reuse.force if command.reuse else ()
-            fork = forks.reusing(command.base, await tapes.end_of(base), force, command.trust)
+            fork = forks.drawing_on(command, command.base, await tapes.end_of(base))
         opening = opening_of(command.input)
         queued, carried = await self._make_way(session, command)
         if session is None:
@@ -167,7 +166,7 @@ class _Opening:
         under_way = source.status in reading.UNDER_WAY
         owner_lives = under_way and await self._live_lease(row) is not None
         fork = forks.fork_for(
-            command, source, replay.position(source.run_id), owner_lives, bool(self.definition.window)
+            command, source, replay.position(source.run_id), owner_lives, bool(self.definition.window), replay
         )
         started = self._forked(session, source, fork, command, await self._slot(session, row, source, command))
         base = replay.run(fork.base, fork.position)

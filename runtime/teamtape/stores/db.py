@@ -136,7 +136,7 @@ class Db:
         Returns False if there is no such evaluation. Raises `SessionBusyError` while one of its runs is under way.
         """
         check_id(name="" if name is None else name)
-        if await transact(self, lambda tapes: deletion.find_evaluation(tapes.connection, name), None) is None:
+        if not await transact(self, lambda tapes: deletion.find_evaluation(tapes.connection, name), None):
             return False
         return await _erase(self, lambda tapes: deletion.delete_evaluation(tapes.connection, name))
 

@@ -61,29 +61,35 @@ async def _erase_copies(connection: Connection) -> None:
     )
 
 
-async def find_evaluation(connection: Connection, name: str) -> str | None:
-    """Its key."""
+async def find_evaluation(connection: Connection, name: str) -> dict[str, str]:
+    """By name, the keys of the evaluation or search, of its parts, and of theirs."""
     if not await connection.has_table("evaluations"):
-        return None
-    rows = await connection.fetch("SELECT key FROM {t}_evaluations WHERE name = ?", [name])
-    return rows[0][0] if rows else None
+        return {}
+    found = dict(map(tuple, await connection.fetch("SELECT name, key FROM {t}_evaluations WHERE name = ?", [name])))
+    wholes = [name] if await connection.has_table("reports") else []
+    while parts := await fetch_in(connection, "SELECT name, key FROM {t}_evaluations WHERE part_of IN (...)", wholes):
+        found |= dict(map(tuple, parts))
+        wholes = [part for part, _ in parts]
+    return found
 
 
 async def delete_evaluation(connection: Connection, name: str) -> bool:
-    if (key := await find_evaluation(connection, name)) is None:
+    if not (keys := await find_evaluation(connection, name)):
         return False
+    names = {name, *keys}
     statement = """SELECT 1 FROM {t}_runs r JOIN {t}_leases l ON l.owner = r.owner
-        WHERE r.status = 'RUNNING' AND r.status <> 'COMPLETED' AND r.batch = ? AND l.renewed_at > ? LIMIT 1"""
-    if await connection.fetch(statement, [name, time.time() - LEASE_SECONDS]):
+        WHERE r.status = 'RUNNING' AND r.status <> 'COMPLETED' AND l.renewed_at > ? AND r.batch IN (...) LIMIT 1"""
+    if await fetch_in(connection, statement, names, [time.time() - LEASE_SECONDS]):
         raise SessionBusyError(
             f"The evaluation {name!r} has runs under way, so nothing was deleted. Let it finish, or stop it. "
             f"If its process has died, try again in {LEASE_SECONDS} seconds."
         )
     for table in ("eval_rows", "eval_items", "eval_scores", "eval_runs"):
-        await connection.fetch(f"DELETE FROM {{t}}_{table} WHERE evaluation = ?", [key])
-    for table, column in (("evaluations", "name"), ("batches", "name"), ("replies", "batch")):
-        await connection.fetch(f"DELETE FROM {{t}}_{table} WHERE {column} = ?", [name])
-    await sweep(connection, await _drop_runs(connection, name))
+        await fetch_in(connection, f"DELETE FROM {{t}}_{table} WHERE evaluation IN (...)", keys.values())
+    for table, column in (("evaluations", "name"), ("batches", "name"), ("replies", "batch"), ("reports", "subject")):
+        await fetch_in(connection, f"DELETE FROM {{t}}_{table} WHERE {column} IN (...)", names)
+    batches = await fetch_in(connection, "SELECT DISTINCT batch FROM {t}_runs WHERE batch IN (...)", names)
+    await sweep(connection, {key for (batch,) in batches for key in await _drop_runs(connection, batch)})
     await drafts.remove_unowned(connection)
     return True
 

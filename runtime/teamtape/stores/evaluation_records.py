@@ -16,7 +16,7 @@ from teamtape.terminal import mean_text
 # The causes of failure that are no run's `stop_reason`.
 UNFINISHED, BUDGET, FATAL, PAUSED, NO_SOURCE = "unfinished", "budget", "fatal", "paused", "no_source"
 OFFLINE, USER, ENVIRONMENT = "offline", "user", "environment"
-HELD_UP = (UNFINISHED, BUDGET, FATAL, USER, ENVIRONMENT)
+HELD_UP = (UNFINISHED, BUDGET, FATAL, OFFLINE, USER, ENVIRONMENT)
 """These say nothing about the team, and evaluating again goes on with them."""
 
 
@@ -40,12 +40,19 @@ class Heading(Output):
     repeats: int
     regenerated_from: str | None = None
     reused_from: str | None = None
+    part_of: str | None = None
+    """The search that it is a trial of, or the evaluation that it probes."""
     halted: str | None = None
     """Why its latest pass gave up: the budget, or a model that needs a person."""
     setup: dict[str, Json]
     """What must stay the same for it to go on: digests of each part of the team, and the terms of its runs."""
     scorers: dict[str, str]
     """Each scorer's fingerprint."""
+
+    @property
+    def batch(self) -> str:
+        """Whose budget and replies its runs share. All the trials of a search have one."""
+        return str(self.setup.get("batch") or self.name)
 
 
 class RowScore(NamedTuple):
@@ -75,11 +82,13 @@ class ScoreSummary(Output):
     not_applicable: int = 0
     error: str | None = None
     """One of those errors."""
+    scorer: str = Field(default="", exclude=True, repr=False)
+    """Its own name, unless it came in a dict."""
     tallies: tuple[tuple[int, int, int], ...] | None = Field(default=None, exclude=True, repr=False)
     """So many repeats, so many of them right, and the number of such rows. None unless all scores are 0 or 1."""
 
     @classmethod
-    def of(cls, found: Sequence[tuple[RowScore, int]]) -> Self:
+    def of(cls, scorer: str, found: Sequence[tuple[RowScore, int]]) -> Self:
         """From each kind of row, with how many there are."""
         means = [(row.mean, count) for row, count in found if row.mean is not None]
         rows = sum(count for _, count in means)
@@ -90,6 +99,7 @@ class ScoreSummary(Output):
             tallies[row.counted, row.right] += count
         is_binary = all(row.right + row.wrong == row.counted for row, _ in found)
         return cls(
+            scorer=scorer,
             mean=mean,
             stderr=math.sqrt(squares / (rows - 1) / rows) if rows > 1 else math.nan,
             rows=rows,

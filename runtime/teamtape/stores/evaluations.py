@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from teamtape.core.replay import ReplayedRuns
+from teamtape.core.report import output_of
 from teamtape.schema.codec import json_text
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Metrics, RunOutput, Spend
@@ -123,7 +125,7 @@ async def _write(db: Db, key: str, work: Callable[[Connection], Awaitable[None]]
 
 async def list_evaluations(db: Db, *, limit: int = 100, offset: int = 0) -> list[EvaluationInfo]:
     """Evaluations with their scores and spend, newest first."""
-    return await _infos(db, "ORDER BY created_at DESC, name LIMIT ? OFFSET ?", [limit, offset])
+    return await _infos(db, "WHERE part_of IS NULL ORDER BY created_at DESC, name LIMIT ? OFFSET ?", [limit, offset])
 
 
 async def read_evaluation(db: Db, name: str) -> EvaluationInfo | None:
@@ -146,7 +148,9 @@ async def read_headings(db: Db, names: Sequence[str] | None = None) -> list[Head
 
 
 async def read_names(db: Db) -> list[str]:
-    return [name for (name,) in await _fetch(db, "SELECT name FROM {t}_evaluations ORDER BY created_at DESC")]
+    listed = "WHERE part_of IS NULL ORDER BY created_at DESC"
+    found: list[Heading] = await _read(db, lambda connection: _headings(connection, listed, []), [])
+    return [each.name for each in found]
 
 
 async def read_items(
@@ -200,9 +204,13 @@ async def read_duplicates(db: Db, key: str) -> dict[int, int]:
 
 
 async def read_outputs(db: Db, run_ids: Sequence[str | None]) -> list[RunOutput | None]:
+    return [output_of(replay) if replay else None for replay in await read_replays(db, run_ids)]
+
+
+async def read_replays(db: Db, run_ids: Sequence[str | None]) -> list[ReplayedRuns | None]:
     """None for a run that has been erased."""
 
-    async def read(tapes: Tapes) -> list[RunOutput | None]:
+    async def read(tapes: Tapes) -> list[ReplayedRuns | None]:
         await tapes.prefetch(run_ids=filter(None, run_ids))
         return [await read_evaluated_run(tapes, run_id) if run_id else None for run_id in run_ids]
 
@@ -254,7 +262,7 @@ async def read_scores_by(db: Db, heading: Heading, group_of: Callable[[Any], T])
             for position, *score in await connection.fetch(statement, [name, scorer, heading.key, len(group_at)]):
                 rows[group_at[position]].append((RowScore(*score), 1))
             for group, scores in found.items():
-                scores[name] = ScoreSummary.of(rows[group])
+                scores[name] = ScoreSummary.of(scorer, rows[group])
         return found
 
     return await _read(db, work, {})
@@ -273,7 +281,10 @@ async def _ids_by_position(connection: Connection, key: str, ids: Iterable[str])
 
 
 async def _headings(connection: Connection, test: str, values: Sequence[object]) -> list[Heading]:
-    rows = await connection.fetch(f"SELECT {', '.join(_HEADING)} FROM {{t}}_evaluations {test}", values)
+    columns = ", ".join(
+        f"{each} AS {name}" for each, name in zip(await _columns(connection, _HEADING), _HEADING, strict=True)
+    )
+    rows = await connection.fetch(f"SELECT * FROM (SELECT {columns} FROM {{t}}_evaluations) e {test}", values)
     fields = [dict(zip(_HEADING, row, strict=True)) for row in rows]
     return [Heading(**each | {name: json.loads(each[name]) for name in ("setup", "scorers")}) for each in fields]
 
@@ -288,7 +299,7 @@ async def _columns(connection: Connection, names: Sequence[str]) -> Sequence[str
     if not await _is_format_1(connection):
         return names
     lacking = dict.fromkeys(ITEM_COLUMNS_OF_FORMAT_2, "0")
-    lacking |= dict.fromkeys((*ITEM_TEXTS_OF_FORMAT_2, "explanation"), "NULL")
+    lacking |= dict.fromkeys((*ITEM_TEXTS_OF_FORMAT_2, "explanation", "part_of"), "NULL")
     return [lacking.get(name, name) for name in names]
 
 
@@ -351,7 +362,7 @@ async def _score(connection: Connection, key: str, name: str, scorer: str) -> Sc
         SELECT {_ROW_SCORE} FROM {{t}}_eval_items i {_WITH_SCORES} WHERE i.evaluation = ? GROUP BY i.position) by_row
         GROUP BY {kinds}"""
     rows = await connection.fetch(statement, [name, scorer, key])
-    return ScoreSummary.of([(RowScore(*score), count) for *score, count in rows])
+    return ScoreSummary.of(scorer, [(RowScore(*score), count) for *score, count in rows])
 
 
 def _metrics(values: Sequence[Any]) -> Metrics:

@@ -74,6 +74,12 @@ _FORMAT_2 = (
     *_EVALUATIONS,
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " TEXT" for name in ITEM_TEXTS_OF_FORMAT_2),
+    # An evaluation that is `part_of` a search or another evaluation is not listed, and is deleted with that.
+    "ALTER TABLE {t}_evaluations ADD COLUMN part_of TEXT",
+    # What `optimize` and `blame` found, as JSON. `subject` is the search's name, or the blamed evaluation's.
+    """CREATE TABLE IF NOT EXISTS {t}_reports (
+        name TEXT PRIMARY KEY, kind TEXT NOT NULL, subject TEXT NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
+        body TEXT NOT NULL)""",
     # A score with neither value nor error does not apply. `parent` is the scorer that returned it in a dict.
     "ALTER TABLE {t}_eval_scores ADD COLUMN explanation TEXT",
     "ALTER TABLE {t}_eval_scores ADD COLUMN parent TEXT",

@@ -85,11 +85,11 @@ async def read_replay(tapes: Tapes, run_id: str, session_id: str | None, user_id
         return None
 
 
-async def read_evaluated_run(tapes: Tapes, run_id: str) -> RunOutput | None:
+async def read_evaluated_run(tapes: Tapes, run_id: str) -> ReplayedRuns | None:
     """An evaluation still sees its runs after their session was deleted."""
     run = await tapes.run(run_id)
     if run and run.batch and (session := await session_by_key(tapes.connection, run.session)):
-        return output_of(ReplayedRuns(await tapes.snapshot(session, run)))
+        return ReplayedRuns(await tapes.snapshot(session, run))
     return None
 
 

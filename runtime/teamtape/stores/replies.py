@@ -71,13 +71,17 @@ class ReplyIndex:
         )
 
         def would_do(entry: Entry) -> bool:
-            return entry.batch in rank or (reuse.anywhere and entry.endpoint == wanted.endpoint)
+            is_shared = reuse.anywhere or entry.batch == batch
+            return entry.batch in reuse.evaluations or (is_shared and entry.endpoint == wanted.endpoint)
 
         if reuse.anywhere and len(found := self._found[key, batch, reuse]) == 1:
             serves = would_do(found[0]) and found[0].data and found[0].kind != "failure"
             if reuse.evaluations or not serves:
                 await self.prefetch(batch, reuse, [key], only_latest=False)
-        usable = filter(would_do, (*self._found[key, batch, reuse], *self._claims.get(key, ())))
+        stored = (
+            each for each in self._found[key, batch, reuse] if each.data or self._unsaved.get((key, each.session), each)
+        )
+        usable = filter(would_do, (*stored, *self._claims.get(key, ())))
         return sorted(usable, key=lambda each: (each.kind == "failure", rank.get(each.batch, len(rank)), -each.session))
 
     async def is_held(self, claim: Entry, now: float) -> bool:
@@ -86,9 +90,11 @@ class ReplyIndex:
             await self._connection.fetch(_IS_DRIVEN, [claim.session, claim.top, now - LEASE_SECONDS])
         )
 
-    def claim(self, run: RunRow, wanted: Granted) -> None:
+    def claim(self, run: RunRow, wanted: Granted, in_place_of: list[Entry]) -> None:
         assert wanted.key is not None and run.batch is not None
         entry = Entry(wanted.key, run.session, run.top, 0, run.batch, wanted.endpoint, "claim")
+        for old in in_place_of:
+            self._unsaved.setdefault((old.key, old.session), None)
         self._claims.setdefault(entry.key, []).append(entry)
         self._unsaved[entry.key, run.session] = entry
 

@@ -16,7 +16,7 @@ from teamtape.schema.base import Record
 from teamtape.schema.errors import ConfigurationError
 from teamtape.schema.events import RunKind, read_definition
 from teamtape.schema.limits import Caps, looser, tightened
-from teamtape.schema.messages import Branch, Command, ForkCommand, Resume
+from teamtape.schema.messages import Command, ForkCommand, Resume
 from teamtape.schema.outputs import RunOutput
 from teamtape.schema.steps import SELF, SUPERVISOR
 from teamtape.stores.db import location_of
@@ -319,12 +319,6 @@ def unused_arguments(command: Command, own_limits: Caps, output: RunOutput, gran
         yield f"limits= can only tighten, so {name} stays at {own_limits[name]:g}."
     if wider := sorted(set(command.permissions or ()).difference(granted)):
         yield f"permissions= can only narrow those of a run, so it was not given {', '.join(wider)}."
-    if isinstance(command, ForkCommand) and output.content is not None:
-        if command.model and not any(step.member == SELF and not step.reused for step in output.steps):
-            yield "model= had no effect: it stands in for the team's own model, which was not asked."
-        members = getattr(output, "member_responses", ())
-        for name in (command.outputs if isinstance(command, Branch) else {}).keys() - {
-            each.name for each in members if each.metadata.get("corrected")
-        }:
-            if name != SUPERVISOR:
-                yield f"The correction of {name} had no effect: the fork did not come to its last step."
+    has_other_model = isinstance(command, ForkCommand) and command.model and output.content is not None
+    if has_other_model and not any(step.member == SELF and not step.reused for step in output.steps):
+        yield "model= had no effect: it stands in for the team's own model, which was not asked."

@@ -18,6 +18,7 @@ from teamtape.core.merge import same
 from teamtape.core.replay import ReplayedRuns, requirements_of
 from teamtape.core.state import CallState, RunState
 from teamtape.core.structured import Mismatch
+from teamtape.core.targets import step_name
 from teamtape.engine.spec import Spec, SpecTree
 from teamtape.models.base import Model
 from teamtape.models.replies import TooLarge
@@ -70,8 +71,8 @@ class ContinueOptions(CallOptions, total=False):
     regenerate: bool
     continue_from: Literal["end", "last_user"] | int
     fork: bool
-    rerun: str | Sequence[str] | None
-    outputs: Mapping[str, Any] | None
+    rerun: str | int | Sequence[str | int] | None
+    outputs: Mapping[Any, Any] | None
     input: Any
     edit: Any
     additional_instructions: str | None
@@ -160,10 +161,11 @@ def continue_command(
     words = None if given is None or follow_up else _words(given)
     if at in ("regenerate", "rerun"):
         steering, words = words or steering, None
-    rerun = options.get("rerun") or ()
+    rerun = _step_names(options.get("rerun"))
     if at == "rerun" and steering and not rerun:
         raise ValueError("Steering goes to the members named in rerun=. To steer the answer, regenerate this fork.")
-    outputs = _mapping("outputs", options.get("outputs"))
+    check_type("outputs", corrections := options.get("outputs") or {}, Mapping, "a dict")
+    outputs = _mapping("outputs", dict(zip(_step_names([*corrections]), corrections.values(), strict=True)))
     for name, output in (options.get("outputs") or {}).items():
         if changed_by_validators(output):
             logger.warning("The correction of %s: %s", name, VALIDATED_TWICE)
@@ -179,10 +181,20 @@ def continue_command(
         at=at,
         follow_up=(_question(question),) if follow_up or at == "edit" else None,
         message=words,
-        rerun=(rerun,) if isinstance(rerun, str) else tuple(rerun),
+        rerun=rerun,
         outputs=outputs,
         **fields,
     )
+
+
+def _step_names(given: Any) -> tuple[str, ...]:
+    names = [] if given is None or given == "" else list(given) if isinstance(given, list | tuple | set) else [given]
+    for name in names:
+        if type(name) is int and name < 0:
+            raise ValueError("A compaction or a stop, whose id is -1, is no step to go back to.")
+        if not isinstance(name, str) and type(name) is not int:
+            raise bad_value("rerun or a key of outputs", name, "a member's name or a step's id, or a list of those")
+    return tuple(name if isinstance(name, str) else step_name(name) for name in names)
 
 
 def is_fork(options: ContinueOptions) -> bool:
@@ -207,11 +219,12 @@ def _where(options: ContinueOptions) -> Literal["regenerate", "rerun", "edit", "
     if redoes:
         if at != "end":
             raise ValueError("rerun and outputs decide again from the start. Drop continue_from.")
-        check_type("rerun", rerun, str | list | tuple | set, "a member's name, or a list of names")
-        if not (rerun or outputs):
+        check_type("outputs", outputs, Mapping, "a dict")
+        if not (_step_names(rerun) or outputs):
             raise ValueError("rerun or outputs must name at least one member.")
-        if both := set([rerun] if isinstance(rerun, str) else rerun or ()) & set(outputs or ()):
-            raise ValueError(f"{min(both)!r} is in both rerun and outputs. Ask it again or correct it, not both.")
+        if both := set(_step_names(rerun)) & set(_step_names([*(outputs or ())])):
+            name = min(both).removeprefix(SEPARATOR)
+            raise ValueError(f"{name!r} is in both rerun and outputs. Ask it again or correct it, not both.")
         return "rerun"
     return at if at != "end" or options.get("fork") or options.get("input") is not None else None
 

@@ -292,7 +292,7 @@ def _models_in(value: object, depth: int = 0) -> Iterator[Model]:
             yield from _models_in(item, depth + 1)
 
 
-def check_prices(tree: SpecTree, *extra: Model | None) -> None:
+def check_prices(tree: SpecTree, *extra: Model | None, wanted_by: str = "max_cost") -> None:
     specs = [each.spec for each in tree.walk()]
     models = [*extra, *(model for each in specs for model in (each.model, *each.spare_models.values()))]
     models += [each.compaction.model for each in specs if each.compaction]
@@ -301,5 +301,5 @@ def check_prices(tree: SpecTree, *extra: Model | None) -> None:
             forms = ("prices=Prices(input=..., output=...)", "prices: {input: ..., output: ...}")
             advice = Advice(*(f"Give it {form}, per million tokens." for form in forms))
             raise ConfigurationError(
-                f"max_cost needs prices, and the model {model.id} has none, given or listed.", advice=advice
+                f"{wanted_by} needs prices, and the model {model.id} has none, given or listed.", advice=advice
             )

@@ -52,6 +52,11 @@ def dependencies_named(value: Any) -> set[str]:
 
 
 @cached_by_function
+def uses_environment(function: UserFunction) -> bool:
+    return any("environment" in each.co_names for each in reachable(function) if isinstance(each, types.CodeType))
+
+
+@cached_by_function
 def may_touch_state(hook: UserFunction) -> bool:
     """False only if it certainly cannot: it takes no `run_context`, or only reads its other fields."""
     if not declares(hook, "run_context"):

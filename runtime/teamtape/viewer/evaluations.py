@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from teamtape.evaluation.comparison import acompare
 from teamtape.evaluation.report import caveats
 from teamtape.evaluation.results import Evaluation, info_or_raise
-from teamtape.evaluation.statistics import t_critical
+from teamtape.evaluation.statistics import t_critical, wilson_interval
 from teamtape.schema.base import Json
 from teamtape.schema.errors import ConfigurationError
 from teamtape.stores import evaluations as stored
@@ -20,7 +20,6 @@ from teamtape.viewer.query import Query, snippet
 
 _EVALUATIONS_A_PAGE = 12
 _ITEMS_A_PAGE = 50
-_Z = 1.959964
 
 
 async def evaluations_view(db: Db, query: Query) -> Json:
@@ -132,9 +131,6 @@ def _interval(score: ScoreSummary) -> tuple[float, float] | None:
         return None
     # Among scores from 0 to 1, only those that are all 0 or 1 spread this widely.
     if math.isclose(score.stderr**2 * (rows - 1), mean * (1 - mean), abs_tol=1e-12):
-        shrink = 1 + _Z**2 / rows
-        centre = (mean + _Z**2 / (2 * rows)) / shrink
-        margin = _Z * math.sqrt(mean * (1 - mean) / rows + (_Z / (2 * rows)) ** 2) / shrink
-        return max(0, centre - margin), min(1, centre + margin)
+        return wilson_interval(mean, rows)
     margin = t_critical(0.05, rows - 1) * score.stderr
     return mean - margin, mean + margin

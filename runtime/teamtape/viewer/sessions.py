@@ -122,5 +122,12 @@ async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Js
 def _fork(replay: ReplayedRuns) -> Json:
     if (fork := replay.top.fork) is None:
         return None
-    about = {"source": fork.source or fork.base, "steering": snippet(fork.steering), "corrected": list(fork.outputs)}
-    return about | fork.model_dump(include={"mode", "message_index", "model", "rerun"})
+    about: dict[str, Json] = {
+        "source": fork.source or fork.base,
+        "steering": snippet(fork.steering),
+        "corrected": list(fork.outputs),
+        "rerun": list(fork.rerun),
+    }
+    for name, kind in dict.fromkeys((change.name, change.kind) for change in fork.changes if change.kind != "keep"):
+        about["corrected" if kind == "correct" else "rerun"].append(name)
+    return about | fork.model_dump(include={"mode", "message_index", "model"})

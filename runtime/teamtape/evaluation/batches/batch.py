@@ -1,11 +1,13 @@
 """One pass over an evaluation: store its rows, score its answers again, and run each item that has none."""
 
+import copy
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from teamtape.evaluation.batches import CONCURRENCY, BatchOptions, budget_of, chosen_limits
 from teamtape.evaluation.batches.fingerprints import stable_fingerprints
@@ -13,6 +15,7 @@ from teamtape.evaluation.batches.items import Played
 from teamtape.evaluation.batches.resuming import Definition, create_or_resume, note_state
 from teamtape.evaluation.batches.runner import Player, Runner
 from teamtape.evaluation.batches.scores import score_from_tape, score_item
+from teamtape.evaluation.batches.sources import endpoints_of
 from teamtape.evaluation.batches.workers import Pace, work_through
 from teamtape.evaluation.datasets.cases import Cases
 from teamtape.evaluation.report import Progress, caveats, shown
@@ -36,12 +39,14 @@ class Batch(ABC):
 
     dependencies: Callable[[Item], Mapping[str, Any]] | None = None
     reuse: Reuse | None = None
+    search: str | None = None
+    """The search that it is a trial of."""
 
     def __init__(self, name: str, player: Player, scorers: dict[str, Scorer], options: BatchOptions) -> None:
         check_id(name="" if name is None else name)
         self.name, self.player, self.db, self.scorers = name, player, player.team.db, scorers
         self._options, player.retry_failed = options, options.get("retry_failed", False)
-        self._concurrency = check_count("concurrency", options.get("concurrency", CONCURRENCY))
+        self.concurrency = check_count("concurrency", options.get("concurrency", CONCURRENCY))
         self._budget, self.limits = budget_of(options), chosen_limits("limits", options.get("limits"))
         if not (isinstance(show := options.get("progress"), bool | None) or callable(show)):
             raise bad_value("progress", show, "True, False or a function")
@@ -50,7 +55,14 @@ class Batch(ABC):
         for each in looser(caps := player.tree.spec.limits.caps(), self.limits):
             message = "limits= only tightens, so %s stays at the team's %g."
             logger.warning(message, each, caps[each], extra=calls.IN_OUTPUT)
+        self.accepts_changes, self._passes = options.get("accept_changes", False), 0
         self.definition = Definition(player.tree, {"limits": self.limits})
+
+    def renamed(self, name: str) -> Self:
+        """The same team and arguments, for other rows."""
+        twin = copy.copy(self)
+        twin.name, twin._passes = name, 0
+        return twin
 
     @abstractmethod
     async def earlier(self, items: list[Item]) -> dict[tuple[str, int], Earlier]:
@@ -66,29 +78,43 @@ class Batch(ABC):
         for name, agent in judges.items():
             self._check_judge(name, Player(agent, offline=bool(self.reuse and self.reuse.offline)))
         sources = self.reuse and self.reuse.model_dump(include={"evaluations", "anywhere"}, mode="json")
-        setup, now = self.definition.setup() | {"by_id": by_id, "sources": sources}, time.time()
-        fields |= {"key": secrets.token_hex(6), "created_at": now, "updated_at": now, "setup": setup}
+        setup, now = (
+            self.definition.setup()
+            | {"by_id": by_id, "sources": sources, "batch": self.search, "endpoints": endpoints_of(self.player.tree)},
+            time.time(),
+        )
+        fields |= {
+            "key": secrets.token_hex(6),
+            "created_at": now,
+            "updated_at": now,
+            "setup": setup,
+            "part_of": self.search,
+        }
         heading = Heading(
             name=self.name, team=self.player.team.name, scorers=stable_fingerprints(self.scorers), **fields
         )
-        accept_changes = self._options.get("accept_changes", False)
-        resumed = await create_or_resume(self.db, heading, cases, self.definition, accept_changes, list(judges))
+        resumed = await create_or_resume(self.db, heading, cases, self.definition, self.accepts_changes, list(judges))
+        self._passes += 1
         info = await self._read()
         runner = await Runner.of(self.db, info, self._budget, self.reuse)
         runner.resumed = resumed
-        try:
-            if info.halted:
-                await evaluations.set_halted(self.db, info.key, None)
-            if resumed and self.scorers:
-                await score_from_tape(runner, self.scorers, partial(calls.typed, self.player.team), self._concurrency)
-            if info.failed:
-                await self._run_unanswered(runner, info)
-        finally:
-            await note_state(self.db, info, self.definition)
+        if info.halted:
+            await evaluations.set_halted(self.db, info.key, None)
+        if resumed and self.scorers and self._passes == 1:
+            await score_from_tape(runner, self.scorers, partial(calls.typed, self.player.team), self.concurrency)
+        if info.failed:
+            await self._run_unanswered(runner, info)
         if runner.halted:
             await evaluations.set_halted(self.db, info.key, runner.halted)
-        _warn_about(info := await self._read())
+        info = await self._read()
+        if not self.search:
+            _warn_about(info)
         return info
+
+    async def note_state(self) -> None:
+        """Call it once nothing more is to run."""
+        if self._passes:
+            await note_state(self.db, self.name, self.definition)
 
     def _check_judge(self, name: str, judge: Player) -> None:
         if "max_cost" in self._budget:
@@ -118,7 +144,7 @@ class Batch(ABC):
             watcher(progress)
             return result
 
-        pace = Pace(self._concurrency, self._budget, info)
+        pace = Pace(self.concurrency, self._budget, info)
         await current_client()  # Starting Ray is no part of the rate.
         with shown(progress := Progress.of(info), self._options.get("progress")) as watcher:
             await work_through(self.db, info.key, jobs(), work, pace)
@@ -135,6 +161,18 @@ class Batch(ABC):
         result = await score_item(runner, item, turns, self.scorers) if item.cause is None else Result(item, {}, [])
         result.others.extend(others)
         return result
+
+
+@asynccontextmanager
+async def sharing_state(batches: Sequence[Batch]) -> AsyncIterator[None]:
+    """Around the passes of batches, whose tools may fill each other's caches."""
+    for batch in batches:
+        _ = batch.definition.found
+    try:
+        yield
+    finally:
+        for batch in batches:
+            await batch.note_state()
 
 
 def _warn_about(info: EvaluationInfo) -> None:

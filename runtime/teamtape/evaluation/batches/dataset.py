@@ -1,9 +1,10 @@
 """Running a data set's items: each a run or a conversation, perhaps in an environment of its own."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, Literal
 
 from teamtape.core.differences import first_difference
@@ -11,7 +12,7 @@ from teamtape.engine.dispatch import CrashLoop
 from teamtape.engine.environments import may_use_environment
 from teamtape.evaluation.batches import BatchOptions
 from teamtape.evaluation.batches.batch import Batch
-from teamtape.evaluation.batches.items import Played, with_turns
+from teamtape.evaluation.batches.items import Played, total_of, with_turns
 from teamtape.evaluation.batches.runner import Player, Runner, broke, cause_of, copy_of
 from teamtape.evaluation.batches.sources import Sources, names_in
 from teamtape.evaluation.batches.users import User, UserFailed, remembering, user_session
@@ -20,6 +21,7 @@ from teamtape.evaluation.datasets.rows import Row
 from teamtape.evaluation.results import Evaluation, UserCode
 from teamtape.evaluation.scoring import Scorers, by_name
 from teamtape.protocols.registry import BUILT_IN, as_protocol
+from teamtape.schema.base import digest
 from teamtape.schema.errors import (
     ConfigurationError,
     EnvironmentFailed,
@@ -33,11 +35,12 @@ from teamtape.schema.errors import (
 )
 from teamtape.schema.events import RunStatus
 from teamtape.schema.messages import Cancel, Reuse, Start
-from teamtape.schema.outputs import RunOutput
+from teamtape.schema.outputs import Metrics, RunOutput
 from teamtape.stores import evaluations
-from teamtape.stores.db import Db, location_of, replay_run
+from teamtape.stores.db import Db, location_of
 from teamtape.stores.evaluation_records import ENVIRONMENT, HELD_UP, OFFLINE, Item, OtherRun
 from teamtape.stores.evaluations import Earlier
+from teamtape.stores.locks import holding
 from teamtape.team.commands import checked_input
 from teamtape.team.connection import ask_session_actor, current_client
 from teamtape.team.options import check_policy
@@ -128,33 +131,59 @@ class DatasetBatch(Batch):
     def checked_input(self, given: Any) -> Any:
         return checked_input(self.player.tree.spec, given)
 
-    async def evaluate(self, cases: Cases) -> Evaluation:
+    async def evaluate(self, cases: Cases, whole: Cases | None = None) -> Evaluation:
+        """`whole` is the data set as it was read, if `cases` are only some of its rows."""
         if column := self._options.get("dependencies"):
-            self.dependencies = lambda item: mapping_in(cases.original(item.id), "dependencies", column)
+            self.dependencies = lambda item: mapping_in((whole or cases).original(item.id), "dependencies", column)
         await self._sources.check()
         self.reuse, by_id = self._sources.reuse, self._options.get("id") is not None
-        info = await self.run(cases, by_id, repeats=self._repeats, reused_from=next(iter(self._sources.names), None))
-        return Evaluation(self.db, info, UserCode(self.player.team, self.scorers, column if callable(column) else None))
+        self.reuse = self.reuse or (Reuse() if self.search else None)
+        async with self.alone(self.name):
+            info = await self.run(
+                cases, by_id, repeats=self._repeats, reused_from=next(iter(self._sources.names), None)
+            )
+        code = UserCode(self.player.team, self.scorers, column if callable(column) else None)
+        given = {
+            name: value
+            for name, value in self._options.items()
+            if name in ("user", "environment", "on_unknown_outcome")
+        }
+        return Evaluation(self.db, info, code, given)
+
+    def alone(self, name: str) -> AbstractAsyncContextManager[None]:
+        """Two processes can share a run, but not the environment that it works in. So they take turns."""
+        return holding(self.db, f"evaluation {digest(name)}") if self._environment else nullcontext()
 
     async def earlier(self, items: list[Item]) -> dict[tuple[str, int], Earlier]:
         return await self._sources.bases(items)
 
     async def play(self, runner: Runner, item: Item, earlier: Earlier | None, dependencies: Any) -> Played:
-        attempt = functools.partial(self._converse, runner, item, earlier, dependencies)
-        if self._environment:
-            played = await self._in_environment(runner, item, attempt)
-        else:
-            played = await attempt(runner.run_id(item), self.reuse, None)
+        # What makes a member's ask the same leaves out the turns before, so only the first turn trusts any.
+        bases = enumerate(earlier.run_ids if earlier else ())
+        basis = [{"base": run_id, "trust": () if number else self._sources.trust} for number, run_id in bases]
+        played = await self.play_from(runner, item, runner.run_id(item), basis, dependencies)
         if played.item.cause == OFFLINE and played.turns and cause_of(played.turns[-1]) == OFFLINE:
             played.item.error = f"{played.item.error} {await self._difference(item, played)}"
         return played
+
+    async def play_from(
+        self, runner: Runner, item: Item, first_id: str, basis: Sequence[dict[str, Any]], dependencies: Any
+    ) -> Played:
+        """`basis` has further fields for the `Start` of the first turns. With an `input`, the user is not asked."""
+        attempt = functools.partial(
+            self._converse, runner, item, basis, dependencies, first_id.removeprefix(runner.run_id(item))
+        )
+        if self._environment:
+            return await self._in_environment(runner, item, first_id, attempt)
+        return await attempt(first_id, self.reuse, None)
 
     async def _converse(
         self,
         runner: Runner,
         item: Item,
-        earlier: Earlier | None,
+        basis: Sequence[dict[str, Any]],
         dependencies: Any,
+        variant: str,
         session_id: str,
         reuse: Reuse | None,
         environment: Environment | None,
@@ -164,6 +193,7 @@ class DatasetBatch(Batch):
         said, run_id = item.input, session_id
         while said is not None:
             number = len(turns) + 1
+            fields, following = (basis[at] if at < len(basis) else {} for at in (number - 1, number))
             command = Start(
                 run_id=run_id,
                 session_id=session_id,
@@ -173,39 +203,40 @@ class DatasetBatch(Batch):
                 protocol=self._protocol,
                 permissions=self._permissions,
                 limits=dict(self.limits),
-                sample=runner.sample(item, number),
+                sample=runner.sample(item, number, *filter(None, [variant])),
                 reuse=reuse,
-                base=next(iter(earlier.run_ids[number - 1 :]), None) if earlier else None,
-                # What makes a member's ask the same leaves out the turns before.
-                trust=() if turns else self._sources.trust,
+                **{name: value for name, value in fields.items() if name != "input"},
             )
             turns.append(await runner.run(self.player, command, dependencies, environment))
             if self._user is None or cause_of(turns[-1]):
                 break
             run_id = f"{session_id}-turn-{number + 1}"
             try:
-                said = await self._user.next_turn(runner, item, turns, run_id, reuse, others)
+                said = following.get("input") or await self._user.next_turn(
+                    runner, item, turns, run_id, reuse, others, variant
+                )
             except UserFailed as failure:
                 stopped = {"status": RunStatus.stopped, "cause": failure.cause, "error": str(failure), "content": None}
                 return Played(with_turns(item, turns).model_copy(update=stopped), turns, others)
         return Played(with_turns(item, turns), turns, others)
 
-    async def _in_environment(self, runner: Runner, item: Item, attempt: Callable[..., Any]) -> Played:
+    async def _in_environment(self, runner: Runner, item: Item, first_id: str, attempt: Callable[..., Any]) -> Played:
         """An environment is not stored, so an item that did not end starts again, on the recorded replies."""
-        if item.cause not in (*HELD_UP, OFFLINE) and not (self.player.retry_failed and await self._broke(item)):
+        if item.cause not in HELD_UP and not (self.player.retry_failed and await self._broke(item)):
             return Played(item)
         assert self._environment is not None
-        factory, losses = functools.partial(self._environment, Row(item.row, item.position)), 0
+        losses = 0
         abandoned: list[RunOutput] = []
         users: list[RunOutput] = []
         for number in itertools.count(1):
-            session_id = runner.run_id(item) + (f"-attempt-{number}" if number > 1 else "")
-            if not (runner.resumed and (begun := await self._abandon(session_id))):
+            session_id = first_id + (f"-attempt-{number}" if number > 1 else "")
+            if not (runner.resumed and (begun := await self.abandon(session_id))):
                 reuse = self.reuse
                 if abandoned:  # Its own replies come first.
                     others = reuse or Reuse()
-                    reuse = others.model_copy(update={"evaluations": (self.name, *others.evaluations)})
+                    reuse = others.model_copy(update={"evaluations": (runner.heading.batch, *others.evaluations)})
                 played = Played(item)
+                factory = functools.partial(self._environment, Row(copy.deepcopy(item.row), item.position))
                 try:
                     async with (await current_client()).environment(
                         self.player.tree, factory, losses > _SHARED_LOSSES
@@ -220,9 +251,9 @@ class DatasetBatch(Batch):
                     logger.warning(
                         "Item %s of %s lost its environment. It starts again, tools and all.", item.id, self.name
                     )
-                    begun, losses = await self._abandon(session_id), losses + 1
+                    begun, losses = await self.abandon(session_id), losses + 1
             abandoned += begun
-            users += await self._abandon(user_session(session_id))
+            users += await self.abandon(user_session(session_id))
             if losses >= _MOST_LOSSES:
                 lost = with_turns(item, abandoned[-1:], abandoned[:-1]) if abandoned else item
                 played = Played(_failed(lost, "error", str(CrashLoop())))
@@ -230,16 +261,16 @@ class DatasetBatch(Batch):
         if played.turns and abandoned:
             whole = with_turns(item, played.turns, abandoned)
             played.item.metrics, played.item.reused_members = whole.metrics, whole.reused_members
-        return played._replace(others=[*(OtherRun(run.run_id, "user", run.metrics) for run in users), *played.others])
+        return played._replace(others=_with_abandoned(played.others, users))
 
     async def _broke(self, item: Item) -> bool:
         [run] = await evaluations.read_outputs(self.db, [item.run_id])
         return run is None or broke(run) or item.cause == "error"
 
-    async def _abandon(self, session_id: str) -> list[RunOutput]:
+    async def abandon(self, session_id: str) -> list[RunOutput]:
         """The runs of an earlier attempt. One that is still under way is cancelled."""
         runs = [turn.current for turn in await self.db.aget_turns(session_id)]
-        if runs and runs[-1].status is RunStatus.running:
+        if runs and runs[-1].status in (RunStatus.running, RunStatus.paused):
             with suppress(RunNotFoundError):
                 await ask_session_actor(Cancel(db=location_of(self.db), session_id=session_id, run_id=runs[-1].run_id))
         return runs
@@ -248,9 +279,17 @@ class DatasetBatch(Batch):
         earlier, number = await self._sources.counterpart(item), len(played.turns)
         if earlier is None or len(earlier.run_ids) < number:
             return f"No evaluation that it reuses has run {f'turn {number} of ' if earlier else ''}this row."
-        now = await replay_run(self.db, played.turns[-1].run_id, None, None)
-        then = await replay_run(self.db, earlier.run_ids[number - 1], None, None)
+        then, now = await evaluations.read_replays(self.db, [earlier.run_ids[number - 1], played.turns[-1].run_id])
         return first_difference(then, now) if then and now else "The recorded run has been deleted."
+
+
+def _with_abandoned(runs: Sequence[OtherRun], abandoned: list[RunOutput]) -> Sequence[OtherRun]:
+    """A user's runs over all attempts. Their spend makes sense only as a whole, so the last run holds it."""
+    if not abandoned:
+        return runs
+    *earlier, last = [run.run_id for run in abandoned] + [run.run_id for run in runs]
+    whole = total_of([run.metrics for run in runs], [run.metrics for run in abandoned])
+    return [*(OtherRun(run_id, "user", Metrics()) for run_id in earlier), OtherRun(last, "user", whole)]
 
 
 def _failed(item: Item, cause: str, error: str) -> Item:

@@ -32,19 +32,19 @@ def with_turns(item: Item, turns: Sequence[RunOutput], abandoned: Sequence[RunOu
         "cause": cause_of(run),
         "error": run.error or waits or None,
         "content": to_json(run.content, lenient=True),
-        "metrics": total_of(turns, abandoned),
+        "metrics": total_of([turn.metrics for turn in turns], [run.metrics for run in abandoned]),
         "reused_members": sorted(reusing - paying),
         "failed_members": sorted({name for turn in turns for name in _failed_in(turn)}),
     }
     return item.model_copy(update=fields)
 
 
-def total_of(turns: Sequence[RunOutput], abandoned: Sequence[RunOutput] = ()) -> Metrics:
+def total_of(turns: Sequence[Metrics], abandoned: Sequence[Metrics] = ()) -> Metrics:
     """What an abandoned attempt paid for is spent, and so not also saved. Its time and its tool calls are left out."""
     if len(turns) == 1 and not abandoned:
-        return turns[0].metrics
-    spent, reused = summed([turn.metrics for turn in turns]), summed([turn.metrics.reused for turn in turns])
-    for name, amount in summed([run.metrics for run in abandoned]).items():
+        return turns[0]
+    spent, reused = summed(turns), summed([turn.reused for turn in turns])
+    for name, amount in summed(abandoned).items():
         if amount and name not in ("duration", "tool_calls", "estimated"):
             spent[name], reused[name] = (spent[name] or 0) + amount, max(0, (reused[name] or 0) - amount)
     return Metrics(**spent, reused=Spend(**reused))

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from teamtape.evaluation.batches import BatchOptions
-from teamtape.evaluation.batches.batch import Batch
+from teamtape.evaluation.batches.batch import Batch, sharing_state
 from teamtape.evaluation.batches.fingerprints import stable_fingerprints
 from teamtape.evaluation.batches.items import Played, summed, with_turns
 from teamtape.evaluation.batches.runner import Player, Runner, copy_of
@@ -96,4 +96,5 @@ class RegenerationBatch(Batch):
             if not cases.count:
                 raise ConfigurationError("There is nothing to regenerate: ids is empty.")
             by_id = source.setup.get("by_id", True)
-            return await self.run(cases, by_id, repeats=source.repeats, regenerated_from=source.name)
+            async with sharing_state([self]):
+                return await self.run(cases, by_id, repeats=source.repeats, regenerated_from=source.name)

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from teamtape.engine.spec import Spec, SpecTree
@@ -37,10 +38,15 @@ class Definition:
     others: dict[str, Any] = field(default_factory=dict)
     """Its simulated user and its environment."""
 
+    @cached_property
+    def found(self) -> Parts:
+        """The state before anything has run. Batches that share their tools all read this before the first starts."""
+        return self.state()
+
     def setup(self) -> dict[str, Json]:
         setup = {
             "parts": self.parts(),
-            "states": [self.state()],
+            "states": [self.found],
             "terms": self.terms,
             "python": _PYTHON,
             "indexed": True,
@@ -96,8 +102,10 @@ async def create_or_resume(
     return existed
 
 
-async def note_state(db: Db, stored: Heading, definition: Definition) -> None:
+async def note_state(db: Db, name: str, definition: Definition) -> None:
     """Tools fill caches and count calls. So the state that a pass leaves is as good as the one that the first found."""
+    if (stored := next(iter(await evaluations.read_headings(db, [name])), None)) is None:
+        return
     if (now := definition.state()) not in (states := stored.setup["states"]):
         await evaluations.revise(db, stored.key, scorers={}, setup=stored.setup | {"states": [states[0], now]})
 
@@ -116,6 +124,9 @@ def _check_terms(stored: Heading, wanted: Heading) -> None:
     if stored.regenerated_from != wanted.regenerated_from:
         origin = f"regenerating {stored.regenerated_from!r}" if stored.regenerated_from else "evaluate()"
         raise ConfigurationError(f"The name {stored.name!r} is taken by an evaluation made by {origin}.")
+    if stored.part_of != wanted.part_of:
+        taker = f"a part of {stored.part_of!r}" if stored.part_of else "an evaluation"
+        raise ConfigurationError(f"The name {stored.name!r} is taken by {taker}.")
     if stored.team != wanted.team:
         raise _refusal(stored, f"it is of {stored.team!r}, and this is {wanted.team!r}")
     then, now = stored.setup["terms"], wanted.setup["terms"]
@@ -127,14 +138,14 @@ def _check_terms(stored: Heading, wanted: Heading) -> None:
 
 
 def _check_team(stored: Heading, wanted: Heading, definition: Definition) -> None:
-    found = list(_team_changes(stored.setup["parts"], wanted.setup["parts"]))
-    if found and not any(_team_changes(stored.setup["parts"], definition.parts(format_1=True))):
+    found = list(team_changes(stored.setup["parts"], wanted.setup["parts"]))
+    if found and not any(team_changes(stored.setup["parts"], definition.parts(format_1=True))):
         began = "The evaluation %r began when models were sent only part of a tool's docstring."
         logger.warning(f"{began} Its remaining items get all of it.", stored.name)
         return
     states, [now] = stored.setup.get("states", ()), wanted.setup["states"]
     if not found and states and now not in states:
-        found = [f"{change}, or in a variable that this reads" for change in _team_changes(states[-1], now)]
+        found = [f"{change}, or in a variable that this reads" for change in team_changes(states[-1], now)]
     if found:
         advice = " If its answers so far still hold for this team, pass {accept}."
         if (python := stored.setup["python"]) != _PYTHON:
@@ -214,7 +225,7 @@ def _parts(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _team_changes(then: Parts, now: Parts) -> Iterator[str]:
+def team_changes(then: Parts, now: Parts) -> Iterator[str]:
     yield from (f"{path} is gone" for path in then if path not in now)
     yield from (f"{path} is new" for path in now if path not in then)
     for path in (path for path in now if path in then):

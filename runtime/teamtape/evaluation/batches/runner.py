@@ -7,7 +7,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from teamtape.engine.spec import SpecTree
+from teamtape.engine.spec import Payload, SpecTree
 from teamtape.models.base import Model
 from teamtape.schema.base import digest
 from teamtape.schema.errors import ConfigurationError, check_type
@@ -34,7 +34,8 @@ class Player:
     ) -> None:
         self.team, self.retry_unknown = team, retry_unknown
         self.model: Model | None = None
-        self.retry_failed = False
+        self.step_model: Payload | None = None
+        self.retry_failed = self.read_only = False
         self.tree: SpecTree
         try:
             self.tree = calls.spec_tree(team, protocol, retry_unknown)
@@ -83,9 +84,9 @@ class Runner:
     ) -> RunOutput:
         async def send(command: Command) -> RunOutput:
             call = calls.prepare(player.team, command, player.tree, dependencies, player.model)
-            shared = {"batch": self.heading.name, "batch_limits": self.budget}
+            shared = {"batch": self.heading.batch, "batch_limits": self.budget, "read_only": player.read_only}
             call.command = call.command.model_copy(update=shared | {"environment": environment and environment.key})
-            call.cancel_if_left, call.environment = False, environment
+            call.cancel_if_left, call.environment, call.step_model = False, environment, player.step_model
             output: RunOutput = await calls.carry_out(player.team, call, warn=False)
             return output
 

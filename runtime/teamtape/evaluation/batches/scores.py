@@ -31,7 +31,10 @@ async def score_item(runner: Runner, item: Item, turns: Sequence[RunOutput], sco
         judging = _Judging(runner, item, name, turns if len(turns) > 1 else ())
         token = asking.set(judging.ask)
         try:
-            given = await score(scorer, turns[-1], item.target, row, messages=messages, outcome=item.outcome)
+            # The ready-made ones change nothing, and nobody reads the run after the last.
+            is_safe = name == [*scorers][-1] or getattr(scorer, "__module__", "").startswith("teamtape.")
+            run = turns[-1] if is_safe else turns[-1].model_copy(deep=True)
+            given = await score(scorer, run, item.target, row, messages=messages, outcome=item.outcome)
             scores = stored_scores(name, given)
             if clashes := sorted(taken & {each.scorer for each in scores} - {name}):
                 raise ValueError(f"It returned a score called {clashes[0]!r}, as another scorer's is.")

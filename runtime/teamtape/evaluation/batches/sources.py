@@ -5,6 +5,7 @@ from typing import Any
 
 from teamtape.engine.spec import SpecTree
 from teamtape.evaluation.results import Evaluation, info_or_raise
+from teamtape.schema.base import digest
 from teamtape.schema.errors import ConfigurationError, bad_value, check_id, check_type, nearest
 from teamtape.schema.messages import Reuse
 from teamtape.stores import evaluations
@@ -29,6 +30,7 @@ class Sources:
             else None
         )
         self.term = True if given is True else self.names[0] if len(self.names) == 1 else list(self.names) or None
+        self._trusted = {name: each for name, each in endpoints_of(tree).items() if name in self.trust}
         self._headings: list[Heading] | None = None
 
     def _named(self, given: Any) -> tuple[str, ...]:
@@ -82,8 +84,15 @@ class Sources:
     async def bases(self, items: Sequence[Item]) -> dict[tuple[str, int], Earlier]:
         if not (self.trust or self.names):
             return {}
-        candidates = await self._candidates()
+        candidates = [each for each in await self._candidates() if self.names or self._asked_the_same_endpoints(each)]
         return await self._first_of(items, candidates, lambda heading: bool(self.trust) or not _is_indexed(heading))
+
+    def _asked_the_same_endpoints(self, heading: Heading) -> bool:
+        """For the trusted members. One that named its sources may hold replies from any."""
+        then, has_named = heading.setup.get("endpoints"), (heading.setup.get("sources") or {}).get("evaluations")
+        return (
+            then is not None and not has_named and all(then.get(name) == each for name, each in self._trusted.items())
+        )
 
     async def counterpart(self, item: Item) -> Earlier | None:
         """The run that the item was most likely meant to repeat."""
@@ -103,6 +112,14 @@ class Sources:
             if not (missing := missing - here.keys()):
                 break
         return found
+
+
+def endpoints_of(tree: SpecTree) -> dict[str, str]:
+    """By member, a digest of the servers that it and its own members ask."""
+    return {
+        each.spec.name: digest([inner.spec.model.endpoint for inner in each.walk() if inner.spec.model])[:8]
+        for each in tree.walk()
+    }
 
 
 def _is_indexed(heading: Heading) -> bool:

@@ -1,6 +1,8 @@
 """Simulated users: an agent or a function that writes each turn of a conversation after the first."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from teamtape.core.conversation import opening_of
@@ -71,12 +73,13 @@ class User:
         next_id: str,
         reuse: Reuse | None,
         runs: list[OtherRun],
+        variant: str,
     ) -> str | None:
         """What the user says next, or None once the conversation is over. An agent's run is added to `runs`."""
         if len(turns) >= self.max_turns:
             return None
         if self.player:
-            run = await runner.run(self.player, self._command(runner, item, turns, reuse))
+            run = await runner.run(self.player, self._command(runner, item, turns, reuse, variant, is_first=not runs))
             runs.append(OtherRun(run.run_id, "user", run.metrics))
             if cause := cause_of(run):
                 raise UserFailed(cause if cause in (BUDGET, FATAL, OFFLINE) else USER, run.error or cause)
@@ -86,7 +89,8 @@ class User:
         else:
             try:
                 said = await call_by_name(
-                    self._given, {"row": Row(item.row, item.position), "messages": conversation_of(turns)}
+                    self._given,
+                    {"row": Row(copy.deepcopy(item.row), item.position), "messages": conversation_of(turns)},
                 )
             except Exception as error:
                 raise UserFailed(USER, describe(error)) from None
@@ -94,15 +98,17 @@ class User:
             raise UserFailed(USER, f"It must return text that is not empty, or None, and returned {said!r:.80}.")
         return None if said is None or self.stop_on in said else valid_text(said)
 
-    def _command(self, runner: Runner, item: Item, turns: Sequence[RunOutput], reuse: Reuse | None) -> Start:
+    def _command(
+        self, runner: Runner, item: Item, turns: Sequence[RunOutput], reuse: Reuse | None, variant: str, is_first: bool
+    ) -> Start:
         """The agent has a session of its own, in which the roles are swapped."""
         session_id, heard = user_session(turns[0].session_id), text_of(turns[-1].content).strip() or "(No answer.)"
         asked: Any = heard
-        if len(turns) == 1:
+        if is_first:
             swapped = {"user": "assistant", "assistant": "user"}
             asked = [
                 {"role": "user", "content": _OPENING.format(self.stop_on)},
-                *({"role": swapped[role], "content": text} for role, text in _opening(item)),
+                *({"role": swapped[role], "content": text} for role, text in _said_before(item, turns)),
                 {"role": "user", "content": heard},
             ]
         return Start(
@@ -110,16 +116,21 @@ class User:
             session_id=session_id,
             input=asked,
             metadata=runner.metadata(item) | {"row": item.row},
-            sample=runner.sample(item, "user", len(turns)),
+            sample=runner.sample(item, "user", len(turns), *filter(None, [variant])),
             reuse=reuse and reuse.model_copy(update={"force": ()}),
         )
 
 
-def _opening(item: Item) -> list[tuple[str, str]]:
-    """What was said before the first answer, as the row has it."""
+def _said_before(item: Item, turns: Sequence[RunOutput]) -> list[tuple[str, str]]:
+    """All up to the latest answer."""
     opening = opening_of(item.input)
     given = [each for each in opening["messages"] if each.role in ("user", "assistant") and each.content]
-    return [*((each.role, each.content) for each in given), ("user", text_of(opening["input"]))]
+    later = [
+        said
+        for done, turn in pairwise(turns)
+        for said in (("assistant", text_of(done.content)), ("user", text_of(turn.input)))
+    ]
+    return [*((each.role, each.content) for each in given), ("user", text_of(opening["input"])), *later]
 
 
 def user_session(session_id: str) -> str:

@@ -1,9 +1,9 @@
 """Working through an evaluation's items, a bounded number at a time, and storing what comes of them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from teamtape.schema.limits import Caps
 from teamtape.schema.outputs import Spend
@@ -99,6 +99,26 @@ async def work_through(
     except BaseException as error:
         with suppress(Exception):  # It would only hide the cause.
             await save()
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from error.__cause__
+        _raise_first(error)
+
+
+async def together(jobs: Iterable[Coroutine[Any, Any, None]], concurrency: int) -> None:
+    """So many at a time, made only as they are needed. The first exception ends it all, and is raised as it is."""
+    waiting = iter(jobs)
+
+    async def work() -> None:
+        for job in waiting:
+            await job
+
+    try:
+        async with asyncio.TaskGroup() as running:
+            for _ in range(concurrency):
+                running.create_task(work())
+    except BaseExceptionGroup as error:
+        _raise_first(error)
+
+
+def _raise_first(error: BaseException) -> NoReturn:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    raise error from error.__cause__

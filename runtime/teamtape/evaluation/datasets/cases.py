@@ -9,7 +9,7 @@ from teamtape.evaluation.datasets import Dataset, read_rows
 from teamtape.evaluation.datasets.rows import ERROR_CELLS, DatasetError, Row, TextRow, column_key, is_missing
 from teamtape.schema.base import MAX_INPUT_CHARS, Json, as_text, digest, json_or
 from teamtape.schema.codec import json_text
-from teamtape.schema.errors import ConfigurationError, check_id
+from teamtape.schema.errors import ConfigurationError, check_id, logger
 from teamtape.stores.case_file import CaseFile
 from teamtape.stores.evaluation_records import Case
 from teamtape.tools import to_json
@@ -73,6 +73,7 @@ class Cases(CaseFile):
     def __init__(self, check_input: Callable[[Json], Json] = lambda given: given) -> None:
         super().__init__()
         self._check_input = check_input
+        self._warned = False
         self._unpicklable: dict[str, Row] = {}
 
     def read(self, dataset: Dataset, options: Mapping[str, Any]) -> Iterator[None]:
@@ -99,6 +100,12 @@ class Cases(CaseFile):
         cells = (row[name] for name in row if column_key(name) != hidden)
         data = {name: None if cell is None else given[name] for name, cell in zip(given, cells, strict=True)}
         id = self._id_by_content(content) if columns["id"] is None else _checked_id(row, value("id"))
+        if hidden and id != content and columns["id"] is None and not self._warned:
+            message = (
+                "%s differs from an earlier row at most in its dependencies, so only their order tells them apart."
+            )
+            logger.warning(f"{message} Pass id=, or keep the order when you go on.", row.where)
+            self._warned = True
         target, state = value("target"), _sized(row, "session_state", value("session_state", mapping_in))
         if isinstance(row, TextRow) and isinstance(target, str) and not target.strip():
             target = None

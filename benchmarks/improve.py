@@ -1,8 +1,8 @@
 """How good are `optimize` and `blame`, and what do they cost? Calls are counted by the server.
 
-    python benchmarks/improving.py cascades FOLDER [--seeds 20]
-    python benchmarks/improving.py pipeline [--seeds 5]
-    python benchmarks/improving.py blame [--runs 200] [--noisy-records]
+    python benchmarks/improve.py cascades FOLDER [--seeds 20]
+    python benchmarks/improve.py pipeline [--seeds 5]
+    python benchmarks/improve.py blame [--runs 200] [--noisy-records]
 
 FOLDER holds gsm8k/model_solutions.jsonl and routellm/gsm8k_solutions.jsonl. It exits with 1 if a target is missed.
 """

@@ -42,6 +42,7 @@ def test_the_users_own_words_are_not_reworded(teamtape, project):
     ],
 )
 def test_errors_name_flags(teamtape, project, words, message):
+    edit("team.yaml", "    prices: {input: 1, output: 4}\n", "")
     teamtape("run", QUESTION)
     assert message in teamtape(*words, code=2).err
 

@@ -8,7 +8,7 @@ from teamtape.cli.output import Output, local_time
 from teamtape.cli.target import Target, place_of
 from teamtape.schema.errors import nearest
 from teamtape.stores.evaluation_records import EvaluationInfo
-from teamtape.stores.evaluations import read_names
+from teamtape.stores.evaluations import read_headings, read_names
 
 
 def facts_of(info: EvaluationInfo) -> dict[str, Any]:
@@ -35,8 +35,9 @@ def list_evaluations(target: Target, out: Output, most: MostOption = 20) -> None
 def delete_evaluation(
     target: Target, out: Output, name: Annotated[str, argument("NAME", "Its whole name.")], yes: YesOption = False
 ) -> None:
-    """Delete an evaluation and its runs for good."""
-    if name not in (stored := wait(read_names(target.db))):
+    """Delete an evaluation or a search, and its runs, for good."""
+    searches = {each.part_of for each in wait(read_headings(target.db)) if each.part_of}
+    if name not in (stored := wait(read_names(target.db))) and name not in searches:
         raise UsageError(f"There is no evaluation {name!r} in {place_of(target.db)}. {nearest(name, stored)}")
     confirm_deletion(f"the evaluation {name!r}", yes)
     target.db.delete_evaluation(name)

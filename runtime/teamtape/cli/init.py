@@ -11,13 +11,18 @@ from teamtape.cli.options import JsonOption, UsageError, Word, argument
 from teamtape.cli.output import Output
 from teamtape.cli.target import Target
 
-_STARTER = ("team.yaml", "tools.py", "stand_in.py", "questions.jsonl")
+_STARTER = ("team.yaml", "tools.py", "stand_in.py", "questions.jsonl", "trips.jsonl", "space.yaml")
 _IGNORED = ".env\nteamtape.db*\n__pycache__/\n"
 _NEXT = """
 Try:{cd}
   teamtape run "What is the weather and population of Paris?"
   teamtape regenerate -i "Only mention the weather."
   teamtape show
+
+Then find who gets some answers wrong, and what to change:
+  teamtape eval trips.jsonl
+  teamtape blame trips --model careful
+  teamtape optimize trips.jsonl --space space.yaml --holdout 0.5
 
 It needs no API key. team.yaml says how to use a real model."""
 

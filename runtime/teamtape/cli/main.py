@@ -26,6 +26,9 @@ To try it, with no API key:
   teamtape eval questions.jsonl --name base
   teamtape eval --regenerate base --name short -i "Only mention the weather."
   teamtape compare base short
+  teamtape eval trips.jsonl
+  teamtape blame trips --model careful
+  teamtape optimize trips.jsonl --space space.yaml --holdout 0.5
   teamtape view
 """
 _EPILOG = """Results go to stdout and progress to stderr. Every command takes --json. A run is named by any unique start
@@ -43,6 +46,8 @@ _COMMANDS = {
     "serve": "serve",
     "eval": "eval",
     "compare": "compare",
+    "blame": "blame",
+    "optimize": "optimize",
     **dict.fromkeys(("evals", "delete-eval"), "evaluations"),
     **dict.fromkeys(("sessions", "send", "cancel", "fork", "view", "export", "import", "delete"), "sessions"),
 }

@@ -102,9 +102,11 @@ def regenerate(
 def rerun(
     work: Work,
     run: RunArgument = None,
-    member: Annotated[Words, flag("--member -m NAME", "Ask this member again. Repeatable.")] = None,
+    member: Annotated[
+        Words, flag("--member -m NAME|STEP", "Ask this member, or do this step, again. Repeatable.")
+    ] = None,
     correct: Annotated[
-        Words, flag("--correct MEMBER=TEXT", "Use this in place of a member's output. Repeatable.")
+        Words, flag("--correct NAME|STEP=TEXT", "Use this in place of a member's or a step's output. Repeatable.")
     ] = None,
     at: Annotated[int | None, flag("--from N", "Keep the first N messages, and go on.")] = None,
     edit: Annotated[Word, flag("--edit QUESTION", "Answer this question in place of the run's own.")] = None,
@@ -116,6 +118,9 @@ def rerun(
 
     Whatever used the output of a member that is asked again, or corrected, is redone too. With none of --member,
     --correct, --from and --edit, everything after the question is redone.
+
+    A step goes by the id that `teamtape show` prints, such as 2 or 1/0. A member of a nested team goes by its path,
+    such as research/searcher.
     """
     outputs = {name: options.value_of(text) for name, text in options.pairs("--correct", correct).items()}
     if (member or outputs) and at is not None:

@@ -54,7 +54,7 @@ def show(
     full: Annotated[bool, flag("--full", "Cut no text short.")] = False,
     messages: Annotated[bool, flag("--messages", "Show its numbered messages, as for rerun --from.")] = False,
 ) -> None:
-    """Show a run as a tree: routes, verdicts, stop reason and spend."""
+    """Show a run as a tree: steps, routes, verdicts, stop reason and spend."""
     found = find_run(target.db, run)
     if out.as_json:
         out.json(found.messages if messages else found)
@@ -98,7 +98,7 @@ class Drawing:
             shown = files if message.role == "user" else calls  # A tool's result names its own.
             yield self._fact(f"{number} {message.role}", " ".join(filter(None, [message.content, *shown])))
 
-    def _grow(self, tree: Tree, run: RunOutput) -> None:
+    def _grow(self, tree: Tree, run: RunOutput, above: str = "") -> None:
         for tool in run.tools:
             tree.add(self._tool(tool, run))
         for step, response in _with_responses(run):
@@ -107,15 +107,16 @@ class Drawing:
             elif step.kind == "refuse":
                 tree.add(self._fact("refused", step.reason, "yellow"))
             elif step.kind == "ask" and run.kind == "team":
-                self._ask(tree, step, response, run.rounds > 1)
+                self._ask(tree, step, response, run.rounds > 1, f"{above}{step.id}")
 
     def _stop(self, step: Step) -> Text:
         name = "stop" if step.reason == step.output else f"stop ({step.output})"
         return self._fact(name, step.reason, "yellow" if step.error else "dim")
 
-    def _ask(self, tree: Tree, step: Step, response: RunOutput | None, with_round: bool) -> None:
+    def _ask(self, tree: Tree, step: Step, response: RunOutput | None, with_round: bool, path: str) -> None:
         label = Text.assemble(("leader" if step.member == SELF else one_line(step.member), "bold"))
         label.append(f"  round {step.round}" * with_round, "dim")
+        label.append(f"  step {path}", "dim")
         if response and (response.metrics.model_calls or response.metrics.tool_calls):
             label.append(f"  {spend_text(response.metrics)}", "dim")
         branch = tree.add(Text.assemble(label, _REUSED if step.reused else ""))
@@ -124,7 +125,7 @@ class Drawing:
             if value and (self.full or name != "task" or step.member != SUPERVISOR):
                 branch.add(self._fact(name, value))
         if response:
-            self._grow(branch, response)
+            self._grow(branch, response, f"{path}/")
         for line in self._outcome(step):
             branch.add(line)
 

@@ -47,7 +47,7 @@ class Target:
     table: str | None
 
     @cached_property
-    def _file(self) -> Path | None:
+    def file(self) -> Path | None:
         if self.team_option is None:
             found = [path for suffix in SUFFIXES if (path := Path(f"team{suffix}")).exists()]
             if len(found) > 1:
@@ -77,8 +77,8 @@ class Target:
         from teamtape.team.team import Team
 
         db = self._chosen_db
-        if self._file:
-            return Team.from_config(self._file, **{"db": db} if db else {})
+        if self.file:
+            return Team.from_config(self.file, **{"db": db} if db else {})
         if self.team_option is None:
             raise UsageError("This folder has no team.yaml. Name a team with --team, or make one with: teamtape init")
         team = _imported_team(self.team_option)
@@ -91,13 +91,13 @@ class Target:
         """Of a team's file only `db` is read, so none of the user's code is imported."""
         if chosen := self._chosen_db:
             return chosen
-        if self._file is None:
+        if self.file is None:
             return self.team.db if self.team_option else self._default_db()
-        team = read_file(self._file).get("team")
+        team = read_file(self.file).get("team")
         declared = team.get("db") if team else None
         if declared is None or declared.value is None:
             return self._default_db()
-        return database(declared, self._file.resolve().parent)
+        return database(declared, self.file.resolve().parent)
 
     @cached_property
     def _chosen_db(self) -> Db | None:
@@ -111,7 +111,7 @@ class Target:
 
     def _may_have_own_db(self) -> bool:
         with suppress(ConfigurationError, UsageError):
-            if self._file is None:
+            if self.file is None:
                 return self.team_option is not None
             return getattr(Target(self.team_option, None, None).db, "db_file", None) != Path(_DEFAULT_DB).resolve()
         return True
@@ -122,7 +122,7 @@ class Target:
     @property
     def folder(self) -> Path:
         """Where import paths are looked up."""
-        return self._file.resolve().parent if self._file else Path()
+        return self.file.resolve().parent if self.file else Path()
 
     def model(self, name: str | None) -> "Model | None":
         from teamtape.team.config.models import Models
@@ -131,7 +131,7 @@ class Target:
 
         if name is None:
             return None
-        declared = read_file(self._file).get("models") if self._file else None
+        declared = read_file(self.file).get("models") if self.file else None
         return Models(declared, Reader(self.folder)).model(Node(name, "--model", 0, "the model"))
 
     def command(self, *words: str) -> str:

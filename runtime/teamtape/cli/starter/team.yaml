@@ -1,8 +1,14 @@
 models:
-  # Follows a script, so it needs no key.
+  # These two follow a script, so they need no key. Their prices, per million tokens, are made up.
   stand-in:
     type: scripted
     script: stand_in:reply
+    prices: {input: 1, output: 4}
+  careful:
+    type: scripted
+    id: careful
+    script: stand_in:careful_reply
+    prices: {input: 10, output: 40}
 
   # For a real model, put OPENAI_API_KEY=... in a file named .env, and change `model` below to `openai`.
   openai:

@@ -54,7 +54,13 @@ def team_from_file(
     path: str | os.PathLike[str], kind: TeamClass, nested: TeamClass, overrides: Mapping[str, Any]
 ) -> Any:
     """The top team is a `kind`, and the teams among its members are `nested`."""
-    root = read_file(path)
+    return team_from_nodes(read_file(path), path, kind, nested, overrides)
+
+
+def team_from_nodes(
+    root: Node, path: str | os.PathLike[str], kind: TeamClass, nested: TeamClass, overrides: Mapping[str, Any]
+) -> Any:
+    """Imports and other files are looked up beside `path`."""
     top = root.fields(["team", "models"], dict.fromkeys([*_TEAM_KEYS, "db"], "It belongs under 'team'."))
     if "team" not in top:
         raise root.error("the file needs the key 'team'.")

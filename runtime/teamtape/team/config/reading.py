@@ -28,13 +28,13 @@ SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _UP_TO_VALUE = re.compile(r"^[ \xa0-]*+(?:[\w\"'.-]++[ \xa0]*+[:=][ \xa0]*+)?", re.MULTILINE)
 
 
-def read_file(path: str | os.PathLike[str]) -> Node:
+def read_file(path: str | os.PathLike[str], holds: str = "team", needs: str = "the key 'team'") -> Node:
     name, suffix = os.fspath(path), Path(path).suffix.lower()
     if suffix not in SUFFIXES:
-        raise error_at(name, 0, "the name of a team's file ends in .yaml, .yml, .json or .toml.")
+        raise error_at(name, 0, f"the name of a {holds}'s file ends in .yaml, .yml, .json or .toml.")
     text = _as_meant(read_text(name))
     if not text.strip():
-        raise error_at(name, 0, "the file is empty. It needs the key 'team'.")
+        raise error_at(name, 0, f"the file is empty. It needs {needs}.")
     try:
         return {".json": _from_json, ".toml": _from_toml}.get(suffix, _from_yaml)(name, text)
     except RecursionError:

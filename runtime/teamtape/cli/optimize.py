@@ -1,0 +1,119 @@
+"""`optimize`: racing variants of a team's file."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from teamtape.cli import datasets
+from teamtape.cli.options import Exit, LimitOption, PermissionOption, UsageError, Word, flag
+from teamtape.cli.work import Work
+from teamtape.schema.errors import ConfigurationError
+from teamtape.team.config.building import team_from_nodes
+from teamtape.team.config.nodes import error_at
+from teamtape.team.config.reading import read_file
+from teamtape.team.config.spaces import Overrides, overridden, read_space
+from teamtape.team.team import Team
+
+_USAGE = "Give one data set, as in: teamtape optimize questions.jsonl --space space.yaml"
+_LEADING_KEYWORD = re.compile(r"^(holdout|cost_weight)[= ]")
+
+
+def optimize(
+    work: Work,
+    space: Annotated[Path, flag("--space FILE", "The settings to try, as overrides of the team's file.")],
+    words: datasets.DatasetArgument = None,
+    name: Annotated[Word, flag("--name NAME", "What to store it as. By default DATASET-SPACE.")] = None,
+    scorer: Annotated[
+        Word,
+        flag("--scorer NAME", "contains (the default), exact_match, number, regex or module:name."),
+    ] = None,
+    score: datasets.ScoreOption = None,
+    cost_weight: Annotated[float, flag("--cost-weight X", "How much score one unit of cost is worth.")] = 0,
+    holdout: Annotated[float, flag("--holdout SHARE", "The share of rows kept for confirming the winner.")] = 0.25,
+    seed: Annotated[int, flag("--seed N", "Shuffles the rows.")] = 0,
+    input: datasets.InputOption = None,
+    target: datasets.TargetOption = None,
+    id: datasets.IdOption = None,
+    reuse: datasets.ReuseOption = None,
+    reuse_all: datasets.ReuseAllOption = False,
+    user: datasets.PlayerOption = None,
+    max_turns: datasets.MaxTurnsOption = None,
+    stop_on: datasets.StopOnOption = None,
+    environment: datasets.EnvironmentOption = None,
+    repeats: datasets.RepeatsOption = None,
+    concurrency: datasets.ConcurrencyOption = None,
+    budget: datasets.BudgetOption = None,
+    limit: LimitOption = None,
+    permission: PermissionOption = None,
+    retry_failed: datasets.RetryFailedOption = False,
+    accept_changes: datasets.AcceptChangesOption = False,
+    encoding: datasets.EncodingOption = None,
+) -> None:
+    """Find the settings that give the best score for their cost.
+
+    Candidates race on growing samples of rows. The winner is compared with the team's file as it is, on rows that did
+    not choose it. The same command again finishes what is missing.
+
+    \b
+    A space has a list of values for each path, and its every combination is a candidate:
+      protocol: [coordinate, sequential]
+      members.weather-agent.model: [small, large]
+    """
+    dataset = datasets.take_dataset(work, words, True, _USAGE)
+    build, candidates = _candidates(work, space)
+    from teamtape import evaluation
+    from teamtape.evaluation.datasets.rows import MissingColumnError
+
+    how: dict[str, Any] = {"input": input, "target": "target" if target is None else target, "id": id}
+    how |= {"user": user, "max_turns": max_turns, "stop_on": stop_on, "environment": environment, "repeats": repeats}
+    how |= {"reuse": datasets.reused(reuse, reuse_all), "encoding": encoding, "permissions": permission}
+    how |= {"scorers": datasets.scorers_named(work, [scorer] if scorer else None), "scorer": score}
+    how |= {"cost_weight": cost_weight, "holdout": holdout, "seed": seed, "retry_failed": retry_failed}
+    how |= {"limits": work.limits(limit), **datasets.batch_options(work, budget, concurrency, accept_changes)}
+    how = datasets.with_imports(work, datasets.given(how))
+    try:
+        found = evaluation.optimize(
+            build, dataset, name=name or f"{Path(dataset).stem}-{space.stem}", space=candidates, **how
+        )
+    except MissingColumnError as error:
+        raise datasets.missing_column(error) from None
+    except ConfigurationError as error:
+        problem = _LEADING_KEYWORD.sub(lambda word: f"--{word[1].replace('_', '-')} ", error.problem)
+        problem = problem.replace("maximise, with scorer=:", "maximise, with --score:")
+        raise error if problem == error.problem else ConfigurationError(problem, advice=error.advice) from None
+    work.out.result(found.to_dict(), str(found))
+    if not found.complete:
+        work.out.note("To go on, repeat this command, with a larger --budget if that was spent.")
+    raise typer.Exit(Exit.finished if found.complete else Exit.stopped)
+
+
+def _candidates(work: Work, space: Path) -> tuple[Callable[..., Team], list[dict[str, Any]]]:
+    """The first is the file as it is. So it is the baseline, and wins a tie."""
+    db = work.target.team.db
+    if (file := work.target.file) is None:
+        raise UsageError("A space overrides a team's file, and this team is in Python. For it, call optimize() there.")
+    root, baseline = read_file(file), Overrides()
+    # A report shows settings as plain values, and errors need their lines.
+    by_settings = {"{}": baseline}
+    for overrides in read_space(space):
+        if overridden(root, overrides).plain() != root.plain():
+            by_settings.setdefault(json.dumps({path: node.plain() for path, node in overrides.items()}), overrides)
+    if len(by_settings) == 1:
+        raise error_at(str(space), 0, f"no candidate differs from {file}.")
+
+    def build(**settings: Any) -> Team:
+        overrides = by_settings[label := json.dumps(settings)]
+        try:
+            team: Team = team_from_nodes(overridden(root, overrides), file, Team, Team, {"db": db})
+        except ConfigurationError as error:
+            if not overrides or error.problem.startswith(f"{space},"):
+                raise
+            line = min(node.line for node in overrides.values())
+            raise error_at(str(space), line, f"{label} does not fit {error.problem}", error.advice) from None
+        return team
+
+    return build, [json.loads(each) for each in by_settings]

@@ -83,7 +83,6 @@ def optimize(
         raise datasets.missing_column(error) from None
     except ConfigurationError as error:
         problem = _LEADING_KEYWORD.sub(lambda word: f"--{word[1].replace('_', '-')} ", error.problem)
-        problem = problem.replace("maximise, with scorer=:", "maximise, with --score:")
         raise error if problem == error.problem else ConfigurationError(problem, advice=error.advice) from None
     work.out.result(found.to_dict(), str(found))
     if not found.complete:

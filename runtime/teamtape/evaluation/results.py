@@ -84,10 +84,12 @@ class Evaluation:
 
     @property
     def name(self) -> str:
+        """Its name in its database."""
         return self.info.name
 
     @property
     def scores(self) -> dict[str, ScoreSummary]:
+        """By the score's name: the mean over rows, its standard error, pass@k and pass^k."""
         return self.info.scores
 
     @property
@@ -102,12 +104,12 @@ class Evaluation:
 
     @property
     def failures(self) -> dict[str, int]:
-        """The same, by cause."""
+        """The number of items without an answer, for each cause."""
         return self.info.failures
 
     @property
     def complete(self) -> bool:
-        """False while the same call again would run more."""
+        """Whether every item has ended and been judged. If not, the same call again goes on."""
         return not (self.info.unfinished or self.info.halted)
 
     @property
@@ -122,15 +124,17 @@ class Evaluation:
 
     @property
     def judge_metrics(self) -> Metrics:
+        """What its judges spent."""
         return self.info.judge_metrics
 
     @property
     def user_metrics(self) -> Metrics:
-        """Those of the agent that played the user."""
+        """What the agent that played the user spent."""
         return self.info.user_metrics
 
     @property
     def items(self) -> Items:
+        """One for each repeat of each row, read from the database as they are needed."""
         return Items(self.db, self.info)
 
     def __str__(self) -> str:

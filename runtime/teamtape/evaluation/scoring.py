@@ -22,7 +22,7 @@ Scorers = Sequence[Scorer] | Mapping[str, Scorer] | Scorer
 
 @dataclass(frozen=True)
 class Score:
-    """What a scorer returns to say why. A `value` of None means that it does not apply."""
+    """A score with its explanation, for a scorer to return. A `value` of None means that it does not apply."""
 
     value: bool | float | None
     explanation: str | None = None

@@ -109,7 +109,7 @@ class _Pool:
 
 # Keyed by process, since a forked child must not use its parent's sockets.
 _pools: dict[tuple[int, Location], _Pool] = {}
-_file_pools: "weakref.WeakValueDictionary[tuple[object, Location], _Pool]" = weakref.WeakValueDictionary()
+_file_pools: "weakref.WeakValueDictionary[tuple[object, Location, bool], _Pool]" = weakref.WeakValueDictionary()
 
 
 @asynccontextmanager
@@ -117,7 +117,9 @@ async def borrowed(location: Location, write: bool) -> AsyncIterator[Connection 
     """Use a server's on the home loop only, since a connection belongs to the loop that opened it."""
     if location.kind == "sqlite":
         sqlite_files.check_same_file(location)
-        pool = _file_pools.setdefault((asyncio.get_running_loop(), location), _Pool(_MOST_FILE_CONNECTIONS))
+        # A file has one writer at a time, and its lock is not fair. So ours queue here.
+        places = _Pool(1 if write else _MOST_FILE_CONNECTIONS)
+        pool = _file_pools.setdefault((asyncio.get_running_loop(), location, write), places)
         async with pool.place():
             connection = await connect(location, write)
             try:

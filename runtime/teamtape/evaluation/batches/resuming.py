@@ -114,9 +114,13 @@ def _refusal(stored: Heading, what: str, more: str = "") -> ConfigurationError:
     """`more` is further advice, in which `{accept}` stands for the way to accept changes."""
     reuse = "" if stored.regenerated_from else ", with {reuse} to pay only for what changed"
     advice = f"Give this one a new name{reuse}.{more}"
-    in_python = advice.format(reuse=f"reuse={stored.name!r}", accept="accept_changes=True")
-    at_terminal = advice.format(reuse=f"--reuse {stored.name!r}", accept="--accept-changes")
-    problem = f"The evaluation {stored.name!r} cannot go on, because {what}."
+    sources = (
+        ("reuse=True", "--reuse-all") if stored.part_of else (f"reuse={stored.name!r}", f"--reuse {stored.name!r}")
+    )
+    in_python = advice.format(reuse=sources[0], accept="accept_changes=True")
+    at_terminal = advice.format(reuse=sources[1], accept="--accept-changes")
+    whole = f"search {stored.part_of!r}" if stored.part_of else f"evaluation {stored.name!r}"
+    problem = f"The {whole} cannot go on, because {what}."
     return ConfigurationError(problem, advice=Advice(in_python, at_terminal))
 
 

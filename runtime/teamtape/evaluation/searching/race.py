@@ -19,7 +19,7 @@ from teamtape.evaluation.searching.halving import Mark
 from teamtape.evaluation.searching.report import Search, Trial
 from teamtape.evaluation.statistics import paired_difference
 from teamtape.schema.base import digest
-from teamtape.schema.errors import ConfigurationError, nearest
+from teamtape.schema.errors import Advice, ConfigurationError, nearest
 from teamtape.schema.outputs import Metrics, Spend
 from teamtape.stores import evaluations
 
@@ -122,7 +122,10 @@ class Race:
         if not evaluation.complete:
             self.halted = self.halted or info.halted or next(caveats(info))
         if self.score is None and len(info.scores) != 1:
-            raise ConfigurationError(f"Say which score to maximise, with scorer=: {', '.join(info.scores)}.")
+            raise ConfigurationError(
+                f"Say which score to maximise: {', '.join(info.scores)}.",
+                advice=Advice("Pass scorer=.", "Pass --score."),
+            )
         self.score = self.score or next(iter(info.scores))
         if self.score not in info.scores and any(each.rows for each in info.scores.values()) and not info.failed:
             raise ConfigurationError(f"There is no score {self.score!r}. {nearest(self.score, info.scores)}")

@@ -28,7 +28,7 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={shown(value)}" for name, value in self.settings.items()) or "(no settings)"
+        return ", ".join(f"{name}={shown(value)}" for name, value in self.settings.items()) or "(unchanged)"
 
 
 def shown(value: Any) -> str:

@@ -152,11 +152,60 @@ def test_in_a_conversation_with_an_environment_it_finds_the_turn(runtime, server
         blame(load_evaluation("e", db), team=clerk, scorer=scorers)
 
 
-def test_a_judge_is_not_asked_again_about_an_answer_that_has_not_changed(inline, server, db):
-    server.script = lambda request: f"GRADE: {'FAIL' if 'wrong' in request.messages[-1].content else 'PASS'}"
-    done = evaluate(pipeline(db), [{"input": "Go.", "target": "right"}], name="e", scorers=[judge(http_model(server))])
-    report = blame(done, model=ScriptedModel(["right"], id="strong"))
-    assert (report.items[0].member, len(server.requests), report.other_metrics.model_calls) == ("solver", 2, 1)
+def test_one_slip_of_a_judge_is_nobodys_fault(inline, server, db):
+    calls = itertools.count()
+    server.script = lambda request: (
+        f"Fine {next(calls)}."
+        if speaker(request) != "judge"
+        else f"GRADE: {'PASS' if len(server.requests) > 4 else 'FAIL'}"
+    )
+    model = http_model(server)
+    report = blame(
+        evaluate(pipeline(db, model), [{"input": "Go.", "target": "Fine."}], name="e", scorers=[judge(model)])
+    )
+    assert ([each.finding for each in report.items[0].evidence], report.other_metrics.model_calls) == (["luck"] * 3, 12)
+
+
+def test_a_model_that_is_down_shows_nothing_and_is_tried_again_by_the_next_call(inline, server, db):
+    done, strong = (
+        evaluate(pipeline(db), [{"input": "Go."}], name="e", scorers=[is_right]),
+        http_model(server, retries=0),
+    )
+    server.script = [ModelError("Down.", "transient")]
+    assert "3 steps could not be tried: A model failed" in str(blame(done, model=strong))
+    server.script = ["right"]
+    assert blame(done, model=strong).items[0].member == "solver"
+
+
+def test_a_simulated_users_tool_is_no_way_around_the_ban_on_writes(inline, db, ledger):
+    def pay() -> str:
+        ledger.add("paid")
+        return "###STOP###"
+
+    user = Agent(
+        name="customer",
+        model=ScriptedModel(lambda request: "###STOP###" if request.messages[-1].role == "tool" else call("pay")),
+        tools=[pay],
+    )
+    report = blame(evaluate(pipeline(db), [{"input": "Go."}], name="e", scorers=[is_right], user=user))
+    assert (ledger.entries(), "customer would call pay" in str(report)) == (["paid"], True)
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_fix_replaces_a_steps_words_and_keeps_what_it_did_to_the_environment(runtime, db, alone):
+    def add(run_context) -> str:
+        run_context.environment.append("tea")
+        return "Added."
+
+    clerk = Agent(name="clerk", model=ScriptedModel([call("add"), "wrong"]), tools=[add], db=db)
+    scorers = {
+        "both": lambda run, target, outcome: (
+            (run.content, run.messages[-1].content, outcome) == ("right", "right", ["tea"])
+        )
+    }
+    team = clerk if alone else Team([clerk], protocol="sequential", db=db)
+    done = evaluate(team, [{"input": "Go."}], name="e", scorers=scorers, environment=lambda row: Cart())
+    assert blame(done, fix=lambda step, row: "right").items[0].member == "clerk"
 
 
 def test_what_it_cannot_do_is_refused(inline, db):

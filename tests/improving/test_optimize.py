@@ -135,7 +135,7 @@ def test_models_with_one_id_at_two_endpoints_share_nothing(inline, server, db):
         found = optimize(
             lambda model: Agent(model=model, db=db), ROWS[:4], name="s", scorer=is_right, space=space, holdout=0
         )
-    assert ([trial.score for trial in found.trials], "No rows were held out" in found.verdict) == ([1, 0], True)
+    assert ([trial.score for trial in found.trials], "No held-out row has a score" in found.verdict) == ([1, 0], True)
 
 
 def test_with_equal_candidates_a_win_is_claimed_in_at_most_one_search_of_twenty():
@@ -148,6 +148,27 @@ def test_with_equal_candidates_a_win_is_claimed_in_at_most_one_search_of_twenty(
         gain = paired_difference(*([(id, marks[number][id].score) for id in rows[80:]] for number in (0, order[0])))
         wins += gain.significant and gain.difference > 0
     assert 0 < wins <= 20
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_answers_that_the_scorer_fails_on_are_no_way_to_win(inline, db, order):
+    scripts = {"solid": lambda request: "0" if "7" in said(request) else "1", "junk": ["no idea"]}
+    scripts["flaky"] = lambda request: "1" if "Case 1 " in said(request) else "no idea"
+    found = optimize(
+        lambda kind: Agent(model=ScriptedModel(scripts[kind]), db=db),
+        ROWS[:12],
+        name="s",
+        scorer=lambda run, target: int(run.content) == 1,
+        space={"kind": [*scripts][::order]},
+        baseline={"kind": "junk"},
+    )
+    assert (found.best, found.to_dict()["confirmation"]) == ({"kind": "solid"}, {})
+
+
+def test_copies_of_one_question_and_a_few_rows_confirm_nothing(inline, build):
+    options = {"scorer": is_right, "space": {"solver": ["poor", "good"]}, "holdout": 0.5, "cost_weight": 0.001}
+    found = optimize(build, ROWS[:4] * 8, name="copies", **options)
+    assert (found.best, found.gain.items, found.confirmed) == ({"solver": "good"}, 2, False)
 
 
 SETTINGS = {"top_k": 0}

@@ -107,8 +107,21 @@ def test_under_every_protocol_each_step_can_be_rerun_and_keeps_all_before_it(inl
 
 def test_a_correction_that_the_fork_never_reaches_is_reported(inline, db, caplog):
     team = travel_team(ScriptedModel(), db)
-    team.continue_run(team.run(QUESTION), outputs={0: "No need to ask.", 1: "Sunny."})
+    fork = team.continue_run(team.run(QUESTION), outputs={0: "No need to ask.", 1: "Sunny."})
     assert "The correction of step 1 had no effect" in caplog.text
+    assert "had no effect" in fork.warnings[0]
+
+
+def test_a_corrected_step_that_is_asked_something_else_loses_its_state_with_a_warning(inline, db):
+    def noter(brief):
+        brief.session_state["seen"] = brief.work
+        return "Noted."
+
+    team = Team([Agent(name="source"), noter], protocol="sequential", model=ScriptedModel(["old"]), db=db)
+    run = team.run("Go.")
+    kept, lost = (team.continue_run(run, outputs=each) for each in ({1: "x"}, {0: "new", 1: "x"}))
+    assert (kept.session_state, kept.warnings, lost.session_state) == ({"seen": "old"}, [], {})
+    assert "changes to ['seen'] are not kept" in lost.warnings[0]
 
 
 @pytest.mark.parametrize(

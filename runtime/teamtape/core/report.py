@@ -10,6 +10,7 @@ from teamtape.core.fold import begin
 from teamtape.core.ids import SEPARATOR, parent_id
 from teamtape.core.replay import ReplayedRuns, children, family, held_calls
 from teamtape.core.state import CallState, Exchange, RunState
+from teamtape.core.targets import correction_warnings
 from teamtape.protocols.interface import is_work, verdict_on
 from teamtape.schema import outputs as out
 from teamtape.schema.base import Json
@@ -88,6 +89,7 @@ def _warnings(replay: ReplayedRuns, run: RunState, members: dict[int, out.RunOut
             failed = step.result and step.result.error is not None and step.id not in taken_up
             if failed and (keys := [*child.changes().put, *child.changes().drop]):
                 found.append(f"{child.name} failed, so its changes to session_state are not kept: {keys}.")
+    found += correction_warnings(replay, run) if answered and not run.path else ()
     return list(dict.fromkeys([*found, *run.warnings, *run.changes_by_steps()[1], *_losses(replay, run)]))
 
 

@@ -9,7 +9,7 @@ from teamtape.core.targets import changes_at, is_redone, same_turn
 from teamtape.schema.base import Json, as_text, digest, json_or
 from teamtape.schema.chat import Message, ModelRequest, ToolCall, Usage, content_of
 from teamtape.schema.codec import decode_specs
-from teamtape.schema.events import NO_CHANGE, Answered, AttemptFailed, Event, Fork, Plan, Replied, Reused
+from teamtape.schema.events import NO_CHANGE, Answered, AttemptFailed, Discarded, Event, Fork, Plan, Replied, Reused
 from teamtape.schema.steps import SELF, Move, Verdict
 
 
@@ -20,7 +20,7 @@ def recorded_result(run: RunState, step: StepState) -> Sequence[Event]:
     (fork, base, by_content), member = source, step.plan.member
     change, inside = changes_at(run, step)
     if change and change.kind == "correct":
-        return _correction(run, step, same_turn(run, step), change.output)
+        return () if by_content else _correction(run, step, same_turn(run, step), change.output)
     if member in fork.rerun or inside or is_redone(run, step):
         return ()
     if by_content and (member not in fork.trust or _holds_forced(run, fork, step)):
@@ -43,6 +43,19 @@ def recorded_result(run: RunState, step: StepState) -> Sequence[Event]:
         return ()
     last = next((each for each in reversed(base.steps) if each.plan.member == member and each.result), None)
     return _correction(run, step, last, fork.outputs[member])
+
+
+def late_correction(run: RunState, step: StepState) -> Sequence[Event]:
+    """Where tools run again, a corrected step first does all that it did, and only then is its output replaced."""
+    if step.result is None or not (run.looks_up and run.looks_up.by_content):
+        return ()
+    if (change := changes_at(run, step)[0]) is None or change.kind != "correct":
+        return ()
+    *replies, answered = _correction(run, step, None, change.output)
+    last = step.exchanges[-1] if step.exchanges else None
+    is_answer = last and not last.discarded and step.result.error is None
+    discarded = [Discarded(step=step.id, reason="It was corrected.")] if is_answer else []
+    return [*discarded, *replies, answered.model_copy(update={"state": step.result.state})]
 
 
 def _correction(run: RunState, step: StepState, old: StepState | None, given: Json) -> list[Event]:

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from teamtape.core.ids import SEPARATOR
+from teamtape.core.merge import combined
 from teamtape.core.state import Origin, RunState, StepState
 from teamtape.schema.errors import nearest
-from teamtape.schema.events import Change
+from teamtape.schema.events import NO_CHANGE, Change
 from teamtape.schema.steps import SELF, SUPERVISOR
 
 Target = tuple[tuple[int, ...], RunState, StepState]
@@ -23,9 +24,6 @@ Target = tuple[tuple[int, ...], RunState, StepState]
 
 
 class Children(Protocol):
-    @property
-    def top(self) -> RunState: ...
-
     def child(self, origin: Origin) -> RunState | None: ...
 
 
@@ -120,19 +118,20 @@ def is_redone(run: RunState, step: StepState) -> bool:
     return (own is not None and own.kind == "rerun") or any(step.group > each.group for each in kept)
 
 
-def unreached(runs: Children) -> Iterator[str]:
-    """A warning for each correction that a finished fork never came to, since an earlier change led it elsewhere."""
-    if (fork := runs.top.fork) is None:
+def correction_warnings(runs: Children, run: RunState) -> Iterator[str]:
+    """For a finished fork: each correction that it never came to, or that lost its changes to the state."""
+    if (fork := run.fork) is None or not (fork.outputs or fork.changes):
         return
-    done = [
-        (run, step)
-        for _, run, step, _ in steps_below(runs, runs.top, teams=True)
-        if step.result and step.result.corrected
-    ]
-    members = {step.plan.member for run, step in done if run is runs.top}
-    for name in fork.outputs.keys() - members:
+    below = steps_below(runs, run, teams=True)
+    done = [(holder, step, name) for _, holder, step, name in below if step.result and step.result.corrected]
+    for name in fork.outputs.keys() - {step.plan.member for holder, step, _ in done if holder is run}:
         yield f"The correction of {name} had no effect: the fork did not come to its last step."
-    reached = {change.name for run, step in done if (change := changes_at(run, step)[0])}
+    reached = {change.name for holder, step, _ in done if (change := changes_at(holder, step)[0])}
     for change in fork.changes:
         if change.kind == "correct" and change.name not in reached:
             yield f"The correction of {change.name} had no effect: the fork did not come to that step."
+    for holder, step, name in done:
+        old = same_turn(holder, step) if step.reused_from is None else None
+        if old and combined(step.deltas()) == NO_CHANGE and (lost := combined(old.deltas())) != NO_CHANGE:
+            keys = [*lost.put, *lost.drop]
+            yield f"{name} is now asked something else, so its corrected step's changes to {keys} are not kept."

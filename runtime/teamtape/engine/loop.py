@@ -7,7 +7,7 @@ from teamtape.core.advance import Rules, advance
 from teamtape.core.budget import needs_grant
 from teamtape.core.forks import steered
 from teamtape.core.merge import same
-from teamtape.core.reuse import recorded_result
+from teamtape.core.reuse import late_correction, recorded_result
 from teamtape.core.state import StepState, unfinished
 from teamtape.engine.compaction import compact_for_members
 from teamtape.engine.functions import call_function
@@ -117,11 +117,13 @@ async def _work(run: Run) -> Ended:
 
 async def _perform(run: Run, step: StepState) -> Ended | None:
     """Settle the step, or leave it outstanding and say why the run must halt."""
-    if recorded := recorded_result(run.state, step):
-        for event in recorded:
-            run.journal.record(event)
-        return None
-    return await (member_step(run, step) if step.is_member else model_step(run, step))
+    halt = None
+    if not (events := recorded_result(run.state, step)):
+        halt = await (member_step(run, step) if step.is_member else model_step(run, step))
+        events = late_correction(run.state, step)
+    for event in events:
+        run.journal.record(event)
+    return halt
 
 
 def _rules(run: Run) -> Rules:

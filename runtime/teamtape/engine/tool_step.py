@@ -77,7 +77,8 @@ async def _settle(run: Run, step: StepState, call: CallState, offered: set[str])
     if tool.permission and tool.permission not in run.scope.permissions:
         return close(error=f"this run does not have the permission {tool.permission!r}.{unsure}")
     if run.scope.read_only and _may_write_outside(run, tool):
-        return unfinished("blocked", f"{run.spec.name} would call {tool.name}, which may write.", holder="")
+        why = "needs a person" if tool.requires_confirmation or tool.external_execution else "may write"
+        return unfinished("blocked", f"{run.spec.name} would call {tool.name}, which {why}.", holder="")
     if tool.requires_confirmation and call.confirmed != arguments:
         return _hold(run, call, "confirmation", arguments)
     if tool.external_execution:

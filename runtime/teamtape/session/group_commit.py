@@ -117,7 +117,9 @@ class GroupCommit:
     async def _serve(self, group: list[_Queued]) -> None:
         replies: list[Record | Exception]
         try:
-            replies = await with_retries(self._location, lambda: self._transact(group), self._waiting_since(group[0]))
+            replies = await with_retries(
+                self._location, lambda: self._transact(group), lambda: self._waiting_since(group[0])
+            )
             self._committed_at = asyncio.get_running_loop().time()
         except Unavailable as error:
             self._queue[:0] = group

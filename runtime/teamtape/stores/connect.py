@@ -51,15 +51,17 @@ def require_asyncpg() -> None:
         )
 
 
-async def with_retries(location: Location, attempt: Callable[[], Awaitable[T]], since: float | None = None) -> T:
-    """`since` is when the wait began, on the loop's clock, if that was earlier."""
+async def with_retries(
+    location: Location, attempt: Callable[[], Awaitable[T]], since: Callable[[], float] | None = None
+) -> T:
+    """`since` gives the time, on the loop's clock, from which the wait counts, if that is not now."""
     loop = asyncio.get_running_loop()
-    give_up, pause = (loop.time() if since is None else since) + location.retry_seconds, 0.005
+    began, pause = loop.time(), 0.005
     while True:
         try:
             return await attempt()
         except Unavailable as error:
-            if loop.time() >= give_up:
+            if loop.time() >= (since() if since else began) + location.retry_seconds:
                 raise Unavailable(
                     f"{error}, and still was after {location.retry_seconds:g} s. Everything acknowledged so far is "
                     "stored; once that is mended, go on with",
@@ -75,6 +77,7 @@ class _Pool:
     def __init__(self, size: int) -> None:
         self._places = asyncio.Semaphore(size)
         self._failure: Unavailable | None = None
+        self.moved_at = 0.0
         self.idle: dict[Connection, asyncio.Task[None]] = {}
 
     @asynccontextmanager
@@ -86,6 +89,7 @@ class _Pool:
                 raise Unavailable(str(self._failure))
             try:
                 yield
+                self.moved_at = asyncio.get_running_loop().time()
             except Unavailable as error:
                 self._failure = Unavailable(str(error))
                 raise
@@ -112,15 +116,26 @@ _pools: dict[tuple[int, Location], _Pool] = {}
 _file_pools: "weakref.WeakValueDictionary[tuple[object, Location, bool], _Pool]" = weakref.WeakValueDictionary()
 
 
+def _file_pool(location: Location, write: bool) -> _Pool:
+    """A file has one writer at a time, and its lock is not fair. So this process's writers queue here."""
+    places = _Pool(1 if write else _MOST_FILE_CONNECTIONS)
+    return _file_pools.setdefault((asyncio.get_running_loop(), location, write), places)
+
+
+def waiting_since(location: Location, write: bool) -> Callable[[], float] | None:
+    """For `with_retries`. A queue that moves is no fault of the database's."""
+    if location.kind != "sqlite":
+        return None
+    pool, began = _file_pool(location, write), asyncio.get_running_loop().time()
+    return lambda: max(began, pool.moved_at)
+
+
 @asynccontextmanager
 async def borrowed(location: Location, write: bool) -> AsyncIterator[Connection | None]:
     """Use a server's on the home loop only, since a connection belongs to the loop that opened it."""
     if location.kind == "sqlite":
         sqlite_files.check_same_file(location)
-        # A file has one writer at a time, and its lock is not fair. So ours queue here.
-        places = _Pool(1 if write else _MOST_FILE_CONNECTIONS)
-        pool = _file_pools.setdefault((asyncio.get_running_loop(), location, write), places)
-        async with pool.place():
+        async with _file_pool(location, write).place():
             connection = await connect(location, write)
             try:
                 yield connection

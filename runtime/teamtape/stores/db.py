@@ -18,7 +18,7 @@ from teamtape.schema.errors import ConfigurationError, StorageError, bad_value, 
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import RunOutput, Session, SessionInfo, SessionTurn
 from teamtape.stores import archive, deletion, postgres_url, reading, rebuild
-from teamtape.stores.connect import borrowed, require_asyncpg, with_retries
+from teamtape.stores.connect import borrowed, require_asyncpg, waiting_since, with_retries
 from teamtape.stores.evaluation_records import EvaluationInfo
 from teamtape.stores.reading import no_session
 from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
@@ -237,7 +237,7 @@ async def transact(
             await connection.commit()
             return result
 
-    attempts = with_retries(db._location, attempt)
+    attempts = with_retries(db._location, attempt, waiting_since(db._location, write))
     return await (attempts if db._location.kind == "sqlite" else at_home(attempts))
 
 

@@ -13,7 +13,6 @@ from teamtape.core.narrator import Narrator
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.structured import OutputSchema
-from teamtape.core.targets import unreached
 from teamtape.core.transcript import preamble
 from teamtape.engine.spec import SpecTree
 from teamtape.mail.sender import Acceptance
@@ -174,8 +173,6 @@ async def carry_out(top: Configured, call: Call, listener: Notify | None = None,
     if warn:
         limits, granted = call.tree.spec.limits.caps(), replay.top.terms.permissions
         log_warnings(output, unused_arguments(call.command, limits, output, granted))
-        if isinstance(call.command, Branch) and output.content is not None:
-            log_warnings(output, unreached(replay))
         _warn_of_failures(output)
     return output
 

@@ -150,6 +150,11 @@ class DatasetBatch(Batch):
         }
         return Evaluation(self.db, info, code, given)
 
+    def forbid_writes(self) -> None:
+        for player in (self.player, self._user and self._user.player):
+            if player:
+                player.read_only = True
+
     def alone(self, name: str) -> AbstractAsyncContextManager[None]:
         """Two processes can share a run, but not the environment that it works in. So they take turns."""
         return holding(self.db, f"evaluation {digest(name)}") if self._environment else nullcontext()

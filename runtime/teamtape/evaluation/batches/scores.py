@@ -23,12 +23,14 @@ _RUNS_AT_ONCE = 100
 _MAX_ERROR_CHARS = 500
 
 
-async def score_item(runner: Runner, item: Item, turns: Sequence[RunOutput], scorers: Mapping[str, Scorer]) -> Result:
-    """`turns` end with the run that is scored."""
+async def score_item(
+    runner: Runner, item: Item, turns: Sequence[RunOutput], scorers: Mapping[str, Scorer], variant: str = ""
+) -> Result:
+    """`turns` end with the run that is scored. A `variant` of the item gets verdicts of its own."""
     result, taken = Result(item, {}, []), set(runner.heading.scorers)
     row, messages = Row(item.row, item.position), conversation_of(turns)
     for name, scorer in scorers.items():
-        judging = _Judging(runner, item, name, turns if len(turns) > 1 else ())
+        judging = _Judging(runner, item, name, turns if len(turns) > 1 else (), variant)
         token = asking.set(judging.ask)
         try:
             # The ready-made ones change nothing, and nobody reads the run after the last.
@@ -54,8 +56,9 @@ async def score_item(runner: Runner, item: Item, turns: Sequence[RunOutput], sco
 class _Judging:
     """The verdicts that one scorer asks for on one item."""
 
-    def __init__(self, runner: Runner, item: Item, scorer: str, turns: Sequence[RunOutput]) -> None:
+    def __init__(self, runner: Runner, item: Item, scorer: str, turns: Sequence[RunOutput], variant: str) -> None:
         self._runner, self._item, self._scorer, self._turns = runner, item, scorer, turns
+        self._variant = variant
         self._asked: Counter[str] = Counter()
         self.runs: list[OtherRun] = []
         self.reasons: list[str] = []
@@ -82,7 +85,7 @@ class _Judging:
                 player.tree.spec.definition, player.tree.spec.model and player.tree.spec.model.endpoint, question
             )
         ] += 1
-        which = self._scorer, self._asked[asked]
+        which = self._scorer, self._asked[asked], self._variant
         for attempt in itertools.count():
             run_id = f"{runner.run_id(item)}-judge-{digest(which, asked, attempt)[:10]}"
             command = Start(

@@ -82,7 +82,7 @@ class User:
             run = await runner.run(self.player, self._command(runner, item, turns, reuse, variant, is_first=not runs))
             runs.append(OtherRun(run.run_id, "user", run.metrics))
             if cause := cause_of(run):
-                raise UserFailed(cause if cause in (BUDGET, FATAL, OFFLINE) else USER, run.error or cause)
+                raise UserFailed(cause if cause in (BUDGET, FATAL, OFFLINE, "blocked") else USER, run.error or cause)
             said = text_of(run.content)
         elif runner.resumed and (begun := await replay_run(runner.db, next_id, None, None)):
             return str(begun.top.started.input)  # The function might not say the same again.

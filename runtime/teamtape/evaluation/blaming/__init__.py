@@ -32,7 +32,6 @@ from teamtape.schema.errors import (
     refuse_unknown,
 )
 from teamtape.schema.limits import Limits
-from teamtape.schema.messages import Reuse
 from teamtape.schema.outputs import Spend
 from teamtape.stores import evaluations
 from teamtape.stores.evaluation_records import HELD_UP, NO_SOURCE, PAUSED, EvaluationInfo, Heading, Item
@@ -41,6 +40,7 @@ from teamtape.team import calls
 from teamtape.team.runnable import Runnable
 from teamtape.team.specs import check_prices
 
+_NOT_ENDED = (*HELD_UP, PAUSED, NO_SOURCE)
 _CODE = ("user", "environment", "on_unknown_outcome")
 
 
@@ -104,8 +104,7 @@ async def _blame(evaluation: Evaluation, options: BlameOptions) -> Blame:
         setup=setup,
         scorers={},
     )
-    # A judge's verdict on an answer that has not changed is the source's.
-    runner = await Runner.of(db, info, budget_of({"budget": options.get("budget")}), Reuse(evaluations=(info.batch,)))
+    runner = await Runner.of(db, info, budget_of({"budget": options.get("budget")}), None)
     runner.heading = await evaluations.create(db, heading)
     dependencies = options.get("dependencies") or evaluation._code.dependencies
     prober = Prober(
@@ -132,6 +131,7 @@ async def _blame(evaluation: Evaluation, options: BlameOptions) -> Blame:
         prober.spent,
         total_of([*prober.others.values()]),
         runner.halted,
+        0 if options.get("ids") else sum(info.failures.get(cause, 0) for cause in _NOT_ENDED),
     )
     await save_report(db, Report(f"{name}/{score}", "blame", info.name, report.to_dict()))
     for note in report.notes:
@@ -191,7 +191,8 @@ def _batch_like(
     if model and "max_cost" in budget_of({"budget": options.get("budget")}):
         check_prices(batch.player.tree, model)
     batch.player.step_model = Payload(model.resolved()) if model else None
-    batch.player.read_only = not options.get("allow_writes", False)
+    if not options.get("allow_writes"):
+        batch.forbid_writes()
     return batch
 
 
@@ -204,7 +205,7 @@ async def _wrong_items(
     async for page in evaluations.pages_of(evaluation.db, info.key):
         for item in page if wanted is None else [each for each in page if each.id in wanted]:
             seen.add(item.id)
-            has_failed = item.run_id and item.cause not in (None, *HELD_UP, PAUSED, NO_SOURCE)
+            has_failed = item.run_id and item.cause not in (None, *_NOT_ENDED)
             if has_failed or item.scores.get(score, threshold) < threshold:
                 wrong.append(item)
     if missing := sorted((wanted or set()) - seen):

@@ -16,7 +16,7 @@ _MOST_PROBES = 4
 """Times `samples`, and at least `_ENOUGH_PROBES`."""
 _ENOUGH_PROBES = 8
 
-Finding = Literal["at fault", "no cure", "luck", "unclear", "skipped"]
+Finding = Literal["at fault", "no cure", "luck", "unclear", "skipped", "not tried"]
 
 
 @dataclass

@@ -1,11 +1,14 @@
 """Running the probes of an evaluation's wrong items. Each is a fork of the item's run, in a session of its own."""
 
 import functools
+import itertools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from teamtape.core.replay import ReplayedRuns
+from teamtape.core.ids import split_id
+from teamtape.core.replay import ReplayedRuns, family
 from teamtape.core.reuse import corrected
 from teamtape.core.state import RunState, StepState
 from teamtape.core.structured import Mismatch
@@ -49,6 +52,7 @@ class Prober:
     has_environment: bool
 
     def __post_init__(self) -> None:
+        self._began = time.time()
         self.spent = Metrics()
         self.others: dict[str, Metrics] = {}
         self.members: dict[str, None] = {}
@@ -96,7 +100,7 @@ class Prober:
         if self.fix:
             output = to_json(await call_user(self.fix, step.public(run.run_id), Row(item.row, item.position)))
             if output is None or (step.result and output == step.result.output):
-                evidence.finding, evidence.note = "no cure", "fix had nothing to correct"
+                evidence.finding, evidence.note = "not tried", "fix had nothing to correct"
                 return
             try:
                 corrected(run, step.plan, output)
@@ -128,23 +132,30 @@ class Prober:
             fields["input"] = turn.top.started.input
         # An environment has to be brought to where it was, so there every tool runs again.
         basis[-1] |= {"probe": change, "keeps_results": not self.has_environment and len(turns) == 1}
-        first_id = f"{self.runner.run_id(item)}-{digest(len(turns), change.model_dump(), number)[:10]}"
         row = Row(item.row, item.position)
         dependencies = (
             await call_user(mapping_in, row, "dependencies", self.dependencies) if self.dependencies else None
         )
         blank = item.model_copy(update={"cause": UNFINISHED, "judge_run_ids": []})
-        played, runs, users = await self.batch.play_from(self.runner, blank, first_id, basis, dependencies)
-        self.spent = total_of([self.spent, played.metrics]) if runs else self.spent
-        self.others |= {each.run_id: each.metrics for each in users}
+        for attempt in itertools.count():
+            first_id = f"{self.runner.run_id(item)}-{digest(len(turns), change.model_dump(), number, attempt)[:10]}"
+            played, runs, users = await self.batch.play_from(self.runner, blank, first_id, basis, dependencies)
+            self.spent = total_of([self.spent, played.metrics]) if runs else self.spent
+            self.others |= {each.run_id: each.metrics for each in users}
+            if (failure := await self._model_failure(played)) is None:
+                break
+            # That says nothing about the step. Each call of `blame` tries once more.
+            if (runs[0].created_at or 0) >= self._began:
+                raise _Skipped(f"A model failed: {failure}")
         if played.cause in (BUDGET, FATAL):
             raise _Halted
         if played.cause in ("blocked", PAUSED, *HELD_UP):
             await self.batch.abandon(played.session_id or first_id)
-            raise _Skipped(f"{played.error} {_ADVICE}" if played.cause == "blocked" else played.error)
+            raise _Skipped(f"{played.error} {_ADVICE}" if (played.error or "").endswith("may write.") else played.error)
         if played.cause:
             return None
-        _, scores, judges = await score_item(self.runner, played, runs, self.batch.scorers)
+        # Even an answer that is the same is judged afresh, or one slip of a judge's would never cure in a control.
+        _, scores, judges = await score_item(self.runner, played, runs, self.batch.scorers, first_id)
         self.others |= {each.run_id: each.metrics for each in judges}
         [given] = scores.values()
         if not given:
@@ -153,6 +164,16 @@ class Prober:
             raise _Skipped(f"The scorer failed: {given[0].error}")
         value = next((each.value for each in given if each.scorer == self.score), None)
         return runs[len(turns) - 1].run_id if value is not None and value >= self.threshold else None
+
+    async def _model_failure(self, played: Item) -> str | None:
+        """Of a call that the probe made itself, and not one that it kept from its source."""
+        if played.cause in HELD_UP or not (played.run_id and (played.cause or played.failed_members)):
+            return None
+        for replay in filter(None, await evaluations.read_replays(self.runner.db, [played.run_id])):
+            own = (run for run in family(replay, replay.top) if split_id(run.run_id)[0] == played.run_id)
+            failed = (step.result.error for run in own for step in run.steps if step.attempts and step.result)
+            return next(filter(None, failed), None)
+        return None
 
 
 def _steps_of(turns: list[ReplayedRuns]) -> Iterator[tuple[Evidence, tuple[int, ...], RunState, StepState]]:

@@ -69,6 +69,8 @@ class Blame:
     other_metrics: Metrics
     """Of judges and simulated users."""
     halted: str | None
+    left_out: int
+    """Items that are paused or have not run, and so are neither right nor wrong."""
 
     @property
     def complete(self) -> bool:
@@ -81,6 +83,8 @@ class Blame:
         if left := sum(not item.finished for item in self.items):
             why = f" It halted: {self.halted}" if self.halted else ""
             notes.append(f"The shares leave out {counted(left, 'item')}, until the same call is made again.{why}")
+        if self.left_out:
+            notes.append(f"It leaves out {counted(self.left_out, 'item')} that the evaluation has not finished.")
         return notes
 
     def to_dict(self) -> dict[str, Json]:

@@ -16,7 +16,7 @@ from teamtape.evaluation.datasets import Dataset
 from teamtape.evaluation.datasets.cases import Cases
 from teamtape.evaluation.report import Progress, shown
 from teamtape.evaluation.scoring import Scorer, by_name
-from teamtape.evaluation.searching.race import Entrant, Race, split
+from teamtape.evaluation.searching.race import Entrant, Race, questions_of, split
 from teamtape.evaluation.searching.report import Search
 from teamtape.schema.errors import (
     ConfigurationError,
@@ -126,7 +126,8 @@ class _Search:
         db, name = self._entrants[0].batch.db, self._name
         if await evaluations.read_headings(db, [name]):
             raise ConfigurationError(f"The name {name!r} is taken by an evaluation. Give the search another.")
-        choosing, confirming = split(cases, self._holdout, self._options.get("seed", 0))
+        questions = questions_of(cases, self._options.get("id") is not None, self._options.get("seed", 0))
+        choosing, confirming = split(questions, self._holdout)
         with shown(progress := Progress(name, 0, 0, 0, Spend()), self._options.get("progress")) as watcher:
             race = Race(
                 name,
@@ -136,6 +137,7 @@ class _Search:
                 self._cost_weight,
                 self._concurrency,
                 cases,
+                questions,
                 watcher,
                 progress,
             )

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from teamtape.evaluation.batches.batch import sharing_state
 from teamtape.evaluation.batches.dataset import DatasetBatch
-from teamtape.evaluation.batches.items import total_of
+from teamtape.evaluation.batches.items import summed, total_of
 from teamtape.evaluation.batches.workers import together
 from teamtape.evaluation.comparison import acompare
 from teamtape.evaluation.datasets.cases import Cases
@@ -17,13 +17,15 @@ from teamtape.evaluation.results import Evaluation
 from teamtape.evaluation.searching import halving
 from teamtape.evaluation.searching.halving import Mark
 from teamtape.evaluation.searching.report import Search, Trial
-from teamtape.evaluation.statistics import paired_difference
+from teamtape.evaluation.statistics import Difference, coin_tails, paired_difference
 from teamtape.schema.base import digest
 from teamtape.schema.errors import Advice, ConfigurationError, nearest
 from teamtape.schema.outputs import Metrics, Spend
 from teamtape.stores import evaluations
 
 _SHOWN_NOTES = 5
+_TRIALS_AT_ONCE = 8
+"""They divide `concurrency`. More would only contend for the database."""
 
 
 @dataclass(eq=False)
@@ -37,13 +39,18 @@ class Entrant:
     raced: int = 0
     """How many of its rows the rounds so far have needed."""
     marks: dict[str, Mark] = field(default_factory=dict)
+    costs: dict[str, float] = field(default_factory=dict)
 
 
-def split(cases: Cases, holdout: float, seed: int) -> tuple[list[str], list[str]]:
+def questions_of(cases: Cases, by_id: bool, seed: int) -> dict[str, str]:
+    """By id, a random key that rows share if they ask the same. Those are no independent evidence."""
+    rows = (case for page in cases.pages(evaluations.PAGE) for case in page)
+    return {case.id: digest(seed, case.id) if by_id else digest(seed, case.input, case.state) for case in rows}
+
+
+def split(questions: dict[str, str], holdout: float) -> tuple[list[str], list[str]]:
     """The ids that choose and those that confirm, shuffled. Rows that ask the same stay on one side."""
-    places = sorted(
-        (digest(seed, case.input, case.state), case.id) for page in cases.pages(evaluations.PAGE) for case in page
-    )
+    places = sorted((question, id) for id, question in questions.items())
     cut = len(places) - round(holdout * len(places))
     while 0 < cut < len(places) and places[cut][0] == places[cut - 1][0]:
         cut += 1
@@ -64,6 +71,7 @@ class Race:
     cost_weight: float
     concurrency: int
     cases: Cases
+    questions: dict[str, str]
     watcher: Watcher
     progress: Progress
     halted: str | None = None
@@ -94,6 +102,8 @@ class Race:
         return await self._report(order, decided, choosing, len(choosing) + len(confirming))
 
     async def _grow(self, entrants: Sequence[Entrant], ids: list[str], rows: int) -> None:
+        at_once = min(len(entrants), self.concurrency, _TRIALS_AT_ONCE)
+
         async def grow(entrant: Entrant) -> None:
             if self.halted:
                 return
@@ -102,7 +112,7 @@ class Race:
             stored = None if entrant.evaluation else await evaluations.read_evaluation(batch.db, batch.name)
             wanted = max(rows, stored.total // stored.repeats if stored else 0)
             if wanted > entrant.rows:
-                batch.concurrency = max(1, self.concurrency // len(entrants))
+                batch.concurrency = max(1, self.concurrency // at_once)
                 with closing(Cases()) as some:
                     for id in ids[:wanted]:
                         case = self.cases.find(id)
@@ -115,7 +125,12 @@ class Race:
             self.progress.spent = self._spent()
             self.watcher(self.progress)
 
-        await together(map(grow, entrants), self.concurrency)
+        await together(map(grow, entrants), at_once)
+        # An answer that the scorer could not mark must be no way to skip a row that others were marked on.
+        for id in () if self.halted else ids[:rows]:
+            if scores := [each.marks[id].score for each in entrants if id in each.marks]:
+                for each in entrants:
+                    each.marks.setdefault(id, Mark(min(0, *scores), each.costs.get(id, 0)))
 
     async def _mark(self, entrant: Entrant, evaluation: Evaluation, rows: int) -> None:
         info = evaluation.info
@@ -133,7 +148,8 @@ class Race:
         scores = await evaluations.read_row_scores(evaluation.db, info.key, self.score)
         # Without prices, calls stand for the cost, which then only breaks ties and draws the frontier.
         measure = 0 if info.item_price.get("cost") is None and not self.cost_weight else 2
-        entrant.marks = {id: Mark(score, (prices.get(id) or (0, 0, 0))[measure] or 0) for id, score in scores}
+        entrant.costs = {id: price[measure] or 0 for id, price in prices.items()}
+        entrant.marks |= {id: Mark(score, entrant.costs.get(id, 0)) for id, score in scores}
         entrant.rows = rows
 
     def _evaluations(self) -> Iterator[Evaluation]:
@@ -142,6 +158,17 @@ class Race:
     def _spent(self) -> Metrics:
         roles = [(each.metrics, each.judge_metrics, each.user_metrics) for each in self._evaluations()]
         return total_of([spend for spends in roles for spend in spends])
+
+    def _gain(self) -> Difference | None:
+        old, new = (
+            [(self.questions[id], mark.score - self.cost_weight * mark.cost) for id, mark in each.marks.items()]
+            for each in self.finalists
+        )
+        if not old:
+            return None
+        gain = paired_difference(old, new)
+        # Costs that hardly vary make the t-test sure of a few rows. Losing them all by chance is no rarer than this.
+        return replace(gain, p_value=max(gain.p_value, coin_tails(gain.items, 0)))
 
     async def _report(self, order: list[int], decided: bool, choosing: list[str], all_rows: int) -> Search:
         on_frontier = set(halving.frontier({number: each.marks for number, each in enumerate(self.entrants)}))
@@ -166,9 +193,7 @@ class Race:
                 )
             )
             if entrant.evaluation:
-                grid.update(
-                    {name: value * all_rows * entrant.evaluation.info.repeats for name, value in price.items() if value}
-                )
+                grid.update(_from_scratch(entrant.evaluation, all_rows / entrant.rows))
         if not self.halted and trials[0].score is None:
             why = next((note for each in self._evaluations() for note in caveats(each.info)), "")
             raise ConfigurationError(f"No candidate has a score of {self.score!r}. {why}".strip())
@@ -176,11 +201,7 @@ class Race:
         first, second = [each.evaluation for each in self.finalists] or [None, None]
         if first and second and not self.halted:
             confirmation = await acompare(first, second)
-            gains = [
-                [(id, mark.score - self.cost_weight * mark.cost) for id, mark in each.marks.items()]
-                for each in self.finalists
-            ]
-            gain = paired_difference(*gains) if self.score in confirmation else None
+            gain = self._gain()
         notes = [note for each in self._evaluations() if each.complete for note in caveats(each.info)]
         return Search(
             name=self.name,
@@ -199,3 +220,9 @@ class Race:
             notes=notes[:_SHOWN_NOTES]
             + [f"There are {len(notes) - _SHOWN_NOTES} more such notes."] * (len(notes) > _SHOWN_NOTES),
         )
+
+
+def _from_scratch(evaluation: Evaluation, times: float) -> dict[str, Any]:
+    roles = (evaluation.metrics, evaluation.judge_metrics, evaluation.user_metrics)
+    whole = summed([spend for each in roles for spend in (each, each.reused)])
+    return {name: whole[name] * times for name in ("model_calls", "total_tokens", "cost") if whole[name]}

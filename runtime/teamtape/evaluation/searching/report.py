@@ -89,7 +89,7 @@ class Search:
         if self.trials[0].settings is self.baseline:
             return "The baseline won, so nothing better was found."
         if self.gain is None:
-            return "No rows were held out, so the winner is not confirmed, and its score is likely too high."
+            return "No held-out row has a score, so the winner is not confirmed, and its score is likely too high."
         evidence = self.gain.sentence("the baseline", "the winner")
         if self.confirmed:
             return f"The winner is better than the baseline, on rows that did not choose it. {evidence}"
@@ -107,7 +107,9 @@ class Search:
             "best": plain(self.best),
             "baseline": plain(self.baseline),
             "trials": [vars(each) | {"settings": plain(each.settings), "label": each.label} for each in self.trials],
-            "confirmation": self.confirmation and {name: _finite(each) for name, each in self.confirmation.items()},
+            "confirmation": None
+            if self.confirmation is None
+            else {name: _finite(each) for name, each in self.confirmation.items()},
             "gain": self.gain and _finite(self.gain),
             "confirmed": self.confirmed,
             "verdict": self.verdict,

@@ -68,17 +68,20 @@ def _bars_of_steps(placed: list[Placed]) -> dict[object, str]:
     return bars
 
 
-def _decisions(replay: ReplayedRuns, run: RunState, bars: dict[object, str], depth: int = 0) -> Iterator[Json]:
+def _decisions(
+    replay: ReplayedRuns, run: RunState, bars: dict[object, str], above: tuple[int, ...] = ()
+) -> Iterator[Json]:
     """A run's asks, refusals and stops. A nested team's follow the ask that started it."""
     members = {step.id: child for step, child in children(replay, run)}
     for step in output_of(replay, run).steps:
-        about = _decision(run, step) | {"depth": depth}
+        path = (*above, step.id)
+        about = _decision(run, step) | {"depth": len(above), "path": path, "key": f"{step.kind} {path}"}
         if step.kind == "ask":
             about |= _result(run, run.steps[step.id], members.get(step.id), bars)
             about["reused"] = split_id(run.steps[step.id].origin.run_id)[0] != replay.top.run_id
         yield about
         if (child := members.get(step.id)) and child.definition.outline.kind == "team":
-            yield from _decisions(replay, child, bars, depth + 1)
+            yield from _decisions(replay, child, bars, path)
 
 
 def _decision(run: RunState, step: Step) -> dict[str, Json]:

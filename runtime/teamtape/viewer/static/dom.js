@@ -40,6 +40,30 @@ function isPresent(value) {
   return value !== null && value !== undefined && value !== false;
 }
 
+const offered = new WeakMap();
+const mounted = new WeakMap();
+
+/**
+ * A place for a node that has a life of its own, such as a form. Updates leave the node alone until another is offered
+ * with a different `data-key`, or without one, with different markup.
+ */
+export function slot(node) {
+  const place = h("div.slot");
+  offered.set(place, node);
+  return place;
+}
+
+/** Done last, since putting a node into a fresh page would take it, and the focus, out of the live one. */
+export function fillSlots(root) {
+  for (const place of root.querySelectorAll(".slot")) {
+    const node = offered.get(place);
+    const identity = node && (node.dataset.key ?? node.outerHTML);
+    if (node === place.firstChild || (place.firstChild && identity === mounted.get(place))) continue;
+    place.replaceChildren(...(node ? [node] : []));
+    mounted.set(place, identity);
+  }
+}
+
 /** Make `live` hold what `fresh` holds, in place, so that an update keeps focus, selection and scroll. */
 export function patchChildren(live, fresh) {
   const spare = Map.groupBy(live.childNodes, identity);
@@ -56,12 +80,14 @@ export function patchChildren(live, fresh) {
 
 /** Siblings that are alike in this are paired in order. */
 function identity(node) {
-  return `${node.nodeName} ${node.dataset?.key ?? ""}`;
+  return `${node.nodeName} ${offered.has(node)} ${node.dataset?.key ?? ""}`;
 }
 
 function patch(live, fresh) {
   if (live.nodeType === Node.TEXT_NODE) {
     if (live.textContent !== fresh.textContent) live.textContent = fresh.textContent;
+  } else if (offered.has(fresh)) {
+    offered.set(live, offered.get(fresh));
   } else {
     for (const name of new Set([...live.getAttributeNames(), ...fresh.getAttributeNames()])) {
       const value = fresh.getAttribute(name);

@@ -3,7 +3,7 @@
 import { Refusal, Unreachable } from "./api.js";
 import { comparisonPage } from "./comparison.js";
 import { diffPage } from "./diff.js";
-import { h, patchChildren } from "./dom.js";
+import { fillSlots, h, patchChildren } from "./dom.js";
 import { evaluationPage, evaluationsPage } from "./evaluations.js";
 import { listenToKeys } from "./keys.js";
 import { empty } from "./parts.js";
@@ -64,6 +64,7 @@ function show(page, { name, parameters }) {
   if (address === shown) return update(page);
   shown = address;
   main.replaceChildren(...h("main", page.body).childNodes);
+  fillSlots(main);
   main.focus({ preventScroll: true });
   main.querySelector(".bar[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
   scrollTo(0, history.state?.scrolled ?? 0);
@@ -72,6 +73,7 @@ function show(page, { name, parameters }) {
 function update(page) {
   const step = main.querySelector(".inspector > div");
   patchChildren(main, h("main", page.body));
+  fillSlots(main);
   // Another step is read from its start.
   if (step && !step.isConnected) main.querySelector(".inspector")?.scrollTo(0, 0);
 }

@@ -1,7 +1,8 @@
 // One run.
 
+import { actionsFor, requirementActions, stepActions } from "./actions.js";
 import { read } from "./api.js";
-import { h } from "./dom.js";
+import { h, slot } from "./dom.js";
 import { cost, duration, moment, number, shortId } from "./format.js";
 import { inspector } from "./inspector.js";
 import { crumbs, figures, forkLabel, id, line, pager, section, spendFigures, status, tag, text } from "./parts.js";
@@ -33,7 +34,12 @@ export async function runPage({ id: runId, session, pick, page }) {
     heading(run),
     h(
       "div.workspace",
-      h("div.overview", exchange(run), section("Timeline", legend(bars), timeline(run.timeline, options))),
+      h(
+        "div.overview",
+        exchange(run),
+        slot(actionsFor(run)),
+        section("Timeline", legend(bars), timeline(run.timeline, options)),
+      ),
       inspector(step),
       h(
         "div.rest",
@@ -110,11 +116,13 @@ function exchange(run) {
       h("dt", "Waits for"),
       h(
         "dd",
+        { "data-key": each.id },
         tag(each.kind.replace("_", " "), "warn"),
         ` ${each.member} calls `,
         h("code", each.tool_name),
         ` ${each.reason}`,
         text(each.arguments, "code"),
+        slot(requirementActions(run, each)),
       ),
     ]),
     run.requirements.length > 0 && [h("dt", "Next"), h("dd", command("approve"), " or ", command("reject"))],
@@ -131,12 +139,12 @@ function decisions(run, picked, pageNumber) {
     page.count > 1 && pager(page, "decision", ["Earlier", "Later"]),
     h(
       "ol.card.decisions",
-      some.map((step) => decision(step, step.bar === picked, hasRounds)),
+      some.map((step) => decision(run, step, step.bar === picked, hasRounds)),
     ),
   );
 }
 
-function decision(step, current, hasRounds) {
+function decision(run, step, current, hasRounds) {
   const who = step.bar ? h("a", { ...pickLink(step.bar), "data-row": "" }, step.member) : h("b", step.member);
   const moves = {
     ask: [step.verdict ? "review by " : "ask ", who],
@@ -152,7 +160,11 @@ function decision(step, current, hasRounds) {
   const routine = step.supervises && !step.error;
   return h(
     "li",
-    { class: [current && "current", routine && "routine"], style: { "--depth": step.depth } },
+    {
+      class: [current && "current", routine && "routine"],
+      style: { "--depth": step.depth },
+      "data-key": step.key,
+    },
     h("span.count", step.id >= 0 && step.id + 1),
     h("div.move", h("div", moves[step.kind]), !routine && h("small", notes.filter(Boolean).join(" · "))),
     h(
@@ -168,6 +180,7 @@ function decision(step, current, hasRounds) {
       step.reused && tag("reused"),
       !step.done && tag("unfinished", "warn"),
     ),
+    slot(stepActions(run, step)),
   );
 }
 

@@ -27,7 +27,7 @@ _MOST_CACHED_CHARS = 32_000_000
 
 @dataclass(frozen=True)
 class Compaction:
-    """A request that would pass `max_tokens` has its older part summarised first. Tokens are estimated."""
+    """Summarise the older part of any request whose estimated size would exceed `max_tokens`."""
 
     max_tokens: int
     model: Model | None = None

@@ -46,6 +46,7 @@ class Prices(Record):
     """For input that is written to the provider's cache. Like `cached_input`, it defaults to `input`."""
 
     def cost(self, usage: Usage) -> float:
+        """The cost of this usage. Cache reads and writes cost the input price unless they have their own."""
         fresh_tokens = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
         cached = usage.cached_tokens * (self.input if self.cached_input is None else self.cached_input)
         written = usage.cache_write_tokens * (self.input if self.cache_write is None else self.cache_write)
@@ -56,9 +57,10 @@ class Prices(Record):
 
 
 class Model(ABC):
-    """A model makes single attempts. Retries, fallbacks and budgets are the engine's, which can count them.
+    """The base class of model adapters.
 
-    Models are pickled to reach the actors, so they hold no connection.
+    An adapter makes single attempts. The engine handles retries, fallbacks and budgets, so that it can count them.
+    Models are pickled to reach the actors, so they must not hold a connection.
     """
 
     id: str
@@ -85,15 +87,15 @@ class Model(ABC):
         return self.id
 
     def describe(self) -> dict[str, Json]:
-        """Everything that shapes a reply, and no secret. It is stored, and tells whether a reply can be reused."""
+        """The settings that affect a reply, without secrets. They are stored, and decide whether it can be reused."""
         return {"type": type(self).__name__, "id": self.id}
 
     def routing(self) -> str:
-        """What else may choose who answers, such as a gateway's header. It is not stored, and tells replies apart."""
+        """Settings that may select the backend, such as a gateway's header. Not stored, but reuse needs a match."""
         return ""
 
     def listing(self) -> Listing | None:
-        """Where the price table has this model, for when it has no `prices`."""
+        """This model's entry in the price table, used if it has no `prices`."""
         return None
 
     def resolved(self) -> Self:

@@ -66,6 +66,7 @@ class HttpModel(SettableModel):
 
     @property
     def reads_pdf(self) -> bool:  # type: ignore[override]
+        """Whether PDFs can be sent to this model as files."""
         return Feature.pdf not in self._lacking()
 
     def describe(self) -> dict[str, Json]:

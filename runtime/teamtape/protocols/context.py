@@ -132,7 +132,7 @@ class Context(Settings):
             self._count("max_chars", least=1)
 
     def steps(self, view: View, default: Sequence[int] = ()) -> tuple[int, ...]:
-        """The ids for `Ask.sees`."""
+        """The ids of the steps that this context shows, to pass as `Ask.sees`."""
         if self.sees is None:
             return tuple(default)
         if self.sees == "everything":

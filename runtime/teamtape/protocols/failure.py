@@ -12,7 +12,7 @@ from teamtape.schema.steps import Step
 
 @dataclass(frozen=True)
 class Retry(Settings):
-    """Ask a failed member again. It takes up where it failed, so the tools it has called are not called twice."""
+    """Retry a failed member. An agent resumes where it failed, and does not repeat its tool calls."""
 
     times: int = 1
     model: Any = None

@@ -67,10 +67,11 @@ class Edge(Settings):
 
     @property
     def is_join(self) -> bool:
+        """Whether it has several sources."""
         return len(self.source) > 1
 
     def holds(self, step: Step) -> bool:
-        """A step that failed and is skipped passes only along edges that ask nothing of its output."""
+        """Whether the source's step meets the condition. A failed step meets no condition on its output."""
         if self.contains and not (step.ok and self.contains.casefold() in as_text(step.output).casefold()):
             return False
         if callable(self.when):
@@ -80,6 +81,7 @@ class Edge(Settings):
         return self.when != "failed" or not step.ok
 
     def describe(self) -> str:
+        """When this edge is taken, in words."""
         if self.is_join:
             return f"{' and '.join(self.source)} are done"
         if callable(self.when):

@@ -20,7 +20,7 @@ _ACTIONS = {
 
 @dataclass(frozen=True)
 class Hierarchical(BuiltIn):
-    """A supervisor makes one move a turn. A move against the rules is refused, and the supervisor is told why."""
+    """A supervisor chooses each step. An invalid decision is refused, and the supervisor is told why."""
 
     name = "hierarchical"
     supervised = True

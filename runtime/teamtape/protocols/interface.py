@@ -14,7 +14,7 @@ from teamtape.schema.steps import SUPERVISOR, Step, StopReason, Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Roster:
-    """A team, as far as a protocol may know it."""
+    """What a protocol knows about its team: the members, their roles and the reviewer."""
 
     members: tuple[str, ...]
     """In the order given, with the reviewer."""
@@ -32,7 +32,7 @@ class Roster:
 
 @dataclass(frozen=True, kw_only=True)
 class View(Roster):
-    """The run so far. No ask is outstanding, so every step has its output or its error."""
+    """The run so far, as given to `decide`. No step is in progress, so each has its output or its error."""
 
     input: Json = ""
     steps: tuple[Step, ...] = ()
@@ -68,7 +68,7 @@ def verdict_on(steps: Sequence[Step], work: int) -> Verdict | None:
 
 @dataclass(frozen=True)
 class Ask:
-    """Have a member, the `SUPERVISOR` or `SELF` act."""
+    """Give a task to a member, the `SUPERVISOR`, or `SELF` (the team's own model)."""
 
     who: str
     task: str = ""
@@ -96,7 +96,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Refuse:
-    """Turn a move down. It is recorded, and counts as a step."""
+    """Refuse a model's or member's decision. This is recorded, and counts as a step."""
 
     reason: str
     answers: str | None = None
@@ -112,11 +112,14 @@ class Finish:
 
 @dataclass(frozen=True)
 class Abort:
+    """Stop the run without an answer."""
+
     reason: str
     stop_reason: StopReason = "aborted"
 
 
 Moves = Sequence[Ask | Refuse] | Finish | Abort
+"""What `decide` returns."""
 
 
 class Route(NamedTuple):
@@ -142,12 +145,13 @@ class Protocol:
     """Whether it asks the `SUPERVISOR`: its attribute `supervisor`, or if that is None, the team's model."""
 
     def decide(self, view: View) -> Moves:
+        """Return what happens next: `Finish`, `Abort`, or a list of `Ask` and `Refuse` to run in parallel."""
         raise NotImplementedError
 
     def check(self, roster: Roster) -> Sequence[Route]:
-        """Raise `ConfigurationError` if this team cannot work, and return the routes."""
+        """Raise `ConfigurationError` if this team cannot work. Otherwise return the routes for `team.check()`."""
         return ()
 
     def instructions(self, roster: Roster) -> str:
-        """Text for the system prompt of `SELF`."""
+        """Text to add to the leader's system prompt."""
         return ""

@@ -11,6 +11,8 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 
 class Text(Record):
+    """A text part of a message."""
+
     text: str
 
 
@@ -30,6 +32,8 @@ def content_of(part: Part) -> Json:
 
 
 class ToolCall(Record):
+    """A model's request to call a tool."""
+
     id: str
     name: str
     arguments: str
@@ -38,6 +42,8 @@ class ToolCall(Record):
 
 
 class Message(Record):
+    """One immutable chat message. Its `parts` are text, images and files."""
+
     role: Role
     parts: tuple[Part, ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
@@ -58,10 +64,12 @@ class Message(Record):
 
     @classmethod
     def of(cls, role: Role, text: str, tool_call_id: str | None = None) -> "Message":
+        """Make a message that holds only text."""
         return cls(role=role, parts=(Text(text=text),), tool_call_id=tool_call_id)
 
     @property
     def content(self) -> str | None:
+        """The text parts joined, or None if there are none."""
         texts = [part.text for part in self.parts if isinstance(part, Text)]
         return "".join(texts) if texts else None
 
@@ -78,6 +86,8 @@ class ToolSpec(Record):
 
 
 class Usage(Record):
+    """The tokens that one model call used."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -93,6 +103,8 @@ class Usage(Record):
 
 
 class ModelRequest(Record):
+    """What a model is sent: messages, tools and an optional output schema."""
+
     messages: tuple[Message, ...]
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: Literal["auto", "none"] = "auto"
@@ -103,6 +115,8 @@ class ModelRequest(Record):
 
 
 class ModelReply(Record):
+    """What a model returns: a message, why it ended, and the tokens used."""
+
     message: Message
     finish: Literal["stop", "length", "content_filter", "refusal"] = "stop"
     """`stop` is a whole reply, with or without tool calls."""

@@ -18,7 +18,7 @@ class Advice(NamedTuple):
 
 
 class TeamtapeError(Exception):
-    """The base of teamtape's own errors. Its class is its kind, and its text is its `problem` and then its `advice`."""
+    """The base class of teamtape's errors. The message is `problem` followed by `advice`."""
 
     problem = ""
     advice: Advice | None = None

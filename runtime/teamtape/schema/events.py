@@ -25,6 +25,8 @@ RequirementKind = Literal["confirmation", "unknown_outcome", "external_execution
 
 
 class RunStatus(StrEnum):
+    """The state of a run. Only `completed` and `regenerated` runs have an answer."""
+
     pending = "PENDING"
     running = "RUNNING"
     paused = "PAUSED"

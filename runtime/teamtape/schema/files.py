@@ -47,15 +47,17 @@ class File(Record):
 
     @property
     def content(self) -> bytes:
+        """The file's bytes."""
         return base64.b64decode(self.data)
 
     @property
     def text(self) -> str | None:
-        """None for a PDF."""
+        """The decoded text, or None for a PDF."""
         return None if self.media_type == PDF else _text(self.content)
 
     @property
     def size(self) -> int:
+        """The size in bytes."""
         return len(self.data) * 3 // 4 - self.data[-2:].count("=")
 
 

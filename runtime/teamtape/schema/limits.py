@@ -36,10 +36,11 @@ class Limits(Record):
                 raise ConfigurationError(problem) from None
 
     def caps(self) -> Caps:
+        """The limits by name, without those that are None."""
         return {name: value for name, value in self if value is not None}
 
     def chosen(self) -> dict[str, float | None]:
-        """Only the limits that were spelt out, so that a default never overrides a choice made elsewhere."""
+        """Only the limits that were set explicitly, so that a default never overrides a choice made elsewhere."""
         return {name: value for name, value in self if name in self.model_fields_set}
 
 

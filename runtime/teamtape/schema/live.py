@@ -34,6 +34,8 @@ class Piece(NamedTuple):
 
 
 class RunEvent(Record):
+    """The base class of stream events."""
+
     run_id: str
     member: str
     """The name of the team, agent or function whose run this is."""
@@ -45,10 +47,14 @@ class RunEvent(Record):
 
 
 class RunStarted(RunEvent):
+    """A run has started: the top-level one or a member's."""
+
     event: Literal["run_started"] = "run_started"
 
 
 class TextDelta(RunEvent):
+    """The next piece of a reply's text."""
+
     event: Literal["text_delta"] = "text_delta"
     content: str
 
@@ -68,12 +74,16 @@ class TextDiscarded(RunEvent):
 
 
 class ToolCallStarted(RunEvent):
+    """A tool call has started."""
+
     event: Literal["tool_call_started"] = "tool_call_started"
     tool_name: str
     tool_args: dict[str, Json]
 
 
 class ToolCallCompleted(RunEvent):
+    """A tool call has ended, with a `result` or an `error`."""
+
     event: Literal["tool_call_completed"] = "tool_call_completed"
     tool_name: str
     result: Json = None
@@ -99,12 +109,16 @@ class StepReused(RunEvent):
 
 
 class Reviewed(RunEvent):
+    """The reviewer has given a verdict."""
+
     event: Literal["reviewed"] = "reviewed"
     reviewer: str
     verdict: Verdict
 
 
 class Paused(RunEvent):
+    """A tool call is waiting for a person."""
+
     event: Literal["paused"] = "paused"
     kind: RequirementKind
     tool_name: str
@@ -112,6 +126,8 @@ class Paused(RunEvent):
 
 
 class RunEnded(RunEvent):
+    """A run has ended: the top-level one or a member's."""
+
     event: Literal["run_ended"] = "run_ended"
     status: RunStatus
     content: Json = None

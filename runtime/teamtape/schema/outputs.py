@@ -45,6 +45,8 @@ class Metrics(Spend):
 
 
 class ToolExecution(Output):
+    """One tool call: its arguments, its result or error, and any decision that a person made about it."""
+
     run_id: str
     member: str
     tool_call_id: str
@@ -75,19 +77,22 @@ class Requirement(Output):
 
     @property
     def needs_confirmation(self) -> bool:
+        """Whether it is an unresolved confirmation or unknown outcome."""
         return self.resolution is None and self.kind != "external_execution"
 
     @property
     def needs_external_execution(self) -> bool:
+        """Whether it is still waiting for the caller to provide the tool's result."""
         return self.resolution is None and self.kind == "external_execution"
 
     @property
     def member_agent_name(self) -> str:
+        """agno's name for `member`."""
         return self.member
 
     @property
     def tool_execution(self) -> Self:
-        """Where agno keeps `tool_name` and `tool_args`."""
+        """The requirement itself, so that agno's `tool_execution.tool_name` and `.tool_args` work."""
         return self
 
     def confirm(
@@ -102,6 +107,7 @@ class Requirement(Output):
         return self
 
     def reject(self, note: str | None = None, by: str | None = None) -> Self:
+        """Do not run the tool. The model is told, with `note` if given."""
         self.resolution = Resolution(decision="rejected", by=by, note=note)
         return self
 
@@ -132,6 +138,8 @@ class RunInput(Output):
 
 
 class RunOutput(Output):
+    """A run's status, answer (`content`), messages, steps and metrics, as of when it was read from the tape."""
+
     run_id: str
     session_id: str
     parent_run_id: str | None = None
@@ -169,19 +177,22 @@ class RunOutput(Output):
 
     @property
     def agent_name(self) -> str | None:
+        """`name`, or None for a team's run."""
         return None if self.kind == "team" else self.name
 
     @property
     def team_name(self) -> str | None:
+        """`name` for a team's run, and otherwise None."""
         return self.name if self.kind == "team" else None
 
     @property
     def is_paused(self) -> bool:
+        """Whether the run is waiting for its `requirements`."""
         return self.status is RunStatus.paused
 
     @property
     def active_requirements(self) -> list[Requirement]:
-        """Those that are not settled yet."""
+        """The requirements that are not resolved yet."""
         return [each for each in self.requirements if each.resolution is None]
 
     @property
@@ -207,6 +218,8 @@ def edits_of(output: RunOutput) -> list[Edit]:
 
 
 class TeamRunOutput(RunOutput):
+    """A team's run, with the runs of its members and its supervisor."""
+
     member_responses: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
     supervisor_responses: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
 
@@ -221,13 +234,15 @@ class SessionInfo(Output):
 
 
 class Session(SessionInfo):
+    """A conversation, with its state and all its runs."""
+
     session_state: dict[str, Json] = Field(default_factory=dict)
     runs: list[SerializeAsAny[RunOutput]] = Field(default_factory=list)
     """Top runs and members' runs, oldest first."""
 
     @property
     def session_data(self) -> dict[str, Json]:
-        """Its state and its source, where agno keeps them."""
+        """`session_state` and, for a forked session, `forked_from_session_id`, in a dict as in agno."""
         source = {"forked_from_session_id": self.forked_from_session_id} if self.forked_from_session_id else {}
         return {"session_state": self.session_state, **source}
 

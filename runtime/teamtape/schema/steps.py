@@ -92,7 +92,7 @@ class Step(Record):
 
     @property
     def ok(self) -> bool:
-        """Whether this is an ask that was answered."""
+        """Whether this step is a request that finished without an error."""
         return self.kind == "ask" and self.done and self.error is None
 
 

@@ -75,7 +75,7 @@ class Db:
         limit: int = 100,
         offset: int = 0,
     ) -> list[RunOutput]:
-        """Top runs of all sessions, newest first. `name` is the team's or agent's."""
+        """The top-level runs of all sessions, newest first. `name` selects a team or agent."""
         check_id(user_id=user_id, name=name)
         _check_page(limit=limit, offset=offset)
         wanted = None if status is None else _status(status)
@@ -89,7 +89,7 @@ class Db:
     async def aget_run(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None
     ) -> RunOutput | None:
-        """A top run or a member's run, or None."""
+        """The top-level or member's run with this id, or None."""
         check_id(run_id=run_id, session_id=session_id, user_id=user_id)
         replay = await replay_run(self, run_id, session_id, user_id)
         return output_of(replay, replay.run(run_id)) if replay else None
@@ -141,7 +141,7 @@ class Db:
         return await _erase(self, lambda tapes: deletion.delete_evaluation(tapes.connection, name))
 
     async def arebuild_indexes(self) -> None:
-        """Make the tables of sessions, runs, turns and batches again from the events. Writers wait meanwhile."""
+        """Rebuild the tables of sessions, runs, turns and evaluations from the events. Writers wait meanwhile."""
         if await transact(self, lambda tapes: tapes.connection.fetch("SELECT 1"), []):
             await _alone(self, lambda tapes: rebuild.rebuild_indexes(tapes.connection, time.time()), None)
 

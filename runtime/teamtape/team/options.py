@@ -170,6 +170,7 @@ class Configured:
 
     @db.setter
     def db(self, db: Db | None) -> None:
+        """The database that stores its runs. If none was given, a temporary one that lasts until the process ends."""
         self._db = db
 
     def __getstate__(self) -> dict[str, Any]:

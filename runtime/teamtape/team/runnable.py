@@ -117,7 +117,7 @@ class Runnable(Configured, Generic[Out]):
     async def awatch(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None, after: str | None = None
     ) -> AsyncIterator[LiveEvent | Out]:
-        """Any run's events, from its start or `after` an event's `cursor`, and last its output."""
+        """Stream any run's events, from its start or `after` an event's `cursor`, and finally its output."""
         async with aclosing(calls.watch(self, run_id, session_id, user_id, after)) as batches:
             async for batch in batches:
                 for item in batch:
@@ -132,7 +132,7 @@ class Runnable(Configured, Generic[Out]):
     async def await_run(
         self, run_id: str, *, session_id: str | None = None, user_id: str | None = None, timeout: float | None = None
     ) -> Out:
-        """Wait until a run has ended or paused, whoever started it. Giving up leaves the run alone."""
+        """Wait until a run ends or pauses, whichever process started it. Giving up does not cancel the run."""
         check_top_run(run_id)
         async with asyncio.timeout(timeout):
             while (replay := await calls.read_run(self, run_id, session_id, user_id)).top.ended is None:
@@ -141,7 +141,7 @@ class Runnable(Configured, Generic[Out]):
         return output
 
     async def arecover(self, *, dependencies: Mapping[str, Any] | None = None) -> list[Out]:
-        """Finish every interrupted run of this name. One whose owner is alive is left alone."""
+        """Finish this team's or agent's interrupted runs, except those that a live process is executing."""
         return await at_home(calls.recover(self, dependencies))
 
     async def acancel_run(self, run_id: str, *, session_id: str | None = None, user_id: str | None = None) -> bool:
@@ -153,7 +153,7 @@ class Runnable(Configured, Generic[Out]):
         return (await self._ask_about(messages.Send, run_id, session_id, user_id, message=user_message(text))).changed
 
     async def aselect_run(self, run_id: str, *, session_id: str | None = None, user_id: str | None = None) -> Out:
-        """Make this the one answer to its turn that history keeps."""
+        """Make this run the answer that history keeps for its turn."""
         done = await self._ask_about(messages.Select, run_id, session_id, user_id)
         assert done.snapshot is not None
         output: Out = calls.typed(self, output_of(ReplayedRuns(done.snapshot)))
@@ -213,12 +213,12 @@ class Runnable(Configured, Generic[Out]):
     async def aget_run_output(
         self, run_id: str, session_id: str | None = None, *, user_id: str | None = None
     ) -> Out | None:
-        """A run as it stands, or None."""
+        """The run's current output, or None if it is not found."""
         output = await self.db.aget_run(run_id, session_id=session_id, user_id=user_id)
         return calls.typed(self, output) if output and output.name == self.name else output  # type: ignore[return-value]
 
     async def aget_session(self, session_id: str | None = None, *, user_id: str | None = None) -> Session | None:
-        """A whole session, or None."""
+        """The session with all its runs, or None if it is not found."""
         session = await self.db.aget_session(self._session("session_id", session_id), user_id=user_id)
         for run in session.runs if session else ():
             if run.name == self.name and run.parent_run_id is None:
@@ -273,7 +273,7 @@ class Runnable(Configured, Generic[Out]):
         return Progress(console, not stream, markdown, self.show_members_responses if members is None else members)
 
     def check(self) -> Report:
-        """Routes, limits, the worst case, the log and the tools' safeguards. It needs no key, and starts no Ray."""
+        """Report the routes, limits, worst-case calls, storage and tool safeguards. Needs no API key and no Ray."""
         return review(self)
 
     submit = blocking(asubmit)

@@ -24,7 +24,7 @@ _OWN_KEYWORDS = (
 
 
 class Team(Runnable[TeamRunOutput]):
-    """Members that produce, and a protocol that organises them. Building one starts no process."""
+    """A group of members, and a protocol that decides who works next. Building one starts no process."""
 
     _kind = "team"
 
@@ -83,5 +83,5 @@ class Team(Runnable[TeamRunOutput]):
         return team
 
     def roster(self, has_model: bool) -> Roster:
-        """Raises `ConfigurationError` if the members cannot be a team."""
+        """The team as its protocol sees it. Raises `ConfigurationError` if the members cannot form a team."""
         return roster_of(self, has_model)

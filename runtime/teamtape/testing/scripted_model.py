@@ -41,7 +41,7 @@ _FORMATS = {
 
 
 def call(name: str, /, **arguments: Json) -> ToolCall:
-    """A tool call for a script to reply with. It gets its id when it is played."""
+    """A tool call to use as a reply in a script. Its id is assigned when the reply is sent."""
     return ToolCall(id="", name=name, arguments=to_json(arguments).decode())
 
 

@@ -70,6 +70,7 @@ class MCPTools(ToolSet):
             self._rules[option] = flag if isinstance(flag, bool | Mapping) else dict.fromkeys(_names(flag), True)
 
     def tools(self) -> Sequence[Tool]:
+        """List the server's tools, filtered and renamed, with their rules applied."""
         specs = _list_tools(self._server)
         self._check_names([spec.name for spec in specs])
         connection = Resource(functools.partial(_connected, self._server))

@@ -57,6 +57,7 @@ class Resource:
         _living.add(self)
 
     def describe(self) -> Any:
+        """What identifies this resource in a fingerprint: its factory."""
         return {"resource": self.factory}
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Putting the routes together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -11,7 +11,8 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from teamtape.schema.errors import ConfigurationError, bad_value, check_count, logger
+from teamtape.models.base import Model
+from teamtape.schema.errors import ConfigurationError, bad_value, check_count, check_type, logger
 from teamtape.server.access import DOCS, DOCS_FILES, Authenticate, Caller, Guard, on_loopback
 from teamtape.server.chat import chat_routes
 from teamtape.server.errors import ErrorReply, HttpError, as_http_error
@@ -31,6 +32,8 @@ def create_app(
     keep_alive_seconds: float = 15,
     max_body_bytes: int = 32_000_000,
     regenerate_repeats: bool = False,
+    models: Mapping[str, Model] | None = None,
+    adopt: bool = True,
 ) -> FastAPI:
     """An ASGI app that serves teams and agents by their names.
 
@@ -39,6 +42,8 @@ def create_app(
     - `drain_seconds` is how long calls in flight may take to finish once the server is told to stop.
     - `keep_alive_seconds` is the longest that a stream stays silent.
     - With `regenerate_repeats`, the same chat completion from the same user regenerates the first one's answer.
+    - `models` are those that a request to continue a run may choose, by `model_name`.
+    - With `adopt=False`, a run whose owner has gone is left alone until a request continues it.
     """
     for name, function in (("authenticate", authenticate), ("dependencies", dependencies)):
         if function is not None and not callable(function):
@@ -46,8 +51,12 @@ def create_app(
     for name, seconds in (("drain_seconds", drain_seconds), ("keep_alive_seconds", keep_alive_seconds)):
         if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
             raise bad_value(name, seconds, "a number of seconds above 0")
+    check_type("models", models, Mapping, "a dict of names and models")
+    for name, model in (models or {}).items():
+        if not (isinstance(name, str) and isinstance(model, Model)):
+            raise bad_value("models", {name: type(model).__name__}, "a dict of names and models")
     service = Service(_by_name(teams), drain_seconds, keep_alive_seconds)
-    lifecycle = Lifecycle(service, dependencies)
+    lifecycle = Lifecycle(service, dependencies, adopt)
     app = FastAPIOffline(
         title="teamtape",
         version=version("teamtape"),
@@ -67,7 +76,7 @@ def create_app(
         metrics=service.metrics,
         on_request=lifecycle.start,
     )
-    app.include_router(run_routes(service, lifecycle))
+    app.include_router(run_routes(service, lifecycle, dict(models or {})))
     app.include_router(chat_routes(service, lifecycle, regenerate_repeats))
     app.include_router(session_routes(service), prefix="/teams/{name}", dependencies=[Depends(_team_name)])
     app.include_router(session_routes(service))

@@ -1,4 +1,4 @@
-"""What a request may say. It can name no user, permission, dependency, model, path or address."""
+"""What a request may say. It can name no user, permission, dependency, path or address, and no model of its own."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -206,6 +206,7 @@ class ContinueBody(Delivery):
     additional_instructions: str | None = None
     replace_original: bool | None = None
     new_run_id: NewId | None = None
+    model_name: Id | None = Field(default=None, description="One of the server's `models`, in place of the team's.")
     requirements: list[Ruling] = Field(default=[], description="Settling them needs `may_approve`.")
 
 

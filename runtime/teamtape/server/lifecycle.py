@@ -30,8 +30,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Lifecycle:
-    def __init__(self, service: Service, dependencies: DependenciesOf | None) -> None:
-        self._service, self._dependencies = service, dependencies
+    def __init__(self, service: Service, dependencies: DependenciesOf | None, adopts: bool = True) -> None:
+        self._service, self._dependencies, self._adopts = service, dependencies, adopts
         self.is_started = False
         self.can_read = True
         """Whether the databases answered the last time."""
@@ -112,7 +112,8 @@ class Lifecycle:
             try:
                 for team in self._service.teams.values():
                     for session_id, run_id in await find_abandoned(team.db, team.name):
-                        if (key := (team.name, run_id)) not in self._adopting:
+                        # A server that adopts nothing still looks, since that is how it knows its health.
+                        if self._adopts and (key := (team.name, run_id)) not in self._adopting:
                             self._adopting[key] = asyncio.create_task(self._adopt(team, session_id, run_id))
                 self.can_read = True
             except TeamtapeError as error:

@@ -1,6 +1,6 @@
 """The routes of runs and sessions."""
 
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Annotated, Any, cast
 from urllib.parse import quote
 
@@ -10,8 +10,9 @@ from pydantic_core import to_json
 
 from teamtape.core.replay import ReplayedRuns, requirements_of
 from teamtape.core.report import checkpoints_of, output_of
+from teamtape.models.base import Model
 from teamtape.schema.base import MAX_ID_CHARS, Json
-from teamtape.schema.errors import check_id
+from teamtape.schema.errors import check_id, nearest
 from teamtape.schema.events import RunStatus
 from teamtape.schema.outputs import Checkpoint, Requirement, RunOutput, SessionInfo, SessionTurn, TeamRunOutput
 from teamtape.server import bodies, sse
@@ -101,7 +102,14 @@ def _settled(replay: ReplayedRuns, rulings: Sequence[bodies.Ruling], by: str | N
     return list(settled.values())
 
 
-def run_routes(service: Service, lifecycle: Lifecycle) -> APIRouter:
+def _model(models: Mapping[str, Model], name: str) -> Model:
+    if name not in models:
+        advice = nearest(name, models) if models else "It offers none."
+        raise HttpError(422, "invalid_request", f"This server has no model {name!r}. {advice}")
+    return models[name]
+
+
+def run_routes(service: Service, lifecycle: Lifecycle, models: Mapping[str, Model]) -> APIRouter:
     router = APIRouter(prefix="/teams/{name}/runs", tags=["runs"])
 
     async def deliver(
@@ -133,7 +141,9 @@ def run_routes(service: Service, lifecycle: Lifecycle) -> APIRouter:
         replay = await own_run(team, run_id, body.session_id, caller)
         if (body.requirements or body.outputs) and not caller.may_approve:
             raise HttpError(403, "forbidden", "Settling a requirement or correcting an output needs may_approve.")
-        keywords = body.keywords("stream", "background")
+        keywords = body.keywords("stream", "background", "model_name")
+        if body.model_name is not None:
+            keywords["model"] = _model(models, body.model_name)
         keywords["requirements"] = _settled(replay, body.requirements, caller.name or caller.user_id)
         keywords |= {each: bodies.input_of(keywords[each]) for each in ("input", "edit") if each in keywords}
         return await deliver(request, team, continuing(team, replay, caller, lifecycle, **keywords), body)

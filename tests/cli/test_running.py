@@ -211,3 +211,15 @@ def test_mistakes_exit_with_2_and_store_nothing(teamtape, project, words, messag
 
 def test_without_a_team_it_says_how_to_get_one(teamtape):
     assert "teamtape init" in teamtape("run", "Hi", code=2).err
+
+
+def test_the_hint_for_an_external_tool_works_as_shown(teamtape):
+    Path("outside.py").write_text(
+        "from teamtape import Agent, tool\n"
+        "from teamtape.testing import ScriptedModel\n"
+        "@tool(external_execution=True)\n"
+        "def weigh(parcel: str) -> str: ...\n"
+        "team = Agent(model=ScriptedModel(), tools=[weigh])\n"
+    )
+    hint = teamtape("run", "A parcel", "--team", "outside:team", code=3).err.partition("Next: teamtape ")[2]
+    assert teamtape(*hint.partition(" or ")[0].split()).out == "TEXT\n"

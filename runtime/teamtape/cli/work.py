@@ -89,7 +89,9 @@ def _next_commands(run: RunOutput, model: str | None) -> list[list[str]]:
     id = short(run.run_id)
     resume = ["resume", id, *(["--model", model] if model else [])]
     if run.status is RunStatus.paused:
-        return [["approve", id], ["reject", id]]
+        external = next((each for each in run.requirements if each.kind == "external_execution"), None)
+        only = ["--only", external.id[:8]] if external and len(run.requirements) > 1 else []
+        return [["approve", id, *only, *(["--result", "TEXT"] if external else [])], ["reject", id]]
     if limit := limit_behind(run.stop_reason):
         return [[*resume, "--extend", f"{limit}=N"]]
     return [resume if run.status is RunStatus.error else ["show", id]]

@@ -98,6 +98,9 @@ _FORMAT_2 = (
         key TEXT NOT NULL, session BIGINT NOT NULL, top BIGINT NOT NULL, position BIGINT NOT NULL,
         batch TEXT NOT NULL, endpoint TEXT NOT NULL, kind TEXT NOT NULL,
         PRIMARY KEY (key, session)) {clustered}""",
+    # Another. See words.py.
+    """CREATE TABLE IF NOT EXISTS {t}_words (
+        session BIGINT NOT NULL, top BIGINT NOT NULL, question TEXT, answer TEXT, PRIMARY KEY (session, top))""",
     # These two are no part of the tape. See drafts.py.
     "CREATE TABLE IF NOT EXISTS {t}_watches (run_id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
     """CREATE TABLE IF NOT EXISTS {t}_drafts (

@@ -20,7 +20,7 @@ _RECENT_LEASE_SECONDS = 60
 
 async def rebuild_indexes(connection: Connection, now: float) -> None:
     owned = await connection.fetch(_OWNED, [now - _RECENT_LEASE_SECONDS])
-    for table in ("sessions", "runs", "turns", "batches", "replies"):
+    for table in ("sessions", "runs", "turns", "batches", "replies", "words"):
         await connection.fetch(f"DELETE FROM {{t}}_{table}")
     keys = [key for (key,) in await connection.fetch("SELECT DISTINCT session FROM {t}_events")]
     uses = await _replay_all(connection, keys)
@@ -37,7 +37,7 @@ async def reindex(connection: Connection, keys: Iterable[int], now: float) -> No
     owned = await connection.fetch(_OWNED, [now - _RECENT_LEASE_SECONDS])
     batches = await connection.fetch("SELECT spent, name FROM {t}_batches")
     rows = [(key,) for key in keys]
-    for table, column in (("sessions", "key"), ("runs", "session"), ("turns", "session")):
+    for table, column in (("sessions", "key"), ("runs", "session"), ("turns", "session"), ("words", "session")):
         await connection.execute_many(f"DELETE FROM {{t}}_{table} WHERE {column} = ?", rows)
     await _replay_all(connection, [key for (key,) in rows])
     await connection.execute_many(_GIVE_BACK, owned)

@@ -119,3 +119,12 @@ async def reusers_of(connection: Connection, session: int) -> set[int]:
     statement = """SELECT copy.session FROM {t}_replies own JOIN {t}_replies copy ON copy.key = own.key
         WHERE own.session = ? AND own.kind = 'paid' AND copy.kind = 'copy'"""
     return {key for (key,) in await connection.fetch(statement, [session])}
+
+
+async def payer_of(connection: Connection, key: str, before: float) -> str | None:
+    """The latest run that had paid for the reply with this key by a time, if its session is still there."""
+    statement = """SELECT r.run_id FROM {t}_replies p JOIN {t}_runs r ON r.session = p.session AND r.top = p.top
+        JOIN {t}_sessions s ON s.key = p.session
+        WHERE p.key = ? AND p.kind = 'paid' AND r.created_at <= ? AND s.session_id IS NOT NULL
+        ORDER BY r.created_at DESC LIMIT 1"""
+    return next((run_id for (run_id,) in await connection.fetch(statement, [key, before])), None)

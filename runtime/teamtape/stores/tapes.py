@@ -14,6 +14,7 @@ from teamtape.stores import drafts, texts
 from teamtape.stores.replies import ReplyIndex
 from teamtape.stores.rows import LEASE_SECONDS, RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
+from teamtape.stores.words import SAVE_WORDS, words_of
 
 _SAVE_EVENTS = f"""INSERT INTO {{t}}_events (session, top, position, at, path, data, format)
     VALUES (?,?,?,?,?,?,{ev.FORMAT_VERSION})"""
@@ -59,6 +60,7 @@ class Tapes:
         self._events: list[tuple[int, int, int, float, str, bytes]] = []
         self._turns: list[TurnRow] = []
         self._charged: set[str] = set()
+        self._words: list[tuple[int, int, str | None, str | None]] = []
 
     # Reading.
 
@@ -285,6 +287,8 @@ class Tapes:
         if run is None:
             return None
         self._changed[run] = None
+        if not path and run.batch is None and (said := words_of(event)):
+            self._words.append((run.session, run.top, said.get("question"), said.get("answer")))
         if run.watched and not path and isinstance(event, ev.Ended):
             await drafts.remove(self.connection, run.run_id)
         if run.batch and isinstance(event, ev.Replied | ev.AttemptFailed) and event.key:
@@ -332,6 +336,7 @@ class Tapes:
             (_SAVE_EVENTS, self._events),
             ("INSERT INTO {t}_turns (session, turn, position, answers, member) VALUES (?,?,?,?,?)", self._turns),
             (_SAVE_BATCH, [(name, json_text(self._batches[name])) for name in self._charged]),
+            (SAVE_WORDS, self._words),
         ]
         if last:
             # Shared rows come last and in order, so that writers hold them briefly and cannot deadlock on them.
@@ -418,5 +423,6 @@ async def mark_deleted(connection: Connection, key: int, at: float) -> None:
 
 
 async def hide(connection: Connection, key: int) -> None:
-    """Free the session's id, and forget its state. Those forked from it have their own."""
+    """Free the session's id, and forget its state and its words. Those forked from it have their own."""
+    await connection.fetch("DELETE FROM {t}_words WHERE session = ?", [key])
     await connection.fetch("UPDATE {t}_sessions SET session_id = NULL, state = '{}' WHERE key = ?", [key])

@@ -10,6 +10,7 @@ from teamtape import Agent, Limits, SqliteDb, evaluate
 from teamtape.testing import ScriptedModel
 
 ROWS = [{"id": number, "q": str(number)} for number in range(60)]
+LONG_PARAGRAPH = "".join(f"It sold {number} units. " for number in range(600))
 
 
 def echo(db, **options):
@@ -120,9 +121,10 @@ def test_budgets_count_what_the_engine_counted(site, db):
     [
         ("It is cloudy in Paris today.", "It is warm and dry in Paris today.", [["cloudy", "warm and dry"]]),
         ("北京今天多云，气温14.5度。", "北京今天晴，气温14.8度。", [["多云", "晴"], ["14.5", "14.8"]]),
-        ("a b c\n" * 400 + "one two\n", "a b c\n" * 400 + "one three\n", [["one two\n", "one three\n"]]),
+        ("a b c\n" * 400 + "one two\n", "a b c\n" * 400 + "one three\n", [["two", "three"]]),
+        (LONG_PARAGRAPH, LONG_PARAGRAPH.replace(" 7 ", " 8 ").replace(" 590 ", " 9 "), [["7", "8"], ["590", "9"]]),
     ],
-    ids=["words", "Chinese", "long"],
+    ids=["words", "Chinese", "long", "one long paragraph"],
 )
 def test_the_difference_between_two_answers(site, db, before, after, changes):
     agent = Agent(model=ScriptedModel([before]), db=db)

@@ -1,6 +1,8 @@
 """The list of sessions, a session's turns with their trees of forks, and the few facts by which a run is shown."""
 
 import time
+from collections import Counter
+from collections.abc import Iterator
 from itertools import groupby
 
 from starlette.exceptions import HTTPException
@@ -8,12 +10,14 @@ from starlette.exceptions import HTTPException
 from teamtape.core.ids import split_id
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
+from teamtape.core.state import RunState
 from teamtape.schema.base import Json
-from teamtape.schema.events import RunStatus, Started
-from teamtape.schema.outputs import RunOutput
+from teamtape.schema.events import ANSWERED, RunStatus
+from teamtape.schema.outputs import RunOutput, TeamRunOutput
 from teamtape.stores import reading
-from teamtape.stores.reading import Found, is_shown, run_or_raise, session_or_raise
+from teamtape.stores.reading import Found, is_shown, run_or_raise, session_or_raise, within_reach
 from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
+from teamtape.stores.search import unanswered_runs
 from teamtape.stores.tapes import Tapes
 from teamtape.viewer.query import Page, Query, snippet
 
@@ -27,7 +31,16 @@ async def sessions_view(tapes: Tapes, query: Query) -> Json:
     # An evaluation's sessions are reached from its own page.
     page, total = query.page(_SESSIONS_A_PAGE), await reading.count_sessions(tapes, evaluations=False)
     sessions = await reading.find_sessions(tapes, None, page.offset, page.size, evaluations=False, by_update=True)
-    listed = [_about(session) | {"latest": await _latest(tapes, session)} for session in sessions]
+    latest, unanswered = await _latest(tapes, sessions), await unanswered_runs(tapes, [each.key for each in sessions])
+    listed = []
+    for session in sessions:
+        found, others, about = latest.get(session.key), unanswered.get(session.key, Counter()), None
+        if found:
+            about = await summary(tapes, found, output_of(found.replay))
+            others -= Counter([RunStatus(found.row.status)] if found.row.session == session.key else [])
+        listed.append(
+            _about(session) | {"latest": about, "others": {each.name: others[each] for each in sorted(others)}}
+        )
     return {"page": page.of(total), "sessions": listed}
 
 
@@ -37,16 +50,19 @@ def _about(session: SessionRow) -> dict[str, Json]:
     return about | info.model_dump(include={"turns", "updated_at"})
 
 
-async def _latest(tapes: Tapes, session: SessionRow) -> Json:
-    """Read from the index and one event, so that a list of sessions folds no run."""
-    rows = await reading.rows_of_turns(tapes, session, session.turns, session.turns)
-    if not rows:
-        return None
-    row = rows[-1]
-    started = await tapes.first_event(row.session, row.top, row.top)
-    assert isinstance(started, Started)
-    status = await status_of(tapes, row, RunStatus(row.status))
-    return {"id": row.run_id, "name": row.name, "status": status, "input": snippet(started.input)}
+async def _latest(tapes: Tapes, sessions: list[SessionRow]) -> dict[int, Found]:
+    """By session, the answer that history keeps for its last turn, or while there is none, the latest attempt."""
+    wanted = []
+    for session in sessions:
+        if rows := await reading.rows_of_turns(tapes, session, session.turns, session.turns):
+            kept = (await tapes.answers(session, session.turns)).values() if len(rows) > 1 else ()
+            answers = [row for row in rows if row.run_id in kept and row.status in ANSWERED]
+            wanted.append((session, (answers or rows)[-1]))
+    snapshots = await tapes.snapshots(wanted)
+    return {
+        session.key: Found(session, row, ReplayedRuns(snapshot))
+        for (session, row), snapshot in zip(wanted, snapshots, strict=True)
+    }
 
 
 async def session_view(tapes: Tapes, query: Query) -> Json:
@@ -65,14 +81,16 @@ async def session_view(tapes: Tapes, query: Query) -> Json:
 
 
 async def read_turns(tapes: Tapes, session: SessionRow, first: int, last: int, page: Page | None = None) -> list[Json]:
-    """Each turn with a page of its runs, counted from the latest."""
-    page = page or Page(1, _RUNS_A_PAGE)
+    """Each turn with a page of its runs, counted from the latest. Without `page`: the latest, and those kept."""
+    with_kept, page = page is None, page or Page(1, _RUNS_A_PAGE)
     rows = await reading.rows_of_turns(tapes, session, first, last)
     kept = {turn.turn: turn.run_ids() for turn in await tapes.turns(session, last + 1, _TURNS_A_PAGE, first=first)}
     turns = []
     for number, group in groupby(rows, key=lambda row: row.turn):
         attempts = list(group)
         some = attempts[::-1][page.offset : page.offset + page.size][::-1]
+        if with_kept:
+            some = [row for row in attempts if row in some or row.run_id in kept.get(number, ())]
         runs = []
         for row, snapshot in zip(some, await tapes.snapshots([(session, row) for row in some]), strict=True):
             if is_shown(session, row, replay := ReplayedRuns(snapshot)):
@@ -107,23 +125,47 @@ async def status_of(tapes: Tapes, row: RunRow, status: RunStatus) -> str:
 
 
 async def summary(tapes: Tapes, found: Found, output: RunOutput) -> dict[str, Json]:
-    return output.model_dump(include={"turn", "name", "stop_reason", "approved", "created_at", "metrics"}) | {
+    status = await status_of(tapes, found.row, output.status)
+    seconds = output.metrics.duration + unrecorded_seconds(found.replay.top, status)
+    return output.model_dump(include={"turn", "name", "stop_reason", "approved", "created_at"}) | {
         "id": output.run_id,
         "session": output.session_id,
         "evaluation": found.row.batch,
-        "status": await status_of(tapes, found.row, output.status),
+        "user": output.user_id or found.row.user_id,
+        "status": status,
+        "failed_members": list(dict.fromkeys(_failed_members(output))),
+        "metrics": output.metrics.model_dump() | {"duration": seconds},
         "input": snippet(output.input),
         "answer": snippet(output.content),
         "error": snippet(output.error),
-        "fork": _fork(found.replay),
+        "fork": await _fork(tapes, found),
     }
 
 
-def _fork(replay: ReplayedRuns) -> Json:
-    if (fork := replay.top.fork) is None:
+def unrecorded_seconds(run: RunState, status: str) -> float:
+    """The tape's clock stands still between events, as during a long tool call. `status` is the top run's."""
+    return max(0, time.time() - run.last_active) if status == "running" and run.ended is None else 0
+
+
+def _failed_members(run: RunOutput) -> Iterator[str]:
+    for member in run.member_responses if isinstance(run, TeamRunOutput) else ():
+        if member.status is RunStatus.error:
+            yield member.name
+        yield from _failed_members(member)
+
+
+async def session_showing(tapes: Tapes, session: SessionRow, run_id: str) -> str | None:
+    """This session, if it shows the run. None stands for the run's own, as when another evaluation's is forked."""
+    row = await tapes.run(run_id)
+    return session.session_id if row and within_reach(session, row) else None
+
+
+async def _fork(tapes: Tapes, found: Found) -> Json:
+    if (fork := found.replay.top.fork) is None:
         return None
     about: dict[str, Json] = {
         "source": fork.source or fork.base,
+        "session": await session_showing(tapes, found.session, fork.source or fork.base),
         "steering": snippet(fork.steering),
         "corrected": list(fork.outputs),
         "rerun": list(fork.rerun),

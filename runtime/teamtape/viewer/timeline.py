@@ -12,18 +12,19 @@ from teamtape.core.history import conversation_of, merged
 from teamtape.core.ids import parent_id, split_id
 from teamtape.core.replay import ReplayedRuns, children
 from teamtape.core.reuse import request_digest
-from teamtape.core.state import RunState
+from teamtape.core.state import CallState, RunState
 from teamtape.schema import events as ev
-from teamtape.schema.base import Json
+from teamtape.schema.base import Json, json_or
 from teamtape.schema.chat import Image, Message, Window
 from teamtape.schema.events import Ended, RunStatus
 from teamtape.schema.files import File
 from teamtape.schema.history import NO_HISTORY, History
 from teamtape.stores.history import history, member_history
 from teamtape.stores.reading import Found
+from teamtape.stores.replies import payer_of
 from teamtape.stores.tapes import Tapes, sessions_where
 from teamtape.viewer.query import Query, shown
-from teamtape.viewer.sessions import find_run, status_of
+from teamtape.viewer.sessions import find_run, session_showing, status_of
 
 Lane = tuple[str, ...]
 """The names from the team down to a member."""
@@ -81,7 +82,8 @@ def timeline_of(replay: ReplayedRuns, placed: list[Placed], status: str) -> Json
     lanes = sorted(runs, key=lambda lane: [first_asked[lane[:depth]] for depth in range(1, len(lane) + 1)])
     return {
         "lanes": [
-            {"name": lane[-1], "depth": len(lane) - 1, "kind": runs[lane].definition.outline.kind} for lane in lanes
+            {"name": lane[-1], "path": lane, "depth": len(lane) - 1, "kind": runs[lane].definition.outline.kind}
+            for lane in lanes
         ],
         "bars": [bar(replay, each, status) | {"lane": lanes.index(each.lane)} for each in placed],
     }
@@ -103,6 +105,7 @@ def bar(replay: ReplayedRuns, placed: Placed, status: str) -> dict[str, Json]:
         "start": activity.start,
         "end": activity.end,
         "reused": placed.reused,
+        "compacts": activity.kind == "model" and activity.step < 0,
         "outcome": _outcome(activity, status),
     }
 
@@ -131,9 +134,19 @@ async def activity_view(tapes: Tapes, query: Query) -> Json:
         details = _member_run(run, activity) | _briefing(replay, run)
     else:
         details = _tool_call(run, activity)
-    source = split_id(run.fork.base if run.fork and activity.kind == "model" and not activity.made else run.run_id)[0]
+    source = await _source(tapes, run, activity) if placed.reused else None
+    session = source and await session_showing(tapes, found.session, source)
     about = bar(replay, placed, await status_of(tapes, found.row, replay.top.status))
-    return about | details | {"error": activity.error, "source": source if placed.reused else None}
+    return about | details | {"error": activity.error, "source": source, "source_session": session}
+
+
+async def _source(tapes: Tapes, run: RunState, reused: Activity) -> str | None:
+    """The top run that it was taken from. An evaluation finds a reply by its key, with no fork."""
+    if reused.made or reused.replied is None:
+        return split_id(run.run_id)[0]
+    if reused.replied.key and (payer := await payer_of(tapes.connection, reused.replied.key, reused.start)):
+        return payer
+    return split_id(run.fork.base)[0] if run.fork else None
 
 
 async def _model_call(tapes: Tapes, found: Found, run: RunState, call: Activity) -> dict[str, Json]:
@@ -196,16 +209,31 @@ def _message(message: Message) -> Json:
     }
 
 
+def attachments(event: ev.Started | ev.ToolEnded) -> dict[str, Json]:
+    files = [{"name": file.name, "size": file.size} for file in event.files]
+    return {"images": [image.url for image in event.images], "files": files}
+
+
+def proposed_arguments(call: CallState) -> str:
+    """As the model wrote them, before a person edited them."""
+    return shown(json_or(call.call.arguments or "{}")) or call.call.arguments
+
+
 def _tool_call(run: RunState, activity: Activity) -> dict[str, Json]:
     call, closing = run.steps[activity.step].calls[activity.call], activity.closing
     details: dict[str, Json] = {"input": shown(call.arguments) or call.call.arguments, "ran": activity.made}
+    if call.edited is not None:
+        details["proposed"] = proposed_arguments(call)
     if isinstance(activity.opening, ev.ToolHeld):
         details |= {"waits_for": activity.opening.kind, "reason": activity.opening.reason}
     if isinstance(closing, ev.Settled):
         resolution = closing.resolution
-        details |= {"resolution": resolution.model_dump(exclude={"result"}), "output": shown(resolution.result)}
+        details |= {
+            "resolution": resolution.model_dump(exclude={"result", "tool_args"}),
+            "output": shown(resolution.result),
+        }
     if isinstance(closing, ev.ToolEnded):
-        details |= {"output": shown(closing.output), "state": _change(closing.state)}
+        details |= {"output": shown(closing.output), "state": _change(closing.state), **attachments(closing)}
     return details
 
 

@@ -2,12 +2,11 @@
 
 import { h } from "./dom.js";
 import { cost, counted, duration, number } from "./format.js";
-import { id, tag, text } from "./parts.js";
+import { attachments, id, tag, text } from "./parts.js";
 import { runHref } from "./route.js";
-import { KINDS } from "./timeline.js";
+import { kindOf, outcomeOf } from "./timeline.js";
 
 const OPEN_MESSAGES = 10;
-const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/;
 
 export function inspector(step) {
   return h(
@@ -18,9 +17,9 @@ export function inspector(step) {
       { "data-key": step.id },
       h(
         "header",
-        h("h2", step.member, h("span.muted", ` · ${KINDS[step.kind]}`)),
+        h("h2", step.member, h("span.muted", ` · ${kindOf(step)}`)),
         step.reused && tag("reused"),
-        step.outcome !== "done" && tag(step.outcome, step.error ? "bad" : "warn"),
+        step.outcome !== "done" && tag(outcomeOf(step), step.error ? "bad" : "warn"),
         h(
           "p.facts",
           facts(step)
@@ -44,12 +43,12 @@ function facts({ usage, ...step }) {
     usage?.reasoning_tokens && `${number(usage.reasoning_tokens)} of reasoning`,
     step.cost && `cost ${cost(step.cost)}`,
     step.kind === "tool" && !step.ran && "the tool did not run",
-    step.source && ["from ", h("a", { href: runHref({ id: step.source }) }, id(step.source))],
+    step.source && ["from ", h("a", { href: runHref({ id: step.source, session: step.source_session }) }, id(step.source))],
   ];
 }
 
 function part(title, value, tone) {
-  return typeof value === "string" && h("div.part", h("h3", title), text(value, tone));
+  return typeof value === "string" && h("div.part", { "data-key": title }, h("h3", title), text(value, tone));
 }
 
 function modelCall({ request, reply, ...step }) {
@@ -104,17 +103,9 @@ function message({ role, answers, images, files, reasoning, calls, text: said },
     h("div.role", role, answers && h("code", names.get(answers) ?? answers)),
     reasoning && h("details", h("summary", "Reasoning"), text(reasoning)),
     said !== null && text(said),
-    images.map(image),
-    files.map(({ name, size }) => text(`File: ${name}, ${number(size)} bytes`, "code")),
+    attachments({ images, files }),
     calls.map(call),
   );
-}
-
-/** A picture that is not on the tape itself is never fetched. */
-function image(url) {
-  return INLINE_IMAGE.test(url)
-    ? h("img", { src: url, alt: "An image in this message" })
-    : text(`Image: ${url}`, "code");
 }
 
 function call({ name, arguments: given }) {
@@ -129,8 +120,10 @@ function otherStep({ resolution, ...step }) {
     part("Waits for", awaited),
     part("Settled", decided && [decided, resolution.note].filter(Boolean).join(": ")),
     part(isCall ? "Result" : "Answered", step.output),
+    attachments(step).flat().length > 0 && h("div.part", h("h3", "Attached"), attachments(step)),
     step.moves?.length > 0 && h("div.part", h("h3", "Moves"), step.moves.map(call)),
-    part(isCall ? "Arguments" : "Asked", step.input, isCall && "code"),
+    part(step.proposed ? "Arguments as edited" : isCall ? "Arguments" : "Asked", step.input, isCall && "code"),
+    part("Arguments that the model proposed", step.proposed, "code"),
     part("Feedback to address", step.feedback),
     step.seen?.map(([member, output]) => part(`Shown from ${member}`, output)),
     part("State at its start", step.state_before, "code"),

@@ -27,7 +27,7 @@ export function listenToKeys() {
   addEventListener("keydown", (event) => {
     const { key, target } = event;
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (target.matches("input, select")) {
+    if (target.matches("input, select, textarea")) {
       if (key === "Escape") one("main").focus({ preventScroll: true });
     } else if (target.matches(".bar") && ON_A_BAR.has(key)) {
       event.preventDefault();

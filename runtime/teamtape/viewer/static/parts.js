@@ -6,6 +6,9 @@ import { changed } from "./route.js";
 
 const FOLDED_FROM = 1400;
 const FOLDED_TO = 900;
+const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/;
+// A fence of code, a row of a table, or a line of indented JSON.
+const ALIGNED = /^ *(```|~~~|\|.*\| *$)|^[[{]\n {2}/m;
 
 export function crumbs(links, here) {
   const linked = links.map(([label, href], index) => h("a", { href, rel: index === links.length - 1 && "up" }, label));
@@ -58,8 +61,19 @@ export function choices(parameter, options, chosen) {
 
 export function status(run) {
   const why = run.stop_reason && !["finished", "error", "cancelled"].includes(run.stop_reason) && run.stop_reason;
-  return h("span.status", { class: run.status }, run.status, why && ` · ${why}`);
+  const failed = run.failed_members ?? [];
+  const flaws = [
+    run.approved === false && "rejected",
+    failed.length > 0 && run.status !== "error" && `${counted(failed.length, "member")} failed`,
+  ].filter(Boolean);
+  // A silent run may only be blocked, so the page does not say that it was interrupted.
+  const words = new Set([run.status === "interrupted" ? "not heard from" : run.status, why, ...flaws].filter(Boolean));
+  const title = failed.length > 0 && `Failed: ${failed.join(", ")}`;
+  return h("span.status", { class: [run.status, flaws.length > 0 && "flawed"], title }, [...words].join(" · "));
 }
+
+/** A name in a table. A long one wraps, since names often differ only at their ends. */
+export const label = (name) => h("span.label", { dir: "auto" }, name);
 
 export const tag = (label, tone) => h("span.tag", { class: tone }, label);
 
@@ -69,11 +83,31 @@ export const line = (text, tone) => h("span.line", { class: tone, dir: "auto" },
 
 export const empty = (message) => h("p.card.empty", message);
 
+/** Whether a text has parts that line up only in a fixed-width font. */
+export const isAligned = (value) => ALIGNED.test(value);
+
+/** One side of a difference, with its changes marked. */
+export function marked(pieces, side) {
+  const mark = side ? "ins" : "del";
+  return pieces.map((piece) => (piece[0] === piece[1] || !piece[side] ? piece[side] : h(mark, piece[side])));
+}
+
+/** A picture that is not on the tape itself is never fetched. */
+export function attachments({ images = [], files = [] }) {
+  return [
+    images.map((url) =>
+      INLINE_IMAGE.test(url) ? h("img", { src: url, alt: "An attached image" }) : text(`Image: ${url}`, "code"),
+    ),
+    files.map(({ name, size }) => text(`File: ${name}, ${counted(size, "byte")}`, "code")),
+  ];
+}
+
 /** Somebody's text, as it was written. A long one is folded. */
 export function text(value, tone) {
-  const whole = h("div.text", { class: tone, dir: "auto" }, value === "" ? h("span.muted", "(empty)") : value);
+  const look = { class: [tone, isAligned(value) && "code"], dir: "auto" };
+  const whole = h("div.text", look, value === "" ? h("span.muted", "(empty)") : value);
   if (value.length < FOLDED_FROM) return whole;
-  const start = h("div.text", { class: tone, dir: "auto" }, `${[...value.slice(0, FOLDED_TO)].slice(0, -1).join("")}…`);
+  const start = h("div.text", look, `${[...value.slice(0, FOLDED_TO)].slice(0, -1).join("")}…`);
   return h("div.folded", start, h("details", h("summary", `All ${counted(value.length, "character")}`), whole));
 }
 
@@ -106,7 +140,7 @@ export function forkLabel(fork) {
     follow_up: "follow-up",
     edit: "edited question",
     reuse: "run with reuse",
-    rerun: names.filter(Boolean).join(", "),
+    rerun: names.filter(Boolean).join(", ") || "rerun",
     branch: fork.message_index === null ? "fork at the end" : `fork at message ${fork.message_index}`,
   }[fork.mode];
   return fork.model ? `${how} by ${fork.model}` : how;

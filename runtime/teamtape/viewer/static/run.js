@@ -1,8 +1,9 @@
 // One run.
 
-import { actionsFor, requirementActions, stepActions } from "./actions.js";
+import { actionsFor, stepActions } from "./actions.js";
 import { read } from "./api.js";
 import { h, slot } from "./dom.js";
+import { exchange } from "./exchange.js";
 import { cost, duration, moment, number, shortId } from "./format.js";
 import { inspector } from "./inspector.js";
 import { crumbs, figures, forkLabel, id, line, pager, section, spendFigures, status, tag, text } from "./parts.js";
@@ -23,10 +24,16 @@ const BUDGETS = {
 
 const pickLink = (pick) => ({ href: changed({ pick }), "data-pick": "" });
 
-export async function runPage({ id: runId, session, pick, page }) {
+// With nothing picked, the details stay on the step that was the latest when the page was opened.
+let opening = null;
+addEventListener("hashchange", () => (opening = null));
+
+export async function runPage({ id: runId, session, pick, page, form }) {
   const run = await read("run", { id: runId, session });
   const { bars } = run.timeline;
-  const picked = (bars.find((bar) => bar.id === pick) ?? bars.findLast((bar) => bar.kind !== "run") ?? bars[0]).id;
+  const known = (wanted) => bars.find((bar) => bar.id === wanted);
+  opening = (known(opening) ?? bars.findLast((bar) => bar.kind !== "run"))?.id;
+  const picked = (known(pick) ?? known(opening) ?? bars[0]).id;
   const step = await read("activity", { id: runId, session, pick: picked });
   const options = { link: (bar) => pickLink(bar.id), picked, live: run.status === "running" };
   const body = [
@@ -36,7 +43,7 @@ export async function runPage({ id: runId, session, pick, page }) {
       "div.workspace",
       h(
         "div.overview",
-        exchange(run),
+        exchange(run, form),
         slot(actionsFor(run)),
         section("Timeline", legend(bars), timeline(run.timeline, options)),
       ),
@@ -71,16 +78,17 @@ export function pathTo(run) {
 }
 
 function heading(run) {
-  const source = run.fork && { id: run.fork.source, session: run.fork.mode === "reuse" ? null : run.session };
+  const source = run.fork && { id: run.fork.source, session: run.fork.session };
   return h(
     "header.title.roomy",
     h(
       "div",
-      h("div.named", h("h1", run.name), status(run), run.approved !== null && verdictTag(run.approved)),
+      h("div.named", h("h1", run.name), status(run), run.approved && verdictTag(true)),
       h(
         "p.facts",
         h("span", id(run.id)),
         run.protocol && h("span", run.protocol),
+        run.user && h("span", "user ", h("a", { href: href("runs", { user: run.user }) }, run.user)),
         h("span", moment(run.created_at)),
         source && [
           h("span", `${forkLabel(run.fork)}, from `, h("a", { href: runHref(source) }, id(source.id))),
@@ -101,34 +109,6 @@ function heading(run) {
 
 const verdictTag = (approved) => (approved ? tag("approved", "good") : tag("rejected", "bad"));
 
-function exchange(run) {
-  const entry = (label, value, tone) => typeof value === "string" && [h("dt", label), h("dd", text(value, tone))];
-  const command = (name) => h("code", `teamtape ${name} ${shortId(run.id)}`);
-  const interrupted = "Its process stopped before it ended. teamtape resume goes on with it.";
-  return h(
-    "dl.card.exchange",
-    entry("Question", run.input),
-    entry("Steering", run.fork?.steering, "steering"),
-    entry("Answer", run.answer, "answer"),
-    entry("No answer", run.status === "interrupted" ? interrupted : run.error, "bad"),
-    entry("So far", run.partial),
-    run.requirements.map((each) => [
-      h("dt", "Waits for"),
-      h(
-        "dd",
-        { "data-key": each.id },
-        tag(each.kind.replace("_", " "), "warn"),
-        ` ${each.member} calls `,
-        h("code", each.tool_name),
-        ` ${each.reason}`,
-        text(each.arguments, "code"),
-        slot(requirementActions(run, each)),
-      ),
-    ]),
-    run.requirements.length > 0 && [h("dt", "Next"), h("dd", command("approve"), " or ", command("reject"))],
-  );
-}
-
 function decisions(run, picked, pageNumber) {
   const total = run.decisions.length;
   const page = { number: pageNumber, count: Math.ceil(total / DECISIONS_A_PAGE), total };
@@ -145,11 +125,11 @@ function decisions(run, picked, pageNumber) {
 }
 
 function decision(run, step, current, hasRounds) {
-  const who = step.bar ? h("a", { ...pickLink(step.bar), "data-row": "" }, step.member) : h("b", step.member);
+  const linked = (label) => (step.bar ? h("a", { ...pickLink(step.bar), "data-row": "" }, label) : h("b", label));
   const moves = {
-    ask: [step.verdict ? "review by " : "ask ", who],
+    ask: [step.verdict ? "review by " : "ask ", linked(step.member)],
     refuse: "refuse",
-    compact: step.error ? "summarising failed" : "summarise the older part",
+    compact: linked(step.error ? "summarising failed" : "summarise the older part"),
     stop: `stop: ${step.output ?? "paused"}`,
   };
   const notes = [
@@ -185,13 +165,15 @@ function decision(run, step, current, hasRounds) {
 }
 
 function askDetails(step) {
-  const detail = (label, value, tone) => value && h("div.detail", h("span.muted", label), line(value, tone));
+  // What is cut to a line here is whole in the step's details.
+  const detail = (label, value, show = line) =>
+    value && h("div.detail", { "data-key": label }, h("span.muted", label), show(value));
   return [
     detail("task", step.task),
-    detail("feedback", step.feedback),
-    detail("said", step.verdict ? step.verdict.feedback : step.output),
+    detail("feedback", step.feedback, text),
+    step.verdict ? detail("said", step.verdict.feedback, text) : detail("said", step.output),
     detail("called", [...new Set(step.moves)].join(", ")),
-    detail("error", step.error, "bad"),
+    detail("error", step.error, (error) => text(error, "bad")),
   ];
 }
 

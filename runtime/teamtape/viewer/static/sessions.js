@@ -3,7 +3,7 @@
 import { read } from "./api.js";
 import { h } from "./dom.js";
 import { counted, duration, moment, number, shortId } from "./format.js";
-import { crumbs, empty, forkLabel, id, line, pager, section, status, table, tag } from "./parts.js";
+import { crumbs, empty, forkLabel, id, label, line, pager, section, status, table, tag } from "./parts.js";
 import { href, runHref } from "./route.js";
 
 const DEEPEST_INDENT = 6;
@@ -15,18 +15,31 @@ export async function sessionsPage({ page }) {
   const rows = view.sessions.map(({ latest, ...session }) => [
     [sessionLink(session.id), session.forked_from && tag("fork")],
     latest && h("a.plain.wide", { href: runHref({ id: latest.id, session: session.id }) }, line(latest.input)),
-    latest?.name,
-    session.user,
-    latest && status(latest),
+    latest && label(latest.name),
+    session.user && label(session.user),
+    [latest && status(latest), otherRuns(session)],
     number(session.turns),
     moment(session.updated_at),
   ]);
   const titles = ["Session", "Latest question", "Team", "User", "Status", "#Turns", "#Updated"];
   const body = [
     h("header.title", h("h1", "Sessions"), pager(view.page, "session")),
-    rows.length ? table(titles, rows) : empty("No sessions here. The runs of an evaluation are on its own page."),
+    rows.length
+      ? h("div.listing", table(titles, rows))
+      : empty("No sessions here. The runs of an evaluation are on its own page."),
   ];
   return { title: "Sessions", body };
+}
+
+/** The latest answer must not hide a run that failed, or that still waits. */
+function otherRuns(session) {
+  return Object.entries(session.others).map(([state, count]) =>
+    h(
+      "a.tag",
+      { class: state === "error" ? "bad" : "warn", href: href("runs", { session: session.id, status: state }) },
+      `${number(count)} ${state === "error" ? "failed" : state}`,
+    ),
+  );
 }
 
 export async function sessionPage(parameters) {
@@ -112,7 +125,7 @@ function runRow(run, depth, current, hasRivals) {
       "span.origin",
       { class: depth > 0 && "forked", style: { "--depth": Math.min(depth, DEEPEST_INDENT) } },
       id(run.id),
-      h("span.line", forkLabel(run.fork)),
+      h("span.how", forkLabel(run.fork)),
       hasRivals && run.kept && tag("kept", "good"),
     ),
     h(
@@ -135,7 +148,7 @@ export async function findPage({ q }) {
   const more = (list) => list.length === found.limit && h("span.muted", `the first ${found.limit}`);
   const runs = found.runs.map((run) => [
     h("a", { href: runHref(run), "data-row": "" }, h("code.id", run.id)),
-    run.name,
+    label(run.name),
     id(run.session),
     number(run.turn),
   ]);

@@ -9,7 +9,7 @@ const PIXELS_A_STEP = 5;
 const TICKS = 7;
 const ROOM_FOR_A_TICK = 0.06;
 
-export const KINDS = {
+const KINDS = {
   run: "run",
   function: "function",
   model: "model call",
@@ -17,13 +17,23 @@ export const KINDS = {
   wait: "wait for a person",
 };
 
+export const kindOf = (bar) => (bar.compacts ? "compaction" : KINDS[bar.kind]);
+
+/** What has no end yet may still get one, if its process is only blocked. */
+export const outcomeOf = (bar) => (bar.outcome === "cut off" && bar.end === null ? "not heard from" : bar.outcome);
+
 const percent = (fraction) => `${(100 * fraction).toFixed(3)}%`;
 
 /** `link` gives a bar's attributes as a link. Tab stops at the `picked` bar, and the arrow keys go on from there. */
 export function timeline({ lanes, bars }, { link, picked, live }) {
   const last = Math.max(...bars.map((bar) => bar.end ?? bar.start));
   const now = live ? Math.max(last, Date.now() / 1000) : last;
-  const timed = bars.map((bar, order) => ({ ...bar, order, end: Math.max(bar.end ?? now, bar.start + INSTANT) }));
+  const timed = bars.map((bar, order) => ({
+    ...bar,
+    order,
+    outcome: outcomeOf(bar),
+    end: Math.max(bar.end ?? now, bar.start + INSTANT),
+  }));
   const scale = scaleOf(timed);
   const draw = (bar, row) => barLink(bar, { ...link(bar), style: { ...span(bar, scale), "--row": row } }, picked);
   const axis = scale.stretches.map((stretch, index) => axisOf(stretch, index, scale));
@@ -40,7 +50,7 @@ function span({ start, end }, scale) {
 function barLink(bar, attributes, picked) {
   const description = describe(bar);
   const own = {
-    class: [bar.kind, bar.reused && "reused", bar.outcome.replace(" ", "-")],
+    class: [bar.kind, bar.reused && "reused", bar.outcome.replaceAll(" ", "-")],
     title: description,
     tabindex: (picked ? bar.id === picked : bar.order === 0) ? 0 : -1,
     "aria-label": description,
@@ -49,7 +59,7 @@ function barLink(bar, attributes, picked) {
     "data-lane": bar.lane,
     "data-key": bar.id,
   };
-  return h("a.bar", { ...attributes, ...own }, bar.kind !== "run" && h("span", bar.label));
+  return h("a.bar", { ...attributes, ...own }, bar.kind !== "run" && h("span", bar.compacts ? "compaction" : bar.label));
 }
 
 function laneOf(lane, bars, draw) {
@@ -58,7 +68,7 @@ function laneOf(lane, bars, draw) {
   const links = bars.map((bar) => draw(bar, runs.get(bar) ?? calls.get(bar)));
   return h(
     "div.lane",
-    { role: "group", "aria-label": lane.name, "data-key": lane.name },
+    { role: "group", "aria-label": lane.name, "data-key": JSON.stringify(lane.path) },
     h("div.name", { title: lane.name, style: { "--depth": lane.depth } }, lane.name),
     h("div.track", { style: { "--runs": height(runs), "--calls": height(calls) } }, links),
   );
@@ -104,7 +114,7 @@ function stacked(bars) {
 }
 
 function describe(bar) {
-  const what = bar.label === bar.member ? KINDS[bar.kind] : `${KINDS[bar.kind]} ${bar.label}`;
+  const what = bar.label === bar.member ? kindOf(bar) : `${kindOf(bar)} ${bar.label}`;
   const how = [duration(bar.end - bar.start), bar.reused && "reused", bar.outcome !== "done" && bar.outcome];
   return `${bar.member}: ${what}, ${how.filter(Boolean).join(", ")}`;
 }
@@ -114,7 +124,8 @@ export function legend(bars) {
     ...["model", "tool", "function"].map((kind) => [kind, kind, (bar) => bar.kind === kind]),
     ["waiting", "wait", (bar) => bar.kind === "wait"],
     ["failed", "failed", (bar) => bar.outcome === "failed"],
-    ["cut off", "cut-off", (bar) => bar.outcome === "cut off" && bar.kind !== "run"],
+    ["cut off", "cut-off", (bar) => outcomeOf(bar) === "cut off" && bar.kind !== "run"],
+    ["not heard from", "cut-off", (bar) => outcomeOf(bar) === "not heard from" && bar.kind !== "run"],
     ["stopped", "stopped", (bar) => bar.outcome === "stopped"],
     ["reused, not paid again", "reused", (bar) => bar.reused],
   ];

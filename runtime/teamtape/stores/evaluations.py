@@ -29,11 +29,13 @@ from teamtape.stores.evaluation_records import (
 )
 from teamtape.stores.formats import ITEM_COLUMNS_OF_FORMAT_2, ITEM_TEXTS_OF_FORMAT_2
 from teamtape.stores.reading import read_evaluated_run
+from teamtape.stores.rows import LEASE_SECONDS
 from teamtape.stores.sql import Connection, fetch_in
 from teamtape.stores.tapes import Tapes
 
 T = TypeVar("T")
 Which = Literal["all", "answered", "failed", "wrong"]
+Sought = Literal["all", "answered", "failed", "wrong", "right", "errors", "unfinished"]
 
 PAGE = 500
 """How many rows or items are read or stored at a time."""
@@ -83,6 +85,16 @@ _FILTERS: dict[Which, str] = {
     "failed": "AND i.cause IS NOT NULL",
     "wrong": "AND (i.cause IS NOT NULL OR EXISTS "
     f"(SELECT 1 FROM {{t}}_eval_scores s WHERE {_ITS_SCORE} AND s.value <= 0))",
+}
+_HAS_SCORE = f"EXISTS (SELECT 1 FROM {{t}}_eval_scores s WHERE {_ITS_SCORE} AND"
+_SOUGHT: dict[Sought, str] = {
+    "all": "1 = 1",
+    "answered": "i.cause IS NULL",
+    "failed": f"i.cause IS NOT NULL AND {_HAS_RUN}",
+    "wrong": f"{_HAS_RUN} AND (i.cause IS NOT NULL OR {_HAS_SCORE} s.scorer = ? AND s.value <= 0))",
+    "right": f"i.cause IS NULL AND {_HAS_SCORE} s.scorer = ? AND s.value > 0)",
+    "errors": f"{_HAS_SCORE} s.error IS NOT NULL)",
+    "unfinished": f"NOT {_HAS_RUN}",
 }
 
 
@@ -163,6 +175,61 @@ async def read_items(
     place = (after.position, after.repeat) if after else (0, 0)
     test = f"{_FILTERS[which]} AND (i.position, i.repeat) > (?, ?) ORDER BY i.position, i.repeat LIMIT ? OFFSET ?"
     return await _read(db, lambda connection: _items(connection, key, test, [*place, limit, offset]), [])
+
+
+async def find_items(
+    db: Db, key: str, which: Sought, *, scorer: str, id_start: str, limit: int, offset: int
+) -> tuple[list[Item], int]:
+    """A page of items, and how many there are. Unlike in `read_items`, an unfinished one is neither failed nor wrong.
+
+    `wrong` and `right` go by `scorer` alone. An id that is given whole comes before those that only start like it.
+    """
+    test, values = f"AND {_SOUGHT[which]}", list[object]([scorer] * _SOUGHT[which].count("?"))
+    order, first = "i.position, i.repeat", []
+    if id_start:
+        test, values = f"{test} AND substr(r.id, 1, ?) = ?", [*values, len(id_start), id_start]
+        order, first = f"r.id <> ?, {order}", [id_start]
+
+    async def work(connection: Connection) -> tuple[list[Item], int]:
+        counting = f"SELECT count(*) FROM {_ITEMS} WHERE i.evaluation = ? {test}"
+        [(total,)] = await connection.fetch(counting, [key, *values])
+        page = f"{test} ORDER BY {order} LIMIT ? OFFSET ?"
+        return await _items(connection, key, page, [*values, *first, limit, offset]), total
+
+    return await _read(db, work, ([], 0))
+
+
+async def read_finished_scores(db: Db, info: EvaluationInfo) -> dict[str, ScoreSummary]:
+    """Its scores without the unfinished items, which `info.scores` count as 0."""
+
+    async def work(connection: Connection) -> dict[str, ScoreSummary]:
+        scores = info.scores.items()
+        return {name: await _score(connection, info.key, name, score.scorer, _HAS_RUN) for name, score in scores}
+
+    return await _read(db, work, {}) if info.unfinished else info.scores
+
+
+async def read_trials(db: Db) -> list[Heading]:
+    """The parts of all searches, oldest first. Those of an evaluation are its probes, and are left out."""
+    test = "WHERE part_of IS NOT NULL AND part_of NOT IN (SELECT name FROM {t}_evaluations) ORDER BY created_at, name"
+    return await _read(db, lambda connection: _headings(connection, test, []), [])
+
+
+async def read_live_batches(db: Db) -> set[str]:
+    """The evaluations and searches that have a run under way, in a process that is alive."""
+    statement = """SELECT DISTINCT r.batch FROM {t}_runs r JOIN {t}_leases l ON l.owner = r.owner
+        WHERE r.status = 'RUNNING' AND r.status <> 'COMPLETED' AND r.batch IS NOT NULL AND l.renewed_at > ?"""
+    return {batch for (batch,) in await _fetch(db, statement, [time.time() - LEASE_SECONDS])}
+
+
+async def read_span(db: Db, key: str) -> tuple[float, float] | None:
+    """When its first run began, and when its last was last heard from. Judges' and users' runs count."""
+    statement = """SELECT min(r.created_at), max((SELECT e.at FROM {t}_events e
+        WHERE e.session = r.session AND e.top = r.top ORDER BY e.position DESC LIMIT 1))
+        FROM {t}_runs r WHERE substr(r.run_id, 1, ?) = ?"""
+    start = f"eval-{key}-"
+    found = await _fetch(db, statement, [len(start), start])
+    return next(((began, ended) for began, ended in found if ended is not None), None)
 
 
 async def read_items_of(db: Db, key: str, ids: Sequence[str]) -> list[Item]:
@@ -356,11 +423,11 @@ async def _score_names(connection: Connection, heading: Heading) -> dict[str, st
     return names
 
 
-async def _score(connection: Connection, key: str, name: str, scorer: str) -> ScoreSummary:
+async def _score(connection: Connection, key: str, name: str, scorer: str, test: str = "1 = 1") -> ScoreSummary:
     kinds = "mean, counted, passed, missed, errors, unscored, not_applicable"
     statement = f"""SELECT {kinds}, min(error), count(*) FROM (
-        SELECT {_ROW_SCORE} FROM {{t}}_eval_items i {_WITH_SCORES} WHERE i.evaluation = ? GROUP BY i.position) by_row
-        GROUP BY {kinds}"""
+        SELECT {_ROW_SCORE} FROM {{t}}_eval_items i {_WITH_SCORES} WHERE i.evaluation = ? AND {test}
+        GROUP BY i.position) by_row GROUP BY {kinds}"""
     rows = await connection.fetch(statement, [name, scorer, key])
     return ScoreSummary.of(scorer, [(RowScore(*score), count) for *score, count in rows])
 

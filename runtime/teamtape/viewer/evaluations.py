@@ -1,136 +1,202 @@
-"""Evaluations: their scores and prices, their items, and the items on which two of them disagree."""
+"""Evaluations: how far they are, their scores and prices, and their items."""
 
 import math
-from collections import defaultdict
-from dataclasses import asdict
+import time
+from collections.abc import Iterator
 from typing import cast, get_args
 
 from starlette.exceptions import HTTPException
 
-from teamtape.evaluation.comparison import acompare
 from teamtape.evaluation.report import caveats
-from teamtape.evaluation.results import Evaluation, info_or_raise
+from teamtape.evaluation.results import conversation_of, info_or_raise
 from teamtape.evaluation.statistics import t_critical, wilson_interval
 from teamtape.schema.base import Json
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.outputs import RunOutput
 from teamtape.stores import evaluations as stored
 from teamtape.stores.db import Db
-from teamtape.stores.evaluation_records import EvaluationInfo, Item, ScoreSummary
-from teamtape.viewer.query import Query, snippet
+from teamtape.stores.evaluation_records import HELD_UP, EvaluationInfo, Item
+from teamtape.terminal import counted
+from teamtape.viewer import reports
+from teamtape.viewer.query import Query, shown, snippet
 
-_EVALUATIONS_A_PAGE = 12
-_ITEMS_A_PAGE = 50
+_EVALUATIONS_A_PAGE = 20
+ITEMS_A_PAGE = 50
 
 
 async def evaluations_view(db: Db, query: Query) -> Json:
     page, names = query.page(_EVALUATIONS_A_PAGE), await stored.read_names(db)
+    live = await stored.read_live_batches(db)
     listed = await stored.list_evaluations(db, limit=page.size, offset=page.offset)
-    return {"page": page.of(len(names)), "names": names, "evaluations": [_about(info) for info in listed]}
+    return {
+        "page": page.of(len(names)),
+        "names": names,
+        "evaluations": [await about(db, info, live) for info in listed],
+        "searches": await reports.list_searches(db, live),
+    }
 
 
-def _about(info: EvaluationInfo) -> dict[str, Json]:
-    shown = {"name", "team", "created_at", "repeats", "regenerated_from", "reused_from", "total", "failures", "metrics"}
-    return info.model_dump(include=shown) | {
-        "failed": info.failed,
+async def about(db: Db, info: EvaluationInfo, live: set[str]) -> dict[str, Json]:
+    """Its scores and failures are those of the items that have finished."""
+    state = "complete"
+    if info.unfinished or info.halted or any(score.unscored for score in info.scores.values()):
+        state = "halted" if info.halted else "running" if reports.is_live(info, live) else "interrupted"
+    scores = await stored.read_finished_scores(db, info)
+    fields = {"name", "team", "created_at", "repeats", "regenerated_from", "reused_from", "part_of", "total"}
+    return info.model_dump(include=fields | {"metrics", "judge_metrics", "user_metrics"}) | {
+        "state": state,
+        "failed": info.failed - info.unfinished,
+        "failures": {cause: count for cause, count in info.failures.items() if cause not in HELD_UP},
         "unfinished": info.unfinished,
         "scores": [
-            {"scorer": name, "mean": score.mean, "rows": score.rows, "interval": _interval(score)}
-            for name, score in info.scores.items()
+            {
+                "scorer": name,
+                "mean": score.mean,
+                "rows": score.rows,
+                "errors": score.errors,
+                "binary": score.tallies is not None,
+                # The items that finish first are no fair sample.
+                "interval": interval(score.mean, score.stderr, score.rows) if state == "complete" else None,
+            }
+            for name, score in scores.items()
         ],
         "price": info.item_price,
-        "notes": list(caveats(info)),
+        "notes": list(_notes(info, state)),
     }
+
+
+def _notes(info: EvaluationInfo, state: str) -> Iterator[str]:
+    if state != "complete":
+        how = {"running": "is running", "halted": "halted", "interrupted": "was interrupted, or has gone quiet"}[state]
+        done = f"{info.total - info.unfinished:,} of {counted(info.total, 'item')}"
+        advice = "" if state == "running" else " The same call again goes on with it."
+        why = f" {info.halted}" if info.halted else ""
+        yield f"{info.name} {how}. Its figures are of the {done} that have finished.{advice}{why}"
+    if (failed := info.failed - info.unfinished) and info.scores:
+        yield (
+            f"In {info.name}, every scorer counts the {counted(failed, 'item')} without an answer as 0. "
+            "Where lower is better, that flatters it."
+        )
+    yield from caveats(info.model_copy(update={"failures": {}, "halted": None}))
+
+
+def interval(mean: float, stderr: float, rows: int) -> tuple[float, float] | None:
+    """At 95%: Wilson's for right-or-wrong scores, where ten of ten is no certainty, and otherwise Student's."""
+    if rows < 2:
+        return None
+    # Among scores from 0 to 1, only those that are all 0 or 1 spread this widely.
+    if math.isclose(stderr**2 * (rows - 1), mean * (1 - mean), abs_tol=1e-12):
+        return wilson_interval(mean, rows)
+    margin = t_critical(0.05, rows - 1) * stderr
+    return mean - margin, mean + margin
 
 
 async def evaluation_view(db: Db, query: Query) -> Json:
-    page, which = query.page(_ITEMS_A_PAGE), cast(stored.Which, query.optional("which") or "all")
-    if which not in get_args(stored.Which):
-        raise HTTPException(400, f"which={which!r} must be one of: {', '.join(get_args(stored.Which))}.")
+    page, which = query.page(ITEMS_A_PAGE), cast(stored.Sought, query.optional("which") or "all")
+    if which not in get_args(stored.Sought):
+        raise HTTPException(400, f"which={which!r} must be one of: {', '.join(get_args(stored.Sought))}.")
+    if instead := await reports.page_instead(db, query.text("name")):
+        return {"instead": instead}
     info = await info_or_raise(db, query.text("name"))
-    items = await stored.read_items(db, info.key, which=which, limit=page.size + 1, offset=page.offset)
-    total = {"all": info.total, "failed": info.failed, "answered": info.total - info.failed}.get(which)
-    uncounted = {"number": page.number, "count": page.number + (len(items) > page.size), "total": None}
-    return _about(info) | {
-        "page": uncounted if total is None else page.of(total),
+    chosen = query.optional("scorer")
+    scorer = chosen if chosen in info.scores else next(iter(info.scores), None)
+    id_start = (query.optional("item") or "").strip()
+    items, total = await stored.find_items(
+        db, info.key, which, scorer=scorer or "", id_start=id_start, limit=page.size, offset=page.offset
+    )
+    view = await about(db, info, await stored.read_live_batches(db))
+    span = await stored.read_span(db, info.key)
+    return view | {
+        "seconds": span and (time.time() if view["state"] == "running" else span[1]) - span[0],
+        "page": page.of(total),
         "names": await stored.read_names(db),
-        "items": [_item(item, info) for item in items[: page.size]],
+        "scorer": scorer,
+        "items": [_listed(item, info) for item in items],
+        "blames": await reports.list_blames(db, info.name),
+        "settings": await reports.settings_of(db, info),
     }
 
 
-def _item(item: Item, info: EvaluationInfo) -> Json:
-    scores = [{"value": item.scores.get(name), "error": item.scorer_errors.get(name)} for name in info.scores]
-    about = item.model_dump(include={"id", "position", "repeat", "metrics"})
-    return about | _answer(item) | {"error": snippet(item.error), "scores": scores}
+def _listed(item: Item, info: EvaluationInfo) -> Json:
+    return item.model_dump(include={"position", "metrics"}) | brief(item) | {"scores": _scores(item, info)}
 
 
-def _answer(item: Item) -> dict[str, Json]:
-    return {
+def brief(item: Item) -> dict[str, Json]:
+    return item.model_dump(include={"id", "repeat", "cause", "error"}) | {
         "run": {"id": item.run_id, "session": item.session_id} if item.run_id else None,
         "input": snippet(item.input),
         "target": snippet(item.target),
         "answer": snippet(item.content),
-        "cause": item.cause,
+        "finished": item.cause not in HELD_UP,
     }
 
 
-async def comparison_view(db: Db, query: Query) -> Json:
-    first, second = [await info_or_raise(db, query.text(side)) for side in ("first", "second")]
-    scorers = [name for name in first.scores if name in second.scores]
-    scorer = query.optional("scorer") or next(iter(scorers), None)
-    if scorer is not None and scorer not in scorers:
-        raise HTTPException(404, f"The two have no scorer {scorer!r} in common.")
-    page, changes = query.page(_ITEMS_A_PAGE), await _changes(db, first, second, scorer) if scorer else []
-    some = changes[page.offset : page.offset + page.size]
-    before, after = [await _answers(db, info, [row for row, _, _ in some]) for info in (first, second)]
-    return await _statistics(db, first, second) | {
-        "sides": [_about(first), _about(second)],
-        "scorers": scorers,
-        "scorer": scorer,
-        "page": page.of(len(changes)),
-        "rows": [{"id": row, "scores": [old, new], "answers": [before[row], after[row]]} for row, old, new in some],
+def _scores(item: Item, info: EvaluationInfo) -> list[dict[str, Json]]:
+    return [
+        {
+            "scorer": name,
+            "value": item.scores.get(name),
+            "error": item.scorer_errors.get(score.scorer),
+            "explained": name in item.explanations,
+        }
+        for name, score in info.scores.items()
+    ]
+
+
+async def item_view(db: Db, query: Query) -> Json:
+    """One item whole: its scores with their reasons, and its conversation."""
+    info, id, repeat = await info_or_raise(db, query.text("name")), query.text("id"), query.number("repeat") or 1
+    item = next((each for each in await stored.read_items_of(db, info.key, [id]) if each.repeat == repeat), None)
+    if item is None:
+        which = f"repeat {repeat} of an " if repeat > 1 else ""
+        raise HTTPException(404, f"{info.name!r} has no {which}item with the id {id!r}.")
+    turns, judges, users = [
+        [run for run in await stored.read_outputs(db, ids) if run]
+        for ids in ([*item.earlier_run_ids, item.run_id], item.judge_run_ids, item.user_run_ids)
+    ]
+    scores = [
+        score
+        | {
+            "explanation": item.explanations.get(name),
+            "judges": [_link(run) for run in judges if run.metadata.get("scorer") == info.scores[name].scorer],
+        }
+        for name, score in zip(info.scores, _scores(item, info), strict=True)
+    ]
+    # What the user said after turn n is its run n. Those of abandoned attempts are in other sessions.
+    replies = {run.turn: run for run in users if run.session_id == f"{item.session_id}-user"}
+    is_conversation = bool(item.earlier_run_ids or users or info.setup["terms"].get("max_turns"))
+    return brief(item) | {
+        "evaluation": info.name,
+        "repeats": info.repeats,
+        "input": shown(item.input),
+        "target": shown(item.target),
+        "answer": shown(item.content),
+        "outcome": shown(item.outcome),
+        "scores": scores,
+        "metrics": item.metrics.model_dump(),
+        "turns": [_turn(run, replies.get((run.turn or 0) - 1)) for run in turns] if is_conversation else [],
+        "closing": _said(replies[turns[-1].turn]) if turns and turns[-1].turn in replies else None,
+        "cut_off": item.cause is None and len(item.earlier_run_ids) + 1 == info.setup["terms"].get("max_turns"),
     }
 
 
-async def _statistics(db: Db, first: EvaluationInfo, second: EvaluationInfo) -> dict[str, Json]:
-    try:
-        comparison = await acompare(Evaluation(db, first), Evaluation(db, second))
-    except ConfigurationError as error:  # The two share no item.
-        return {"differences": [], "spend": {}, "notes": [str(error)]}
+def _link(run: RunOutput) -> dict[str, Json]:
+    return {"id": run.run_id, "session": run.session_id}
+
+
+def _said(run: RunOutput) -> dict[str, Json]:
+    return {"run": _link(run), "text": shown(run.content), "error": run.error}
+
+
+def _turn(run: RunOutput, user: RunOutput | None) -> Json:
+    messages = conversation_of([run])
+    results = {message.tool_call_id: message.content for message in messages}
     return {
-        "differences": [
-            asdict(change) | {"scorer": name, "sentence": change.sentence(first.name, second.name)}
-            for name, change in comparison.items()
+        "number": run.turn,
+        "user": {"run": user and _link(user), "text": shown(run.input), "error": None},
+        "calls": [
+            {"name": call.name, "arguments": shown(call.arguments), "result": results.get(call.id)}
+            for message in messages
+            for call in message.tool_calls
         ],
-        "spend": {name: [change.first, change.second] for name, change in comparison.spend.items()},
-        "notes": comparison.notes,
+        "team": _said(run) | {"name": run.name},
     }
-
-
-async def _changes(
-    db: Db, first: EvaluationInfo, second: EvaluationInfo, scorer: str
-) -> list[tuple[str, float, float]]:
-    """The rows that scored differently, from the greatest loss to the greatest gain."""
-    old, new = [dict(await stored.read_row_scores(db, info.key, scorer)) for info in (first, second)]
-    rows = [row for row in old if row in new and not math.isclose(old[row], new[row], rel_tol=1e-12)]
-    rows.sort(key=lambda row: (new[row] - old[row], len(row), row))
-    return [(row, old[row], new[row]) for row in rows]
-
-
-async def _answers(db: Db, info: EvaluationInfo, ids: list[str]) -> dict[str, list[Json]]:
-    """By row, what came of each of its repeats."""
-    answers: defaultdict[str, list[Json]] = defaultdict(list)
-    for item in await stored.read_items_of(db, info.key, ids):
-        answers[item.id].append(_answer(item))
-    return answers
-
-
-def _interval(score: ScoreSummary) -> tuple[float, float] | None:
-    """At 95%: Wilson's for right-or-wrong scores, where ten of ten is no certainty, and otherwise Student's."""
-    mean, rows = score.mean, score.rows
-    if rows < 2:
-        return None
-    # Among scores from 0 to 1, only those that are all 0 or 1 spread this widely.
-    if math.isclose(score.stderr**2 * (rows - 1), mean * (1 - mean), abs_tol=1e-12):
-        return wilson_interval(mean, rows)
-    margin = t_critical(0.05, rows - 1) * score.stderr
-    return mean - margin, mean + margin

@@ -22,7 +22,7 @@ from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.server.hosting import host_name, in_background, listen
 from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
-from teamtape.viewer import evaluations, runs, sessions, timeline
+from teamtape.viewer import comparison, evaluations, reports, runs, sessions, timeline
 from teamtape.viewer.query import Query
 
 _TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
@@ -36,7 +36,10 @@ _TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
 _EVALUATION_VIEWS: dict[str, Callable[[Db, Query], Awaitable[Json]]] = {
     "evaluations": evaluations.evaluations_view,
     "evaluation": evaluations.evaluation_view,
-    "comparison": evaluations.comparison_view,
+    "item": evaluations.item_view,
+    "comparison": comparison.comparison_view,
+    "blame": reports.blame_view,
+    "optimize": reports.search_view,
 }
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

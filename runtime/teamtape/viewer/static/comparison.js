@@ -1,86 +1,83 @@
 // Two evaluations, paired by item.
 
 import { read } from "./api.js";
-import { estimate, strip } from "./charts.js";
 import { h } from "./dom.js";
-import { PRICES, evaluationHref, notes } from "./evaluations.js";
-import { brief, shortId } from "./format.js";
+import { number, shortId } from "./format.js";
 import { choices, crumbs, empty, line, pager, section, table, tag } from "./parts.js";
+import { PRICES, TOP, absence, evaluationHref, itemHref, named, notes, pairs, progress } from "./results.js";
 import { href, runHref } from "./route.js";
+import { estimate, plainScore, scored } from "./scores.js";
 
 export async function comparisonPage(parameters) {
   const view = await read("comparison", parameters);
   const names = view.sides.map((side) => side.name);
-  const [first, second] = names.map((name) => h("a", { href: evaluationHref(name) }, name));
-  const scorers = choices(
-    "scorer",
-    view.scorers.map((name) => [name, name]),
-    view.scorer,
-  );
+  const [first, second] = names.map((name) => h("a", { href: evaluationHref(name, parameters.scorer) }, name));
+  const rows = view.rows.map((row) => disagreement(row, names[1]));
   const body = [
-    crumbs([["Evaluations", href("evaluations")]], "comparison"),
+    crumbs([TOP], "comparison"),
     h("header.title", h("h1", second, " against ", first)),
-    notes(view.notes),
-    view.differences.length > 0 &&
-      section(
-        "Scores",
-        null,
-        table(
-          ["Scorer", ...names, "Difference on the rows that both have, with its 95% interval"],
-          view.differences.map((each) => difference(each, view.sides)),
-        ),
-        view.differences.map((each) => h("p.verdict", h("b", `${each.scorer}: `), each.sentence)),
-      ),
-    section("Price of one item", h("small", "spent and reused together"), prices(view.spend, names)),
+    h("div", notes(view.notes)),
+    view.differences.length > 0 && scores(view, names),
+    section("Price of one item", h("small", "spent and reused together"), prices(view.spend, view.sides)),
     section(
       "Items on which they disagree",
-      [scorers, pager(view.page, "item", ["Previous", "Next"])],
-      view.rows.length
-        ? table(["Item", "Input", "Target", ...names, "", ""], view.rows.map(disagreement))
-        : empty("None."),
+      [choices("scorer", pairs(view.scorers), view.scorer), pager(view.page, "item", ["Previous", "Next"])],
+      rows.length ? sidesTable(["Item", "Input", "Target"], names, ["", ""], rows) : empty("None."),
     ),
   ];
   return { title: `${names[1]} against ${names[0]}`, section: "evaluations", body };
 }
 
-function difference(change, sides) {
-  const shift = { mean: change.difference, interval: change.low === null ? null : [change.low, change.high] };
-  const reach = 1.1 * Math.max(...[change.difference, change.low, change.high].map(Math.abs)) || 1;
-  return [
-    change.scorer,
-    ...sides.map((side) => estimate(side.scores.find((each) => each.scorer === change.scorer))),
-    h("span.scored", strip(shift, [-reach, reach], true), estimate(shift)),
-  ];
+/** A table with a column for each side. Their names are set afterwards, since `table` reads a leading "#". */
+function sidesTable(before, names, after, rows) {
+  const made = table([...before, "", "", ...after], rows);
+  names.forEach((name, side) => made.querySelectorAll("th")[before.length + side].append(named(name)));
+  return made;
 }
 
-function prices(spend, names) {
+function scores({ differences, sides }, names) {
+  const partial = sides.some((side) => side.state !== "complete");
+  const rows = differences.map(({ scorer, means, difference, low, high, items }) => {
+    const shift = { mean: difference, interval: low === null ? null : [low, high], partial };
+    const reach = 1.1 * Math.max(...[difference, low, high].map(Math.abs)) || 1;
+    return [named(scorer), ...means.map(estimate), scored(shift, [-reach, reach], true), number(items)];
+  });
+  return section(
+    "Scores",
+    h("small", "on the rows that both have finished"),
+    sidesTable(["Scorer"], names, ["Difference, with its 95% interval", "#Rows"], rows),
+    partial
+      ? h("p.verdict", "There is no verdict until both are complete.")
+      : differences.map((each) => h("p.verdict", h("b", `${each.scorer}: `), each.sentence)),
+  );
+}
+
+function prices(spend, sides) {
   const shared = [...PRICES].filter(([name]) => name in spend);
   const change = ([before, after]) =>
     before ? (after / before - 1).toLocaleString("en", { style: "percent", signDisplay: "exceptZero" }) : "–";
-  const rows = names.map((name, side) => [
-    name,
-    ...shared.map(([measure, [, format]]) => format(spend[measure][side])),
+  const rows = sides.map((side, index) => [
+    named(side.name, progress(side)),
+    ...shared.map(([measure, [, format]]) => format(spend[measure][index])),
   ]);
   rows.push([h("span.muted", "change"), ...shared.map(([measure]) => change(spend[measure]))]);
   return shared.length ? table(["", ...shared.map(([, [label]]) => `#${label}`)], rows) : empty("Not known.");
 }
 
-function disagreement({ id, scores, answers }) {
-  const [before, after] = answers.map((repeats) => repeats[0]);
-  const both = before.run && after.run && href("diff", { id: after.run.id, against: before.run.id });
+function disagreement({ id, scores: means, answers, pair }, second) {
+  const [{ input, target }] = answers[1];
+  const both = pair.every(Boolean) && href("diff", { id: pair[1], against: pair[0] });
   return [
-    h("code.id", { title: id }, shortId(id)),
-    h("div.wide", line(after.input)),
-    h("div.narrow", line(after.target, "muted")),
-    ...answers.map((repeats, side) =>
-      h("div.wide.answers", h("span", tag(`score ${brief(scores[side])}`)), h("div", repeats.map(answer))),
-    ),
-    scores[1] > scores[0] ? tag("better", "good") : tag("worse", "bad"),
+    named(h("a", { href: itemHref(second, answers[1][0]), title: id }, shortId(id))),
+    h("div.wide", line(input)),
+    h("div.narrow", line(target, "muted")),
+    ...answers.map((repeats) => h("div.wide.answers", repeats.map(answer))),
+    tag(`${plainScore(means[0])} → ${plainScore(means[1])}`, means[1] > means[0] ? "good" : "bad"),
     both && h("a", { href: both, "data-row": "" }, "Side by side"),
   ];
 }
 
-function answer({ run, answer: said, cause }) {
-  const label = cause ? line(`no answer: ${cause}`, "bad") : line(said || "(empty)");
-  return run ? h("a", { href: runHref(run) }, label) : label;
+function answer(item) {
+  const label = item.cause ? line(absence(item), item.finished ? "bad" : "muted") : line(item.answer || "(empty)");
+  return [h("span", tag(plainScore(item.score))), item.run ? h("a", { href: runHref(item.run) }, label) : label];
 }

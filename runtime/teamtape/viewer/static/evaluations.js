@@ -1,186 +1,96 @@
-// The list of evaluations, and one evaluation's items.
+// The list of evaluations and searches.
 
 import { read } from "./api.js";
-import { estimate, rangeOf, scatter, strip } from "./charts.js";
+import { scatter } from "./charts.js";
 import { h } from "./dom.js";
-import { brief, cost, counted, duration, moment, number, shortId } from "./format.js";
-import { choices, crumbs, empty, figures, line, pager, section, spendFigures, table, tag } from "./parts.js";
-import { href, runHref } from "./route.js";
-
-export const PRICES = new Map([
-  ["cost", ["Cost", cost]],
-  ["total_tokens", ["Tokens", number]],
-  ["model_calls", ["Model calls", brief]],
-  ["duration", ["Time", duration]],
-]);
-const FILTERS = [
-  ["all", "All"],
-  ["wrong", "Wrong"],
-  ["failed", "No answer"],
-];
-
-export const evaluationHref = (name) => href("evaluation", { name });
-
-export const notes = (texts) => texts.map((note) => h("p.note", note));
+import { counted, moment, number } from "./format.js";
+import { choices, empty, pager, section, table, tag } from "./parts.js";
+import { PRICES, compareForm, evaluationHref, named, notes, pairs, progress } from "./results.js";
+import { rangeOf, scored } from "./scores.js";
+import { searchTable } from "./optimize.js";
 
 export async function evaluationsPage(parameters) {
   const view = await read("evaluations", { page: parameters.page });
+  const { names, evaluations, searches } = view;
   const title = h(
     "header.title",
     h("h1", "Evaluations"),
-    view.names.length > 1 && compareForm(view.names),
+    // Names are newest first, and the newer of two is the second.
+    names.length > 1 && compareForm("list", names, [names[1], names[0]], parameters.scorer),
     pager(view.page, "evaluation"),
   );
-  const content = view.evaluations.length
-    ? overview(view.evaluations, parameters)
-    : empty("No evaluations here. teamtape eval makes one.");
-  return { title: "Evaluations", section: "evaluations", body: [title, content] };
+  const body = [
+    title,
+    evaluations.length > 0 && overview(view, parameters),
+    searches.length > 0 && section("Searches", null, searchTable(searches)),
+    evaluations.length + searches.length === 0 && empty("No evaluations here. teamtape eval makes one."),
+  ];
+  return { title: "Evaluations", section: "evaluations", body };
 }
 
-function overview(evaluations, parameters) {
+function overview({ evaluations, page }, parameters) {
   const scorers = [...new Set(evaluations.flatMap((each) => each.scores.map((score) => score.scorer)))];
   const scorer = scorers.includes(parameters.scorer) ? parameters.scorer : scorers[0];
   const prices = [...PRICES.keys()].filter((name) => evaluations.some((each) => each.price[name] !== null));
   const price = prices.includes(parameters.price) ? parameters.price : prices[0];
-  const scoreOf = (each) => each.scores.find((score) => score.scorer === scorer) ?? { mean: null };
-  const scored = evaluations.map((each) => ({ ...each, score: scoreOf(each) }));
-  const scorerChoice = choices(
-    "scorer",
-    scorers.map((name) => [name, name]),
-    scorer,
-  );
+  const listed = evaluations.map((each) => ({
+    ...each,
+    href: evaluationHref(each.name, parameters.scorer),
+    score: { mean: null, ...each.scores.find((score) => score.scorer === scorer), partial: each.state !== "complete" },
+  }));
   const priceChoice = choices(
     "price",
     prices.map((name) => [name, PRICES.get(name)[0]]),
     price,
   );
-  const note = h("small.aside", "Prices are for one item, spent and reused together");
-  const chart = price && qualityAgainstCost(scored, scorer, price);
+  const aside = h("small.aside", "Prices are for one item, spent and reused together");
+  const zeros = listed.some((each) => each.failed > 0 && each.score.mean !== null);
   return [
-    section("Scores", [scorerChoice, note], scoreTable(scored, scorer, prices)),
-    chart && section("Quality against cost", priceChoice, chart),
+    section(
+      "Scores",
+      [choices("scorer", pairs(scorers), scorer), aside],
+      scoreTable(listed, scorer, prices),
+      notes([zeros && "An item without an answer counts as 0. Where lower is better, that flatters its team."]),
+    ),
+    price && scorer && section("Quality against cost", priceChoice, qualityAgainstCost(listed, scorer, price, page)),
   ];
 }
 
 function scoreTable(evaluations, scorer, prices) {
   const range = rangeOf(evaluations.map((each) => each.score));
   const rows = evaluations.map((each) => [
-    [
-      h("a", { href: evaluationHref(each.name), "data-row": "" }, each.name),
-      each.unfinished > 0 && tag("incomplete", "warn"),
-    ],
-    each.team,
-    h("span.scored", strip(each.score, range), estimate(each.score)),
+    named(h("a", { href: each.href, "data-row": "" }, each.name), progress(each)),
+    scored(each.score, range),
     number(each.total),
-    number(each.failed),
+    each.failed ? tag(number(each.failed), "bad") : "0",
     ...prices.map((name) => (each.price[name] === null ? "–" : PRICES.get(name)[1](each.price[name]))),
+    named(each.team),
     moment(each.created_at),
   ]);
-  const titles = ["Name", "Team", `${scorer ?? "Score"}, with its 95% interval`, "#Items", "#Failed"];
-  return table([...titles, ...prices.map((name) => `#${PRICES.get(name)[0]}`), "#Started"], rows);
+  const titles = ["Name", `Mean ${scorer ?? "score"}, with its 95% interval`, "#Items", "#No answer"];
+  return table([...titles, ...prices.map((name) => `#${PRICES.get(name)[0]}`), "Team", "#Started"], rows);
 }
 
-function qualityAgainstCost(evaluations, scorer, measure) {
+function qualityAgainstCost(evaluations, scorer, measure, page) {
   const [label, format] = PRICES.get(measure);
-  const points = evaluations
-    .map(({ name, score, price }) => ({ ...score, name, href: evaluationHref(name), price: price[measure] }))
-    .filter((point) => point.mean !== null && point.price !== null);
-  const axes = { up: scorer, across: `${label} for one item`, format };
-  return points.length > 0 && h("div.card.padded", scatter(points, axes));
-}
-
-/** `names` are newest first, and the newer of two is the second. */
-function compareForm(names, first = names[1], second = names[0]) {
-  const select = (name, label, chosen) =>
-    h(
-      "select",
-      { name, "aria-label": label },
-      names.map((each) => h("option", { value: each, selected: each === chosen && "" }, each)),
-    );
-  return h(
-    "form.compare",
-    { "data-route": "comparison" },
-    select("first", "First evaluation", first),
-    h("span.muted", "and"),
-    select("second", "Second evaluation", second),
-    h("button", "Compare"),
-  );
-}
-
-export async function evaluationPage({ name, which, page }) {
-  const view = await read("evaluation", { name, which, page });
-  const source = view.regenerated_from ?? view.reused_from;
-  const other = source ?? view.names.find((each) => each !== name);
-  const scores = view.scores.map((each) => [
-    each.scorer,
-    h("span.scored", strip(each, rangeOf([each])), estimate(each)),
-    number(each.rows),
-  ]);
-  const body = [
-    crumbs([["Evaluations", href("evaluations")]], name),
-    h(
-      "header.title.roomy",
-      h(
-        "div",
-        h("h1", name),
-        h(
-          "p.facts",
-          facts(view, source)
-            .filter(Boolean)
-            .map((fact) => h("span", fact)),
-        ),
-      ),
-      figures(spendFigures(view.metrics)),
-    ),
-    notes(view.notes),
-    section(
-      "Scores",
-      other && compareForm(view.names, other, name),
-      table(["Scorer", "Mean, with its 95% interval", "#Rows"], scores),
-    ),
-    section(
-      "Items",
-      [choices("which", FILTERS, which ?? "all"), pager(view.page, "item", ["Previous", "Next"])],
-      view.items.length ? items(view) : empty("No such items."),
-    ),
-  ];
-  return { title: name, section: "evaluations", body };
-}
-
-function facts(view, source) {
+  const all = evaluations.map(({ name, href, score, price }) => ({
+    ...score,
+    name: score.partial ? `${name} (so far)` : name,
+    href,
+    price: price[measure],
+    marks: score.partial ? ["partial"] : [],
+  }));
+  const points = all.filter((point) => point.mean !== null && point.price !== null);
+  const leftOut = (test, what) => {
+    const names = evaluations.filter(test).map((each) => each.name);
+    return names.length > 0 && `Not on the chart, having no ${what}: ${names.join(", ")}.`;
+  };
   return [
-    view.team,
-    counted(view.total, "item"),
-    view.repeats > 1 && counted(view.repeats, "repeat"),
-    moment(view.created_at),
-    ...Object.entries(view.failures).map(([cause, count]) => h("span.bad", `${number(count)} ${cause}`)),
-    source && [
-      view.regenerated_from ? "regenerated from " : "reuses ",
-      h("a", { href: evaluationHref(source) }, source),
-    ],
+    points.length > 0 && h("div.card.padded", scatter(points, { up: scorer, across: `${label} for one item`, format })),
+    notes([
+      leftOut((each) => each.score.mean === null, `score of ${scorer}`),
+      leftOut((each) => each.score.mean !== null && each.price[measure] === null, label.toLowerCase()),
+      page.count > 1 && `The chart leaves out the ${counted(page.total - all.length, "evaluation")} on other pages.`,
+    ]),
   ];
-}
-
-function items(view) {
-  const rows = view.items.map((item) => {
-    const label = [shortId(item.id), view.repeats > 1 && ` · ${item.repeat}`];
-    return [
-      item.run ? h("a.id", { href: runHref(item.run), "data-row": "" }, label) : label,
-      h("div.wide", line(item.input)),
-      h("div.wide", item.cause ? line([item.cause, item.error].filter(Boolean).join(": "), "bad") : line(item.answer)),
-      h("div.narrow", line(item.target, "muted")),
-      ...item.scores.map(itemScore),
-      number(item.metrics.model_calls),
-      number(item.metrics.total_tokens),
-    ];
-  });
-  return table(
-    ["Item", "Input", "Answer", "Target", ...view.scores.map((each) => `#${each.scorer}`), "#Calls", "#Tokens"],
-    rows,
-  );
-}
-
-function itemScore({ value, error }) {
-  if (error) return h("span.bad", { title: error }, "error");
-  return value === null ? "–" : h("span", { class: value <= 0 && "bad" }, brief(value));
 }

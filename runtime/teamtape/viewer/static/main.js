@@ -1,11 +1,15 @@
 // Shows the page that the address names, and keeps it up to date.
 
 import { Refusal, Unreachable } from "./api.js";
+import { blamePage } from "./blame.js";
 import { comparisonPage } from "./comparison.js";
 import { diffPage } from "./diff.js";
 import { fillSlots, h, patchChildren } from "./dom.js";
-import { evaluationPage, evaluationsPage } from "./evaluations.js";
+import { evaluationPage } from "./evaluation.js";
+import { evaluationsPage } from "./evaluations.js";
+import { itemPage } from "./item.js";
 import { listenToKeys } from "./keys.js";
+import { searchPage } from "./optimize.js";
 import { empty } from "./parts.js";
 import { currentRoute, href } from "./route.js";
 import { runPage } from "./run.js";
@@ -19,7 +23,10 @@ const PAGES = new Map([
   ["diff", diffPage],
   ["evaluations", evaluationsPage],
   ["evaluation", evaluationPage],
+  ["item", itemPage],
   ["comparison", comparisonPage],
+  ["blame", blamePage],
+  ["optimize", searchPage],
 ]);
 const POLL_MS = { least: 700, most: 10_000 };
 // A page that is slow to read is read less often, so that watching never takes much from the runs themselves.

@@ -44,7 +44,8 @@ _COMMANDS = {
     "eval": "eval",
     "compare": "compare",
     **dict.fromkeys(("evals", "delete-eval"), "evaluations"),
-    **dict.fromkeys(("sessions", "send", "cancel", "fork", "view", "export", "import", "delete"), "sessions"),
+    **dict.fromkeys(("sessions", "send", "cancel", "fork", "export", "import", "delete"), "sessions"),
+    "view": "view",
 }
 _FUNCTIONS = {
     "eval": "evaluate",

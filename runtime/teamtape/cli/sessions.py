@@ -1,8 +1,6 @@
-"""`sessions`, `send`, `cancel`, `fork`, `export`, `import`, `delete` and `view`. None needs the team's code or Ray."""
+"""`sessions`, `send`, `cancel`, `fork`, `export`, `import` and `delete`. None needs the team's code or Ray."""
 
-import contextlib
 import re
-import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -139,22 +137,3 @@ def delete_session(
     if not target.db.delete_session(session_id, cascade=cascade):
         raise UsageError(f"There is no session {session_id!r}. One that is deleted already needs its whole id.")
     out.result({"session_id": session_id, "deleted": True}, f"Session {session_id} is deleted.")
-
-
-def view(
-    target: Target,
-    out: Output,
-    port: Annotated[int, flag("--port N", "By default a free one.", min=0, max=65535, show_default=False)] = 0,
-    open_browser: Annotated[bool, flag("--open", "Open the page in a browser.")] = False,
-) -> None:
-    """Serve a local page of sessions, runs and evaluations."""
-    import webbrowser
-
-    from teamtape.viewer import viewing
-
-    with contextlib.suppress(KeyboardInterrupt), viewing(target.db, port) as url:
-        out.note(f"Showing {place_of(target.db)} until Ctrl-C. Open this address, which holds the token:")
-        out.result({"url": url}, url)
-        if open_browser:
-            webbrowser.open(url)
-        threading.Event().wait()

@@ -134,6 +134,11 @@ class Target:
         declared = read_file(self._file).get("models") if self._file else None
         return Models(declared, Reader(self.folder)).model(Node(name, "--model", 0, "the model"))
 
+    def models(self) -> "dict[str, Model]":
+        """Those that the team's file names."""
+        declared = read_file(self._file).get("models") if self._file else None
+        return {name: model for name in (declared.entries() if declared else ()) if (model := self.model(name))}
+
     def command(self, *words: str) -> str:
         """A command about the same team and database, to suggest. A URL may hold a password, so it is left out."""
         flags = []

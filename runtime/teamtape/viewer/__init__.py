@@ -1,5 +1,12 @@
-"""A local page that shows what teams did, why, and at what cost. It only reads."""
+"""A local page that shows what teams did, why, and at what cost. Unless it is given `Actions`, it only reads."""
 
-from teamtape.viewer.server import serve, viewing
+from typing import TYPE_CHECKING
 
-__all__ = ["serve", "viewing"]
+from teamtape.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from teamtape.viewer.actions import Actions as Actions
+    from teamtape.viewer.server import serve as serve, viewing as viewing
+
+__getattr__, __dir__ = lazy_names(__name__)
+__all__ = __dir__()

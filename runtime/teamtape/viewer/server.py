@@ -1,14 +1,15 @@
-"""The web server: on loopback, behind a token, and with no way to write."""
+"""The web server: on loopback, behind a token, and with no way to write unless it is given actions."""
 
 import hashlib
 import secrets
 import threading
 import webbrowser
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from http import HTTPMethod
 from importlib import resources
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 from starlette.applications import Starlette
@@ -22,13 +23,18 @@ from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.server.hosting import host_name, in_background, listen
 from teamtape.stores.db import Db, transact
 from teamtape.stores.tapes import Tapes
-from teamtape.viewer import comparison, evaluations, reports, runs, sessions, timeline
+from teamtape.viewer import comparison, evaluations, reports, runs, search, sessions, timeline
 from teamtape.viewer.query import Query
+
+if TYPE_CHECKING:  # Reading a tape needs neither FastAPI nor the team's machinery.
+    from teamtape.viewer.actions import Actions, Mounted
 
 _TAPE_VIEWS: dict[str, Callable[[Tapes, Query], Awaitable[Json]]] = {
     "sessions": sessions.sessions_view,
     "session": sessions.session_view,
     "find": sessions.find_view,
+    "runs": search.runs_view,
+    "inbox": search.inbox_view,
     "run": runs.run_view,
     "activity": timeline.activity_view,
     "diff": runs.diff_view,
@@ -55,9 +61,9 @@ _HEADERS = {
 }
 
 
-def serve(db: Db, port: int = 0, open_browser: bool = False) -> None:
+def serve(db: Db, port: int = 0, open_browser: bool = False, *, actions: "Actions | None" = None) -> None:
     """Print the page's URL, and serve it until Ctrl-C. With port 0, a free one is taken."""
-    with suppress(KeyboardInterrupt), viewing(db, port) as url:
+    with suppress(KeyboardInterrupt), viewing(db, port, actions=actions) as url:
         print(url, flush=True)
         if open_browser:
             webbrowser.open(url)
@@ -65,22 +71,28 @@ def serve(db: Db, port: int = 0, open_browser: bool = False) -> None:
 
 
 @contextmanager
-def viewing(db: Db, port: int = 0) -> Iterator[str]:
+def viewing(db: Db, port: int = 0, *, actions: "Actions | None" = None) -> Iterator[str]:
     """Serve the page in the background while the block runs. Gives its URL, which holds the token."""
     if not isinstance(db, Db):
         raise ConfigurationError(f"The viewer needs a SqliteDb or a PostgresDb, not a {type(db).__name__}.")
     db.get_sessions(limit=1)  # A file that is no tape is better reported now than on the page.
-    site = _Site(db)
+    mounted = None
+    if actions is not None:
+        from teamtape.viewer.actions import Mounted
+
+        mounted = Mounted(actions, db)
+    site = _Site(db, mounted)
     listening = listen("127.0.0.1", port)
-    with in_background(site.app(), listening):
+    with listening, mounted.running() if mounted else nullcontext(), in_background(site.app(), listening.dup()):
         yield f"http://127.0.0.1:{listening.getsockname()[1]}/{site.token}/"
 
 
 class _Site:
-    def __init__(self, db: Db) -> None:
+    def __init__(self, db: Db, mounted: "Mounted | None") -> None:
         # In the path and not in a cookie, which the browser would send to every other port of this host too.
         self.token = secrets.token_hex(16)
-        self._db = db
+        self._db, self._mounted = db, mounted
+        self._views = _TAPE_VIEWS | (mounted.views() if mounted else {})
         folder = resources.files("teamtape.viewer") / "static"
         self._files = {file.name: file for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}
 
@@ -105,6 +117,8 @@ class _Site:
             raise HTTPException(403, "This page answers only to 127.0.0.1 and localhost.")
         if not secrets.compare_digest(token.encode(errors="replace"), self.token.encode()):
             raise HTTPException(403, "Open the whole URL that the viewer printed. Each start has its own.")
+        if self._mounted and path.startswith("teams/"):
+            return self._mounted.answer(request, path)
         if request.method not in ("GET", "HEAD"):
             raise HTTPException(405, "The viewer only reads.", {"Allow": "GET, HEAD"})
         if not slash:
@@ -125,8 +139,10 @@ class _Site:
     async def _read(self, name: str, query: Query) -> Json:
         if name in _EVALUATION_VIEWS:
             return await _EVALUATION_VIEWS[name](self._db, query)
-        if name not in _TAPE_VIEWS:
+        if name == "team":
+            return self._mounted and self._mounted.offers.of_team()
+        if name not in self._views:
             raise HTTPException(404, "There is no such page.")
-        if (view := await transact(self._db, lambda tapes: _TAPE_VIEWS[name](tapes, query), None)) is None:
+        if (view := await transact(self._db, lambda tapes: self._views[name](tapes, query), None)) is None:
             raise HTTPException(404, "Nothing is on this tape yet. Runs appear here as soon as they start.")
         return view

@@ -1,5 +1,6 @@
 // Shows the page that the address names, and keeps it up to date.
 
+import { offerAsking } from "./actions.js";
 import { Refusal, Unreachable } from "./api.js";
 import { blamePage } from "./blame.js";
 import { comparisonPage } from "./comparison.js";
@@ -11,14 +12,18 @@ import { itemPage } from "./item.js";
 import { listenToKeys } from "./keys.js";
 import { searchPage } from "./optimize.js";
 import { empty } from "./parts.js";
+import { keepingPlace, restorePlace, savePlace } from "./place.js";
 import { currentRoute, href } from "./route.js";
 import { runPage } from "./run.js";
+import { inboxPage, runsPage } from "./search.js";
 import { findPage, sessionPage, sessionsPage } from "./sessions.js";
 
 const PAGES = new Map([
   ["", sessionsPage],
   ["session", sessionPage],
   ["find", findPage],
+  ["runs", runsPage],
+  ["inbox", inboxPage],
   ["run", runPage],
   ["diff", diffPage],
   ["evaluations", evaluationsPage],
@@ -35,6 +40,7 @@ const REST_PER_READ = 8;
 const main = document.querySelector("main");
 const trouble = document.getElementById("trouble");
 let shown = null;
+let shownHash = null;
 let latest = 0;
 let timer;
 
@@ -67,14 +73,24 @@ function show(page, { name, parameters }) {
     link.ariaCurrent = link.dataset.section === (page.section ?? "sessions") ? "true" : null;
   }
   // These change a part of the page, so focus and scroll stay where they are.
-  const address = href(name, { ...parameters, pick: null, scorer: null, price: null, which: null });
-  if (address === shown) return update(page);
-  shown = address;
+  const address = href(name, { ...parameters, pick: null, form: null, scorer: null, price: null, which: null });
+  const [isSamePage, isPoll, place] = [address === shown, location.hash === shownHash, history.state];
+  [shown, shownHash] = [address, location.hash];
+  if (isPoll && isSamePage) return keepingPlace(main, () => update(page));
+  if (isSamePage) {
+    update(page);
+    return remember();
+  }
   main.replaceChildren(...h("main", page.body).childNodes);
   fillSlots(main);
-  main.focus({ preventScroll: true });
   main.querySelector(".bar[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
-  scrollTo(0, history.state?.scrolled ?? 0);
+  restorePlace(main, place);
+  remember();
+}
+
+function remember() {
+  // While the next page loads, the place on this one must not be saved as that page's.
+  if (location.hash === shownHash) savePlace(main);
 }
 
 function update(page) {
@@ -87,7 +103,8 @@ function update(page) {
 
 function submit(event) {
   event.preventDefault();
-  location.hash = href(event.target.dataset.route, Object.fromEntries(new FormData(event.target)));
+  const filled = [...new FormData(event.target)].filter(([, value]) => value !== "");
+  location.hash = href(event.target.dataset.route, Object.fromEntries(filled));
 }
 
 function pickInPlace(event) {
@@ -96,15 +113,20 @@ function pickInPlace(event) {
   // Looking at one step after another should not fill the history.
   event.preventDefault();
   location.replace(link.getAttribute("href"));
-  // In one column, the details are above the decisions, and would change out of sight.
+  // In one column, the details would change out of sight. The arrow keys, though, must keep the timeline in sight.
   const details = main.querySelector(".inspector");
-  if (!link.matches(".bar") && getComputedStyle(details).position === "static") details.scrollIntoView();
+  const byArrow = link.matches(".bar") && !event.isTrusted;
+  if (!byArrow && getComputedStyle(details).position === "static") details.scrollIntoView();
 }
 
 addEventListener("hashchange", refresh);
 addEventListener("visibilitychange", refresh);
+addEventListener("tapechange", refresh);
 addEventListener("submit", submit);
 addEventListener("click", pickInPlace);
-addEventListener("scrollend", () => history.replaceState({ scrolled: scrollY }, ""));
+for (const event of ["scrollend", "focusin", "click"]) addEventListener(event, remember, { capture: true });
+// The browser would scroll before the page is drawn, and so stop at the end of the one before.
+history.scrollRestoration = "manual";
 listenToKeys();
+offerAsking();
 refresh();

@@ -1,19 +1,23 @@
 """A program written against a release keeps working. public_api.txt may gain words, and never lose one.
 
-After adding a name or a parameter, run this file to bring that list up to date.
+After adding a name, a parameter or a route, run this file to bring that list up to date.
 """
 
 import enum
 import importlib
 import inspect
+import re
 import typing
 from pathlib import Path
 
 import typer.main
 from pydantic import BaseModel
 
+from teamtape import Agent, SqliteDb
 from teamtape.cli.main import _application
 from teamtape.schema import outputs
+from teamtape.server import create_app
+from teamtape.testing import ScriptedModel
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".events", ".evaluation", ".models", ".protocols", ".server", ".testing", ".tracing", ".viewer"]
@@ -51,8 +55,23 @@ def describe(name, value):
             yield f"{name}.{attribute}", [] if isinstance(member, property) else parameters(member)
 
 
+def routes():
+    """Each HTTP route with its parameters, and each JSON object with its fields. Required ones have a `!`."""
+    document = create_app(Agent(model=ScriptedModel(), db=SqliteDb())).openapi()
+    bodies = set()
+    for path, methods in document["paths"].items():
+        for method, route in methods.items():
+            words = [f"{each['in']}:{each['name']}{'!' * each['required']}" for each in route.get("parameters", ())]
+            body = re.findall(r"schemas/(\w+)", str(route.get("requestBody")))
+            bodies.update(body)
+            yield f"route.{method.upper()}:{path}", [*words, *(f"body:{name}" for name in body)]
+    for name, schema in document["components"]["schemas"].items():
+        required = schema.get("required", ()) if name in bodies else ()
+        yield f"json.{name}", [field + "!" * (field in required) for field in schema.get("properties", ())]
+
+
 def surface():
-    found = {}
+    found = dict(routes())
     for module in (importlib.import_module(f"teamtape{suffix}") for suffix in MODULES):
         for name in module.__all__:
             found.update(describe(f"{module.__name__}.{name}", getattr(module, name)))

@@ -111,6 +111,17 @@ def test_an_interrupted_evaluation_is_not_running(page, db, monkeypatch):
     expect(page.locator(".note")).to_contain_text("The same call again goes on with it.")
 
 
+def test_an_item_that_was_held_up_is_no_failure(page, db):
+    def leaves(row):
+        return 1 / row["id"] and None
+
+    run_evaluation(db, "talks", 2, user=leaves)
+    visit(page, "evaluation", name="talks")
+    expect(page.locator(".status")).to_have_text("incomplete, 1 of 2")
+    expect(page.locator("summary")).to_contain_text("not finished (user): The simulated user failed.")
+    expect(page.locator(".estimate")).to_have_text("1.000 so far")
+
+
 def test_an_evaluation_that_its_budget_stopped_is_no_cheaper(page, db):
     def look_up(text: str) -> str:
         return text
@@ -149,6 +160,7 @@ def test_side_by_side_are_repeats_that_disagree(page, db):
     expect(part(page, "Scores").get_by_role("columnheader").nth(1)).to_have_text("#steady")
     page.get_by_role("link", name="Side by side").click()
     expect(page.locator("del, ins")).to_have_text(["0", "?"])
+    expect(page.locator(".side .facts")).to_contain_text(["#steadyitem 0right 1", "shakyitem 0right 0"])
 
 
 def test_the_means_of_a_comparison_are_of_the_rows_that_both_have(page, db):
@@ -215,26 +227,27 @@ def overlap(first, second):
     return all(first[at] < second[at] + second[size] and second[at] < first[at] + first[size] for at, size in sides)
 
 
-@pytest.mark.parametrize("width", [1280, 420])
-def test_every_evaluation_is_on_the_chart_under_its_own_name_or_in_a_note(page, db, width):
+def test_every_evaluation_is_on_the_chart_under_its_own_name_or_in_a_note(page, db):
     names = ["a/very/long/path/of/experiments/" + last for last in ("coordinate", "sequential")]
     names += ["市场研究分析师团队法国", "市场研究分析师团队西班牙", "long" * 40, *(f"e{each}" for each in range(10))]
     for index, name in enumerate(names):
         run_evaluation(db, name, 2, knows(*range(index % 3)), Prices(input=1 + index // 5, output=1))
     run_evaluation(db, "free", 2, prices=None)
-    page.set_viewport_size({"width": width, "height": 900})
     visit(page, "evaluations")
-    expect(page.locator(".point")).to_have_count(15)
-    expect(page.locator(".note")).to_have_text("Not on the chart, having no cost: free.")
-    labels = page.locator(".point text")
-    assert set(names) <= {*labels.all_text_contents(), *page.locator(".chart-key a").all_text_contents()}
-    boxes = labels.evaluate_all(
-        "all => all.map(each => each.getBBox()).map(({x, y, width, height}) => ({x, y, width, height}))"
-    )
-    assert len(boxes) == 15 and not any(overlap(*pair) for pair in combinations(boxes, 2))
-    score = page.locator(".estimate").first.bounding_box()
-    assert score["x"] + score["width"] < width
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for width in (1280, 420):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.reload()
+        expect(page.locator(".point")).to_have_count(15)
+        expect(page.locator(".note")).to_have_text("Not on the chart, having no cost: free.")
+        labels = page.locator(".point text")
+        assert set(names) <= {*labels.all_text_contents(), *page.locator(".chart-key a").all_text_contents()}
+        boxes = labels.evaluate_all(
+            "all => all.map(each => each.getBBox()).map(({x, y, width, height}) => ({x, y, width, height}))"
+        )
+        assert len(boxes) == 15 and not any(overlap(*pair) for pair in combinations(boxes, 2))
+        score = page.locator(".estimate").first.bounding_box()
+        assert score["x"] + score["width"] < width
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_the_chart_says_what_is_on_other_pages(page, db, monkeypatch):
@@ -341,6 +354,20 @@ def test_blame_by_member_down_to_the_fork_that_proves_it(page, db):
     expect(page.locator("h1")).to_have_text("Who is at fault in base")
 
 
+def test_the_fork_of_an_earlier_turn_is_shown_beside_that_turn(site, db):
+    def asks_again(messages):
+        return "Well?" if len(messages) == 2 else None
+
+    def first_answer(run, target, messages):
+        return messages[1].content == str(target)
+
+    solver = Agent(name="solver", model=SOLVERS["small"], db=db)
+    base = evaluate(solver, SUMS[:1], name="base", user=asks_again, scorers=[first_answer])
+    blame(base, model=SOLVERS["large"])
+    [item] = site.read("blame", name="base")["items"]
+    assert (item["turn"], [item["source_run_id"]]) == (1, base.items[0].earlier_run_ids)
+
+
 def test_a_search_with_its_frontier_verdict_and_trials(page, db):
     found = search(db)
     run_evaluation(db, "plain")
@@ -370,6 +397,20 @@ def test_a_search_that_halted_names_no_winner(page, db):
     expect(page.locator(".status")).to_have_text("halted")
     expect(part(page, "Verdict")).to_contain_text("nothing is confirmed")
     expect(part(page, "Trials").locator(".tag")).to_have_text(["baseline"])
+
+
+def test_a_search_is_listed_before_it_has_findings(page, db, monkeypatch):
+    def gives_up(progress):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        search(db, progress=gives_up, concurrency=1)
+    monkeypatch.setattr(reports, "LEASE_SECONDS", 0)
+    visit(page, "evaluations")
+    expect(rows_of(page, "Searches").locator(".status")).to_have_text("interrupted")
+    page.get_by_role("link", name="cheap").click()
+    expect(page.locator(".note")).to_contain_text("no findings until it ends")
+    expect(rows_of(page, "Trials")).to_have_count(1)
 
 
 class TestFormat1:

@@ -14,7 +14,7 @@ from teamtape.schema.base import Json
 from teamtape.schema.outputs import RunOutput
 from teamtape.stores import evaluations as stored
 from teamtape.stores.db import Db
-from teamtape.stores.evaluation_records import HELD_UP, EvaluationInfo, Item
+from teamtape.stores.evaluation_records import HELD_UP, UNFINISHED, EvaluationInfo, Item
 from teamtape.terminal import counted
 from teamtape.viewer import reports
 from teamtape.viewer.query import Query, shown, snippet
@@ -37,10 +37,7 @@ async def evaluations_view(db: Db, query: Query) -> Json:
 
 async def about(db: Db, info: EvaluationInfo, live: set[str]) -> dict[str, Json]:
     """Its scores and failures are those of the items that have finished."""
-    state = "complete"
-    if info.unfinished or info.halted or any(score.unscored for score in info.scores.values()):
-        state = "halted" if info.halted else "running" if reports.is_live(info, live) else "interrupted"
-    scores = await stored.read_finished_scores(db, info)
+    state, scores = _state(info, live), await stored.read_finished_scores(db, info)
     fields = {"name", "team", "created_at", "repeats", "regenerated_from", "reused_from", "part_of", "total"}
     return info.model_dump(include=fields | {"metrics", "judge_metrics", "user_metrics"}) | {
         "state": state,
@@ -64,9 +61,20 @@ async def about(db: Db, info: EvaluationInfo, live: set[str]) -> dict[str, Json]
     }
 
 
+def _state(info: EvaluationInfo, live: set[str]) -> str:
+    if info.halted:
+        return "halted"
+    if UNFINISHED in info.failures:
+        return "running" if reports.is_live(info, live) else "interrupted"
+    if info.unfinished:  # Every item was tried, and some were held up, as by a fault in their environment.
+        return "running" if info.batch in live else "incomplete"
+    is_scoring = any(score.unscored for score in info.scores.values()) and reports.is_live(info, live)
+    return "running" if is_scoring else "complete"
+
+
 def _notes(info: EvaluationInfo, state: str) -> Iterator[str]:
     if state != "complete":
-        how = {"running": "is running", "halted": "halted", "interrupted": "was interrupted, or has gone quiet"}[state]
+        how = {"halted": "halted", "interrupted": "was interrupted, or has gone quiet"}.get(state, f"is {state}")
         done = f"{info.total - info.unfinished:,} of {counted(info.total, 'item')}"
         advice = "" if state == "running" else " The same call again goes on with it."
         why = f" {info.halted}" if info.halted else ""

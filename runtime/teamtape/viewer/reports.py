@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from teamtape.schema.base import Json
 from teamtape.stores import evaluations as stored
 from teamtape.stores.db import Db
-from teamtape.stores.evaluation_records import Heading
+from teamtape.stores.evaluation_records import Heading, Item
 from teamtape.stores.reports import Report, read_reports
 from teamtape.stores.rows import LEASE_SECONDS
 from teamtape.viewer.query import Query, snippet
@@ -58,12 +58,18 @@ async def blame_view(db: Db, query: Query) -> Json:
     page, items = query.page(_ROWS_A_PAGE), [item for item in report.body["items"] if member in (None, item["member"])]
     some, headings = items[page.offset : page.offset + page.size], await stored.read_headings(db, [name])
     rows = await stored.read_items_of(db, headings[0].key, [item["id"] for item in some]) if headings else []
-    inputs = {row.id: snippet(row.input) for row in rows}
+    by_place = {(row.id, row.repeat): row for row in rows}
     return _blame(report) | {
         "repeats": headings[0].repeats if headings else 1,
         "page": page.of(len(items)),
-        "items": [item | {"input": inputs.get(item["id"])} for item in some],
+        "items": [_blamed(item, by_place.get((item["id"], item["repeat"]))) for item in some],
     }
+
+
+def _blamed(item: dict[str, Json], row: Item | None) -> Json:
+    """In a conversation, the fork belongs beside the turn that it changed, which need not be the last."""
+    turns = dict(enumerate(row.earlier_run_ids, 1)) if row else {}
+    return item | {"input": row and snippet(row.input), "source_run_id": turns.get(item["turn"], item["source_run_id"])}
 
 
 async def _trials(db: Db) -> dict[str, list[Heading]]:

@@ -36,7 +36,7 @@ export const pairs = (names) => names.map((name) => [name, name]);
 /** How far an evaluation or a search is, unless it is complete. */
 export function progress({ state, total, unfinished }) {
   const done = total !== undefined && `, ${number(total - unfinished)} of ${number(total)}`;
-  return state !== "complete" && h("span.status", { class: state === "halted" ? "stopped" : state }, state, done);
+  return state !== "complete" && h("span.status", { class: state === "running" ? state : "stopped" }, state, done);
 }
 
 /** One line, which opens to the whole text. */

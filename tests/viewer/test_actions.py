@@ -90,7 +90,8 @@ def cashier(db, ledger, **options):
 # Who may act.
 
 
-def test_without_actions_there_are_no_routes_and_none_of_their_imports(tmp_path):
+@pytest.mark.slow
+def test_without_actions_the_command_imports_none_of_their_code(tmp_path):
     source = """
         import sys, teamtape, teamtape.cli.main, webbrowser
         def leave(url):
@@ -209,6 +210,10 @@ def test_a_forked_session_goes_back_inside_itself(inline, acting, db):
     assert site.offered(run, other) == ["regenerate", "edit", "steps"]
     site.post(f"{RUNS}/r/continue", {"regenerate": True, "session_id": other})
     assert "keep" in site.offered(run, other) and "keep" not in site.offered(run)
+    db.delete_session(run.session_id)
+    assert site.post(f"{RUNS}/r/continue?session_id={other}", {"regenerate": True, "session_id": other})[0] == 200
+    status, body, _ = site.post(f"{RUNS}/missing/cancel")
+    assert (status, json.loads(body)["error"]["code"]) == (404, "run_not_found")
 
 
 def test_a_request_that_comes_twice_pays_once(inline, acting, db):
@@ -250,6 +255,18 @@ def test_an_interrupted_run_is_left_alone_until_somebody_resumes_it(inline, acti
     assert looks[:2] == [[("s", "r")]] * 2 and "resume" in site.offered(db.get_run("r"))
     assert json.loads(site.post(f"{RUNS}/r/continue")[1])["content"].startswith(WEATHER)
     assert ledger.entries() == ["Paris"]
+
+
+def test_a_fork_goes_on_with_the_model_that_it_was_made_with(inline, acting, db, ledger):
+    agent = cashier(db, ledger)
+    big = ScriptedModel(agent.model.script, id="big")
+    fork = agent.continue_run(agent.run("Pay.", permissions=["payments"]), edit="Pay now.", model=big)
+    without, site = acting(agent), acting(agent, models={"large": big})
+    assert "settle" not in without.offered(fork) and "model" in without.note(fork)
+    assert "settle" in site.offered(fork)
+    assert site.read("preview", id=fork.run_id, action="settle")["model_name"] == "large"
+    body = {"requirements": [{"id": fork.requirements[0].id, "decision": "confirmed"}], "model_name": "large"}
+    assert site.post(f"teams/cashier/runs/{fork.run_id}/continue", body)[0] == 200 and ledger.entries() == [7]
 
 
 def nested(db):

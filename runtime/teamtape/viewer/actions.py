@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from teamtape.blocking import wait
 from teamtape.models.base import Model
 from teamtape.schema.base import Json
-from teamtape.schema.errors import ConfigurationError
+from teamtape.schema.errors import ConfigurationError, TeamtapeError
 from teamtape.server.access import Caller
 from teamtape.server.app import create_app
-from teamtape.server.errors import HttpError
+from teamtape.server.errors import HttpError, as_http_error
 from teamtape.stores.db import Db, location_of, transact
 from teamtape.stores.reading import no_run
 from teamtape.stores.tapes import Tapes
@@ -103,8 +103,13 @@ class Mounted:
     async def _caller(self, request: Request) -> Caller:
         if (run_id := request.scope["teamtape.run"]) is None:
             return self._asker
-        if (found := await transact(self._db, lambda tapes: find_run(tapes, run_id), None)) is None:
-            raise no_run(run_id, None)
+        # A forked session still shows the runs of one that was deleted.
+        session_id = request.query_params.get("session_id")
+        try:
+            if (found := await transact(self._db, lambda tapes: find_run(tapes, run_id, session_id), None)) is None:
+                raise no_run(run_id, session_id)
+        except TeamtapeError as error:
+            raise as_http_error(error) from None
         if found.row.batch:
             raise HttpError(409, "evaluation_run", f"Run {run_id} belongs to the evaluation {found.row.batch!r}.")
         # A caller with fewer would take permissions from the run, and so refuse the very call that it approves.

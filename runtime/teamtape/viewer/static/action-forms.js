@@ -252,7 +252,6 @@ export async function resume(run) {
 }
 
 export async function keep(run) {
-  const url = `${runUrl(run, "select")}?${new URLSearchParams({ session_id: run.session })}`;
   return {
     title: "Keep this answer",
     body: forecast(
@@ -260,7 +259,7 @@ export async function keep(run) {
       ["Pays for", "Nothing."],
     ),
     button: "Keep",
-    send: async () => (await post(url)).warnings,
+    send: async () => (await post(runUrl(run, "select"))).warnings,
   };
 }
 

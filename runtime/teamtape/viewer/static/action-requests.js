@@ -4,7 +4,10 @@ import { Refusal, Unreachable } from "./api.js";
 
 export const runsUrl = (team) => `teams/${encodeURIComponent(team)}/runs`;
 
-export const runUrl = (run, route) => `${runsUrl(run.actions.team)}/${encodeURIComponent(run.id)}/${route}`;
+export function runUrl(run, route) {
+  const query = new URLSearchParams({ session_id: run.session });
+  return `${runsUrl(run.actions.team)}/${encodeURIComponent(run.id)}/${route}?${query}`;
+}
 
 /** Has the page read the tape now, and not at its next turn. */
 export const announceChange = () => dispatchEvent(new Event("tapechange"));

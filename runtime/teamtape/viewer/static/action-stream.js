@@ -4,7 +4,7 @@ import { announceChange, runUrl } from "./action-requests.js";
 import { h } from "./dom.js";
 
 export function liveText(run) {
-  const url = `${runUrl(run, "events")}?${new URLSearchParams({ session_id: run.session })}`;
+  const url = runUrl(run, "events");
   return h("live-text.card", { role: "log", "aria-label": "Being written", "data-url": url, "data-run": run.id });
 }
 

@@ -97,7 +97,7 @@ class Mounted:
             raise HTTPException(404, "There is no such action.")
         _refuse_other_sites(request)
         # Without the token, which FastAPI would put into a span.
-        inner: Scope = {"path": f"/{path}", "raw_path": None, "root_path": "", "path_params": {}}
+        inner: dict[str, Any] = {"path": f"/{path}", "raw_path": None, "root_path": "", "path_params": {}}
         return _Forwarded(self._app, inner | {"teamtape.run": match["run"]})
 
     async def _caller(self, request: Request) -> Caller:

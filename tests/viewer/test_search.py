@@ -55,6 +55,16 @@ def test_matches_come_in_pages(site, db, monkeypatch):
         assert [site.read("runs", q="odd", page=page)["page"]["count"] for page in (1, 2)] == [2, 2]
 
 
+def test_a_replaced_answer_is_found_by_its_status_and_again_once_it_is_kept(site, db):
+    agent = Agent(model=ScriptedModel(["Cloudy."]), db=db)
+    first = agent.run("Weather?", run_id="a")
+    agent.continue_run(first, regenerate=True, new_run_id="b", model=ScriptedModel(["Hail."], id="other"))
+    assert (found(site, q="weather"), found(site, q="cloudy", status="regenerated")) == (["b"], ["a"])
+    assert sql(db, "SELECT answer FROM {t}_words") == [("hail.",)]
+    agent.select_run("a")
+    assert (found(site, q="cloudy"), found(site, q="hail")) == (["a"], [])
+
+
 def test_a_deleted_sessions_words_go_even_if_a_fork_spares_its_runs(site, db):
     agent = Agent(model=ScriptedModel(), db=db)
     agent.run("Paris", session_id="s")

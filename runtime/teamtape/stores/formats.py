@@ -71,6 +71,8 @@ _FORMAT_2 = (
     "ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT 1",
     "{refuse_format_1}",
     "CREATE INDEX {t}_runs_under_way ON {t}_runs (session) WHERE status IN ('RUNNING', 'PAUSED')",
+    # With this, a list of sessions leaves out the evaluations' without reading every run.
+    "CREATE INDEX {t}_runs_evaluated ON {t}_runs (session, turn, batch) WHERE batch IS NOT NULL",
     *_EVALUATIONS,
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " TEXT" for name in ITEM_TEXTS_OF_FORMAT_2),

@@ -1,5 +1,6 @@
 """Finding runs by their status, user, team, time and text."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from teamtape.stores.tapes import PAGE, Tapes, sessions_where
 from teamtape.stores.words import words_of
 
 _COLUMNS = f"r.{RUN_COLUMNS.replace(', ', ', r.')}"
-_MOST_WORDS = 20
+_MOST_WORDS, _LONGEST_TEXT = 20, 1000
+_LIVING = "(SELECT s.session_id FROM {t}_sessions s WHERE s.key = r.session) IS NOT NULL"
+_HAS_WORD = "(w.question LIKE ? ESCAPE '!' OR w.answer LIKE ? ESCAPE '!')"
 
 
 class RunFilter(NamedTuple):
@@ -25,17 +28,18 @@ class RunFilter(NamedTuple):
     since: float | None = None
     before: float | None = None
     text: str = ""
-    """Each of its words must be somewhere in the question or the answer, in any case."""
+    """Each of its words must be somewhere in the question or the answer, in any case. A replaced run matches only if
+    `status` asks for those."""
     evaluations: bool = False
 
 
 async def search_runs(tapes: Tapes, wanted: RunFilter, offset: int, limit: int) -> list[tuple[SessionRow, RunRow]]:
     """Top runs, newest first."""
-    if words := wanted.text.casefold().split()[:_MOST_WORDS]:
+    if words := wanted.text[:_LONGEST_TEXT].casefold().split()[:_MOST_WORDS]:
         runs = (await _with_words(tapes, wanted, words, offset + limit))[offset : offset + limit]
     else:
         tests, values = _tests(wanted)
-        statement = f"SELECT {_COLUMNS} FROM {{t}}_runs r WHERE {_in_order(tests)} LIMIT ? OFFSET ?"
+        statement = f"SELECT {_COLUMNS} FROM {{t}}_runs r WHERE {_in_order([*tests, _LIVING])} LIMIT ? OFFSET ?"
         runs = [RunRow.read(row) for row in await tapes.connection.fetch(statement, [*values, limit, offset])]
     sessions = {row.key: row for row in await sessions_where(tapes.connection, "key", {run.session for run in runs})}
     return [(sessions[run.session], run) for run in runs]
@@ -59,20 +63,22 @@ def _tests(wanted: RunFilter) -> tuple[list[str], list[object]]:
 
 
 def _in_order(tests: list[str]) -> str:
-    living = "(SELECT s.session_id FROM {t}_sessions s WHERE s.key = r.session) IS NOT NULL"
-    return f"{' AND '.join([*tests, living])} ORDER BY r.created_at DESC, r.top DESC, r.session DESC"
+    return f"{' AND '.join(tests)} ORDER BY r.created_at DESC, r.top DESC, r.session DESC"
 
 
 async def _with_words(tapes: Tapes, wanted: RunFilter, words: list[str], count: int) -> list[RunRow]:
-    """The index lacks the runs that format 1 wrote, until it is rebuilt. Those are read from their events."""
+    """Runs that the index lacks are read from their events: those of format 1, and those that were once replaced."""
     tests, values = _tests(wanted)
-    source = "TRUE FROM {t}_runs r"
+    if wanted.status is None:
+        tests.append("r.status <> 'REGENERATED'")
     if tapes.connection.format > 1:
         source = "w.question IS NULL FROM {t}_runs r LEFT JOIN {t}_words w ON w.session = r.session AND w.top = r.top"
-        place = "instr" if tapes.connection.kind == "sqlite" else "strpos"
-        has_word = f"({place}(w.question, ?) > 0 OR {place}(w.answer, ?) > 0)"
-        tests.append(f"(w.question IS NULL OR {' AND '.join([has_word] * len(words))})")
-        values += [word for word in words for _ in range(2)]
+        # A deleted session has no words, which saves looking up the session of every run.
+        tests.append(f"(w.question IS NULL AND {_LIVING} OR {' AND '.join([_HAS_WORD] * len(words))})")
+        values += ["%" + re.sub("[!%_]", r"!\g<0>", word) + "%" for word in words for _ in range(2)]
+    else:
+        source = "TRUE FROM {t}_runs r"
+        tests.append(_LIVING)
     tests.append("r.created_at <= ? AND (r.created_at, r.top, r.session) < (?, ?, ?)")
     statement = f"SELECT {_COLUMNS}, {source} WHERE {_in_order(tests)} LIMIT ?"
     found, after, size = list[RunRow](), (float("inf"), 0, 0), min(count, PAGE)

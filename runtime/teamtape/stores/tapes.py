@@ -14,7 +14,7 @@ from teamtape.stores import drafts, texts
 from teamtape.stores.replies import ReplyIndex
 from teamtape.stores.rows import LEASE_SECONDS, RUN_COLUMNS, SESSION_COLUMNS, RunRow, SessionRow, TurnRow
 from teamtape.stores.sql import Connection, fetch_in
-from teamtape.stores.words import SAVE_WORDS, words_of
+from teamtape.stores.words import FORGET_WORDS, SAVE_WORDS, words_of
 
 _SAVE_EVENTS = f"""INSERT INTO {{t}}_events (session, top, position, at, path, data, format)
     VALUES (?,?,?,?,?,?,{ev.FORMAT_VERSION})"""
@@ -61,6 +61,7 @@ class Tapes:
         self._turns: list[TurnRow] = []
         self._charged: set[str] = set()
         self._words: list[tuple[int, int, str | None, str | None]] = []
+        self._replaced: list[tuple[int, int]] = []
 
     # Reading.
 
@@ -320,6 +321,8 @@ class Tapes:
         for run_id in {*before.values(), event.run_id}:
             if (run := await self.run(run_id)) and run.session == session.key and run.status in ANSWERED:
                 run.status = (RunStatus.completed if run_id in after.values() else RunStatus.regenerated).value
+                if run.status == RunStatus.regenerated:
+                    self._replaced.append((run.session, run.top))
                 self._changed[run] = None
 
     async def flush(self, last: bool = True) -> None:
@@ -337,6 +340,7 @@ class Tapes:
             ("INSERT INTO {t}_turns (session, turn, position, answers, member) VALUES (?,?,?,?,?)", self._turns),
             (_SAVE_BATCH, [(name, json_text(self._batches[name])) for name in self._charged]),
             (SAVE_WORDS, self._words),
+            (FORGET_WORDS, self._replaced),
         ]
         if last:
             # Shared rows come last and in order, so that writers hold them briefly and cannot deadlock on them.

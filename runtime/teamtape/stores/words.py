@@ -1,6 +1,7 @@
 """The index by which runs are searched: each one's question and answer, without case.
 
-It leaves out evaluations' runs, and a session's rows go as soon as it is deleted, whatever else of it is spared.
+It leaves out evaluations' runs, and replaced ones, so that a regeneration does not make it grow. A session's rows go as
+soon as it is deleted, whatever else of it is spared.
 """
 
 from teamtape.schema import events as ev
@@ -12,6 +13,7 @@ SEARCHED_CHARACTERS = 10_000
 SAVE_WORDS = """INSERT INTO {t}_words (session, top, question, answer) VALUES (?,?,?,?)
     ON CONFLICT (session, top) DO UPDATE SET
     question = coalesce(excluded.question, {t}_words.question), answer = coalesce(excluded.answer, {t}_words.answer)"""
+FORGET_WORDS = "DELETE FROM {t}_words WHERE session = ? AND top = ?"
 
 
 def words_of(event: ev.Event) -> dict[str, str]:

@@ -28,8 +28,9 @@ export async function runsPage(given) {
     moment(run.created_at),
   ]);
   const filtered = FILTERS.some((name) => given[name]);
+  const replaced = h("a", { href: changed({ status: "regenerated", page: null }) }, "Search the replaced answers");
   const body = [
-    h("header.title", h("h1", "Runs"), pager(view.page, "run")),
+    h("header.title", h("h1", "Runs"), given.q && !given.status && replaced, pager(view.page, "run")),
     filters(given, filtered),
     rows.length
       ? h("div.listing", table(["Run", "Question and answer", "Team", "User", "Status", "#Started"], rows))

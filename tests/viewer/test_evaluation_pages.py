@@ -180,6 +180,7 @@ def test_wrong_follows_the_chosen_scorer_and_the_form_keeps_its_choices(page, db
     expect(ids(page)).to_have_text(["0", "2"])
 
     visit(page, "evaluations", scorer="odd")
+    expect(page.locator("h1")).to_have_text("Evaluations")
     page.get_by_label("First evaluation").select_option("a")
     run_evaluation(db, "d")
     expect(rows_of(page, "Scores")).to_have_count(4)

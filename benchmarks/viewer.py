@@ -1,6 +1,6 @@
-"""How long the viewer takes to open a long session against a short one, in Chromium.
+"""How long the viewer takes to open a long session against a short one, and to search many runs, in Chromium.
 
-python benchmarks/viewer.py [--longest 10000] [--repeats 15]
+python benchmarks/viewer.py [--longest 10000] [--runs 100000] [--repeats 15]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import sqlite3
 import statistics
 import sys
 import tempfile
@@ -17,11 +18,27 @@ from long_sessions import in_parallel
 from playwright.sync_api import Browser, sync_playwright
 
 import teamtape
+from teamtape.models import ModelRequest
+from teamtape.testing import ScriptedModel
 from teamtape.viewer import viewing
 
 SHORTEST = 10
 CHROMIUM = ("chromium", "chromium-browser", "google-chrome")
 PAGES = {"the session": "#/session?id=s", "its last run": "#/run?id=last&session=s"}
+SEEDS = 1000
+# Each with what the page must then show.
+SEARCHES = {
+    "the latest runs": ("#/runs", "Ticket"),
+    "by status": ("#/runs?status=error", "Ticket"),
+    "by user": ("#/runs?user=user-7", "user-7"),
+    "by a team that has none": ("#/runs?team=nobody", "No run matches"),
+    "by time": ("#/runs?before=2001-01-01T00:00", "No run matches"),
+    "by a common word": ("#/runs?q=parcel", "Ticket"),
+    "by a word of the oldest run": ("#/runs?q=timbuktu", "Timbuktu"),
+    "by a word that none has": ("#/runs?q=zanzibar", "No run matches"),
+    "the inbox": ("#/inbox", "Nothing waits"),
+    "the sessions": ("#/", "Ticket"),
+}
 # Timed by the page, from the start of navigation to the frame after its content came, so that driving it adds nothing.
 STOPWATCH = """window.drawn = new Promise((resolve) => {
     const painted = () => requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
@@ -37,20 +54,51 @@ def fill(url: str, db_file: str, turns: int) -> None:
     common.check(turns, last.content)
 
 
-def milliseconds_to_open(browser: Browser, address: str, turns: int) -> float:
+def answer(request: ModelRequest) -> str:
+    if "00:" in (question := request.messages[-1].content or ""):
+        raise ValueError("No reply.")
+    return f"About {question} " + "Your parcel left our warehouse and should arrive within three days. " * 7
+
+
+def fill_with_runs(db_file: str, count: int) -> None:
+    """Runs of a session each, with answers of 500 characters. A thousand are made, and their rows are then copied."""
+    agent = teamtape.Agent(name="desk", model=ScriptedModel(answer, retries=0), db=teamtape.SqliteDb(db_file))
+    asyncio.run(in_parallel(lambda n: agent.arun(f"Ticket {n}: where is it?", user_id=f"user-{n % 50}"), SEEDS))
+    teamtape.disconnect()
+    with contextlib.closing(sqlite3.connect(db_file)) as db, db:
+        for table in ("sessions", "runs", "turns", "events", "words"):
+            db.execute(f"CREATE TEMP TABLE {table} AS SELECT * FROM teamtape_{table}")
+        for copy in range(1, count // SEEDS):
+            changed = {
+                **{name: f"{name} + {copy}" for name in ("key", "session")},
+                **{name: f"{name} || '-{copy}'" for name in ("run_id", "session_id")},
+                **{name: f"{name} - {copy * 600}" for name in ("created_at", "updated_at")},
+            }
+            for table in ("sessions", "runs", "turns", "events", "words"):
+                columns = [changed.get(row[1], row[1]) for row in db.execute(f"PRAGMA temp.table_info({table})")]
+                db.execute(f"INSERT INTO teamtape_{table} SELECT {', '.join(columns)} FROM temp.{table}")
+    teamtape.connect(inline=True)
+    oldest = agent.run("Ticket from Timbuktu: where is it?")
+    teamtape.disconnect()
+    with contextlib.closing(sqlite3.connect(db_file)) as db, db:
+        db.execute("UPDATE teamtape_runs SET created_at = 1e9 WHERE run_id = ?", [oldest.run_id])
+
+
+def milliseconds_to_open(browser: Browser, address: str, expected: str) -> float:
     """In a new tab with nothing cached."""
     with browser.new_page() as page:
         page.add_init_script(STOPWATCH)
         page.goto(address)
         milliseconds = page.evaluate("window.drawn")
-        if common.question(turns) not in (shown := page.inner_text("main")):
-            sys.exit(f"The page lacks the last turn: {shown!r}")
+        if expected not in (shown := page.inner_text("main")):
+            sys.exit(f"The page lacks {expected!r}: {shown!r}")
     return milliseconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--longest", type=int, default=10_000, help="how many turns the long session has")
+    parser.add_argument("--runs", type=int, default=100_000, help="how many runs are searched")
     parser.add_argument("--repeats", type=int, default=15)
     given = parser.parse_args()
     program = next(filter(None, map(shutil.which, CHROMIUM)), None) or sys.exit("Chromium is not on the PATH.")
@@ -60,7 +108,7 @@ def main() -> None:
         with common.model_server() as url:
             for size in sizes:
                 fill(url, f"{folder}/{size}.db", size)
-        teamtape.disconnect()
+        fill_with_runs(f"{folder}/runs.db", given.runs)
 
         sites = {size: stack.enter_context(viewing(teamtape.SqliteDb(f"{folder}/{size}.db"))) for size in sizes}
         browser = stack.enter_context(sync_playwright()).chromium.launch(
@@ -70,12 +118,16 @@ def main() -> None:
         for name, route in PAGES.items():
             # The lengths take turns, so that drift in the machine cancels out.
             rounds = [
-                [milliseconds_to_open(browser, sites[size] + route, size) for size in sizes]
+                [milliseconds_to_open(browser, sites[size] + route, common.question(size)) for size in sizes]
                 for _ in range(given.repeats)
             ]
             short, long = zip(*rounds, strict=True)
             print(f"{name}, ms: {common.spread(short, 0)} at {SHORTEST} turns, {common.spread(long, 0)} at {sizes[1]}")
             common.judge("  longest to shortest", statistics.median(long) / statistics.median(short), at_most=1.5)
+        site = stack.enter_context(viewing(teamtape.SqliteDb(f"{folder}/runs.db")))
+        for name, (route, expected) in SEARCHES.items():
+            times = [milliseconds_to_open(browser, site + route, expected) for _ in range(given.repeats)]
+            print(f"{name}, ms: {common.spread(times, 0)} at {given.runs} runs")
 
 
 if __name__ == "__main__":

@@ -234,6 +234,26 @@ def test_an_update_moves_neither_the_rows_nor_the_selection_nor_the_details(page
     expect(details(page).get_by_role("heading").first).to_have_text(heading)
 
 
+def test_what_is_typed_into_an_action_outlives_updates(page, db, ledger):
+    offer = "(label) => Object.assign(document.createElement('input'), { ariaLabel: label })"
+    source = f"""const offer = {offer};
+        export const actionsFor = () => offer("Steering"), stepActions = () => offer("Step");
+        export const requirementActions = () => null, offerAsking = () => null;"""
+    page.route("**/actions.js", lambda route: route.fulfill(body=source, content_type="text/javascript"))
+
+    def slow(brief: Brief) -> str:
+        ledger.wait_at()
+        return "Done."
+
+    with under_way(ledger, in_sequence([slow], db).run, "Go.", run_id="r"):
+        page.goto("#/run?id=r")
+        page.get_by_label("Steering").fill("Shorter")
+        page.get_by_label("Step", exact=True).fill("Mine")
+    expect(page.locator(".answer")).to_have_text("Done.")
+    expect(page.get_by_label("Steering")).to_have_value("Shorter")
+    expect(page.locator("input:focus")).to_have_value("Mine")
+
+
 def test_back_and_a_reload_return_to_the_row(page, db):
     agent = Agent(model=ScriptedModel(["A line.\n" * 20]), db=db)
     for number in range(30):

@@ -49,7 +49,8 @@ _COMMANDS = {
     "blame": "blame",
     "optimize": "optimize",
     **dict.fromkeys(("evals", "delete-eval"), "evaluations"),
-    **dict.fromkeys(("sessions", "send", "cancel", "fork", "view", "export", "import", "delete"), "sessions"),
+    **dict.fromkeys(("sessions", "send", "cancel", "fork", "export", "import", "delete"), "sessions"),
+    "view": "view",
 }
 _FUNCTIONS = {
     "eval": "evaluate",

@@ -71,6 +71,8 @@ _FORMAT_2 = (
     "ALTER TABLE {t}_events ADD COLUMN format SMALLINT NOT NULL DEFAULT 1",
     "{refuse_format_1}",
     "CREATE INDEX {t}_runs_under_way ON {t}_runs (session) WHERE status IN ('RUNNING', 'PAUSED')",
+    # With this, a list of sessions leaves out the evaluations' without reading every run.
+    "CREATE INDEX {t}_runs_evaluated ON {t}_runs (session, turn, batch) WHERE batch IS NOT NULL",
     *_EVALUATIONS,
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " BIGINT" for name in ITEM_COLUMNS_OF_FORMAT_2),
     *("ALTER TABLE {t}_eval_items ADD COLUMN " + name + " TEXT" for name in ITEM_TEXTS_OF_FORMAT_2),
@@ -98,6 +100,9 @@ _FORMAT_2 = (
         key TEXT NOT NULL, session BIGINT NOT NULL, top BIGINT NOT NULL, position BIGINT NOT NULL,
         batch TEXT NOT NULL, endpoint TEXT NOT NULL, kind TEXT NOT NULL,
         PRIMARY KEY (key, session)) {clustered}""",
+    # Another. See words.py.
+    """CREATE TABLE IF NOT EXISTS {t}_words (
+        session BIGINT NOT NULL, top BIGINT NOT NULL, question TEXT, answer TEXT, PRIMARY KEY (session, top))""",
     # These two are no part of the tape. See drafts.py.
     "CREATE TABLE IF NOT EXISTS {t}_watches (run_id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
     """CREATE TABLE IF NOT EXISTS {t}_drafts (

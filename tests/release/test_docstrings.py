@@ -5,8 +5,6 @@ import inspect
 
 from release.test_public_api import MODULES, RETURNED, describe
 
-UNDOCUMENTED = {f"teamtape.evaluation.Evaluation.{name}" for name in ("items", "judge_metrics", "name", "scores")}
-
 
 def is_documented(value):
     if isinstance(value, type):
@@ -25,4 +23,4 @@ def test_every_public_name_has_a_docstring():
         for path, _ in describe(name, value):
             if not is_documented(value if path == name else getattr(value, path.rpartition(".")[2])):
                 missing.add(path)
-    assert sorted(missing - UNDOCUMENTED) == []
+    assert sorted(missing) == []

@@ -31,6 +31,9 @@ FIRST_LANE = {
     "viewer",
 }
 
+# To keep `make test` under ten minutes, it runs these folders' tests inline, and `make test-slow` runs them on Ray.
+SLOW_ON_RAY = {"conversations", "evaluation", "improving"}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -39,9 +42,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "_cluster" in item.fixturenames:
             item.add_marker(pytest.mark.two_nodes)
-        item.add_marker(
-            pytest.mark.xdist_group("first" if item.nodeid.split("::")[0].split("/")[1] in FIRST_LANE else "second")
-        )
+        folder = item.nodeid.split("::")[0].split("/")[1]
+        if folder in SLOW_ON_RAY and item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.xdist_group("first" if folder in FIRST_LANE else "second"))
 
 
 def pytest_collection_finish():

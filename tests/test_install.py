@@ -12,6 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from stores.postgres_server import free_port
 from support import ROOT, run_script
 
 pytestmark = pytest.mark.slow
@@ -45,19 +46,35 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("how", ["wheel", "git and uv run"])
-def test_the_example_runs_from_an_installation(repository, tmp_path, how):
-    python = new_environment(tmp_path)
+def install(repository, folder, how):
+    python = new_environment(folder)
     pip = [python, "-m", "pip", "--isolated", "--disable-pip-version-check"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     source = f"git+{repository.as_uri()}"
     if how == "wheel":
-        run(*pip, "wheel", *offline, repository, cwd=tmp_path)
-        [source] = tmp_path.glob("teamtape-*.whl")
-    run(*pip, "install", "--ignore-installed", *offline, source, cwd=tmp_path)
-    where = run(python, "-c", "import teamtape; print(teamtape.__file__)", cwd=tmp_path).stdout
-    assert where.startswith(str(tmp_path))
+        run(*pip, "wheel", *offline, repository, cwd=folder)
+        [source] = folder.glob("teamtape-*.whl")
+    run(*pip, "install", "--ignore-installed", *offline, source, cwd=folder)
+    where = run(python, "-c", "import teamtape; print(teamtape.__file__)", cwd=folder).stdout
+    assert where.startswith(str(folder))
+    return python
 
+
+@pytest.mark.timeout(400)
+def test_the_tutorial_works_as_written_from_the_wheel_on_ray(repository, tmp_path):
+    python = install(repository, tmp_path, "wheel")
+    (empty := tmp_path / "empty").mkdir()
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
+    script = "".join(blocks).replace("8000", str(free_port()))
+    path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    printed = run("bash", "-ec", script, cwd=empty, PATH=path, no_proxy="127.0.0.1").stdout
+    for promised in ("0.667", r"weather-agent +12 +100%", "The winner is better", "Tokyo is rainy"):
+        assert re.search(promised, printed)
+
+
+@pytest.mark.parametrize("how", ["wheel", "git and uv run"])
+def test_the_example_runs_from_an_installation(repository, tmp_path, how):
+    python = install(repository, tmp_path, how)
     shutil.copy(ROOT / "examples/regenerate.py", tmp_path)
     launcher = [python]
     if how != "wheel":

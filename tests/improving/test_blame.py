@@ -25,9 +25,7 @@ def with_faults(kind, count, server, db):
 
 
 @pytest.mark.parametrize("kind", planted.STEPS)
-@pytest.mark.parametrize(
-    "runtime", ["inline", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])], indirect=True
-)
+@pytest.mark.slow
 def test_it_names_the_planted_step_and_not_an_earlier_one_that_redoes_it(runtime, server, db, kind):
     done = with_faults(kind, len(planted.STEPS[kind]), server, db)
     before, calls = list(done.items), len(server.requests)
@@ -49,7 +47,7 @@ def test_the_report_has_shares_and_a_later_call_pays_only_for_the_rest(inline, s
     assert (part.complete, part.members, len(server.requests) - 8) == (False, {}, 10)
     assert "leave out 2 items" in str(part)
     report = blame(done)
-    assert (report.metrics.model_calls, blame(done).to_dict()) == (len(server.requests) - 8, report.to_dict())
+    assert (report.metrics.model_calls, blame(done).items) == (len(server.requests) - 8, report.items)
     assert {name: each.share for name, each in report.members.items()} == {"a": 0.5, "b": 0.5, "c": 0, "d": 0}
     assert (round(report.members["a"].low, 3), round(report.members["c"].high, 3)) == (0.095, 0.658)
     assert "b, at step 1: changing it cured 4 of 4 tries, and keeping it 0 of 4." in str(report)

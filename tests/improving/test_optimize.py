@@ -92,6 +92,7 @@ def test_cost_weight_prefers_a_cheap_team_and_the_report_says_when_nothing_is_be
     assert (few.confirmed, "not shown to be better" in few.verdict) == (False, True)
 
 
+@pytest.mark.slow
 def test_one_budget_holds_for_all_trials_and_the_search_goes_on_to_the_same_end(inline, build, server):
     options = {"scorer": is_right, "space": {"reader": ["poor", "good"], "solver": ["poor", "good"]}}
     for calls in (7, 100):

@@ -170,6 +170,7 @@ def test_a_resource_that_fails_to_close_fails_its_run(runtime, ledger):
     assert "secret" not in run.error
 
 
+@pytest.mark.slow
 def test_a_pause_closes_it_in_good_order_and_a_crash_is_told(on_ray, ledger):
     @tool(requires_confirmation=True, idempotent=True)
     def pay(crash: bool) -> str:

@@ -97,6 +97,7 @@ def test_invariant_12_a_tool_and_a_hook_share_a_variable_across_rebuilds(runtime
     assert agent.run("a").content == "2"
 
 
+@pytest.mark.slow
 def test_invariant_12_a_copy_outlasts_hundreds_of_other_teams(on_ray):
     agent = desk(Notes().note)
     agent.run("a")

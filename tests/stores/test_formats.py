@@ -186,6 +186,7 @@ def upgrader(db, ledger, name, fatal=""):
     return start_script(ledger.folder, UPGRADER, *arguments, name=f"{name}.py")
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_upgrade_loses_nothing(old, ledger):
     rows, before = contents(old), sessions(old)
     ledger.open()

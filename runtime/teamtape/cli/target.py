@@ -136,7 +136,7 @@ class Target:
 
     def models(self) -> "dict[str, Model]":
         """Those that the team's file names."""
-        declared = read_file(self._file).get("models") if self._file else None
+        declared = read_file(self.file).get("models") if self.file else None
         return {name: model for name in (declared.entries() if declared else ()) if (model := self.model(name))}
 
     def command(self, *words: str) -> str:

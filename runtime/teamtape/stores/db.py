@@ -141,7 +141,7 @@ class Db:
         return await _erase(self, lambda tapes: deletion.delete_evaluation(tapes.connection, name))
 
     async def arebuild_indexes(self) -> None:
-        """Rebuild the tables of sessions, runs, turns and evaluations from the events. Writers wait meanwhile."""
+        """Rebuild the indexes of sessions, runs, turns, budgets and replies from the events. Writers wait."""
         if await transact(self, lambda tapes: tapes.connection.fetch("SELECT 1"), []):
             await _alone(self, lambda tapes: rebuild.rebuild_indexes(tapes.connection, time.time()), None)
 

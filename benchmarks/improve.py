@@ -10,6 +10,7 @@ FOLDER holds gsm8k/model_solutions.jsonl and routellm/gsm8k_solutions.jsonl. It 
 import argparse
 import itertools
 import json
+import math
 import random
 import re
 import statistics
@@ -21,7 +22,6 @@ from common import judge
 
 import teamtape
 from teamtape import Agent, Message, OpenAIChat, SqliteDb, Team, blame, evaluate, optimize
-from teamtape.evaluation import number
 from teamtape.models import ModelReply, Usage
 from teamtape.protocols import Ask, Finish
 from teamtape.testing import ModelServer
@@ -138,6 +138,12 @@ def pipeline(given, folder):
         )
         return f"{variant} {'0' if slips or text.endswith('0') else '1'}"
 
+    def is_whole(run, target):
+        return run.content.endswith("1")
+
+    def chance(variants):
+        return math.prod(1 - SLIPS[variant] for variant in variants)
+
     shares = []
     with ModelServer(replies) as server:
 
@@ -153,8 +159,7 @@ def pipeline(given, folder):
                 rows,
                 name="s",
                 db=db,
-                scorer=number(),
-                target=lambda row: 1,
+                scorer=is_whole,
                 space=space,
                 seed=seed,
                 concurrency=200,

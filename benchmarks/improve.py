@@ -16,6 +16,7 @@ import re
 import statistics
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from common import judge
@@ -175,8 +176,8 @@ def blaming(given, folder):
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
     from improving import planted
 
-    members = steps = wrong = calls = from_scratch = 0
-    for kind in planted.STEPS:
+    single, several, calls, from_scratch = Counter(), Counter(), 0, 0
+    for kind, steps in planted.STEPS.items():
         script = planted.Script()
         with ModelServer(script) as server:
             script.noise = 0.1 if given.noisy_records else 0
@@ -186,14 +187,26 @@ def blaming(given, folder):
             script.planting, script.noise, before = False, 0.1, len(server.requests)
             report = blame(done)
             calls += len(server.requests) - before
-        truth = [(item, rows[int(item.id)]) for item in report.items]
-        own = [sum(getattr(item, name) == row[name] for item, row in truth) for name in ("member", "step")]
-        nobody = sum(item.member is None for item in report.items)
-        print(f"{kind}: of {len(truth)}, the member in {own[0]}, the step in {own[1]}, nobody in {nobody}", flush=True)
-        members, steps, wrong = members + own[0], steps + own[1], wrong + len(truth)
         from_scratch += report.metrics.model_calls + report.metrics.reused.model_calls
+        for item in report.items:
+            row = rows[int(item.id)]
+            erred = [step for who, turn, step in steps if (item.id, who.split("/")[-1], turn) in script.recorded_errors]
+            (single if len(erred) == 1 else several).update(
+                runs=1,
+                planted_member=item.member == row["member"],
+                planted_step=item.step == row["step"],
+                other_faulty_step=item.step != row["step"] and item.step in erred,
+                sound_step=item.member is not None and item.step not in erred,
+                nobody=item.member is None,
+            )
+    print(f"one fault in the record: {dict(single)}\nseveral: {dict(several)}")
+    both = single + several
+    wrong = both["runs"]
     print(f"{calls:,} calls, or {calls / wrong:.0f} an item; the same probes from scratch take {from_scratch:,}")
-    return [judge("right member", members / wrong, at_least=0.9), judge("right step", steps / wrong, at_least=0.8)]
+    return [
+        judge("the planted member", both["planted_member"] / wrong, at_least=0.9),
+        judge("the planted step", both["planted_step"] / wrong, at_least=0.8),
+    ]
 
 
 def main() -> None:

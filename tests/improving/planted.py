@@ -58,6 +58,7 @@ class Script:
 
     def __init__(self, seed=0):
         self.seed, self.planting, self.noise, self.asked = seed, True, 0, Counter()
+        self.recorded_errors = set()
 
     async def __call__(self, request):
         text = "\n".join(message.content or "" for message in request.messages)
@@ -68,6 +69,8 @@ class Script:
         self.asked[key := (number, who, own_turn)] += 1
         dice = random.Random(f"{self.seed} {key} {self.asked[key]}")
         errs = (self.planting and (who, own_turn) == (culprit, int(turn))) or dice.random() < self.noise
+        if errs and self.planting:
+            self.recorded_errors.add(key)
         word = f"{'BAD' if errs or 'BAD' in text else 'good'} {dice.randrange(10**9)}"
         if who == "supervisor":
             move = ["delegate", "delegate", "finish"][min(2, own_turn)]

@@ -39,9 +39,8 @@ def blame(
     seed: Annotated[int, flag("--seed N", "Another one makes new probes.")] = 0,
     user: datasets.PlayerOption = None,
     environment: datasets.EnvironmentOption = None,
-    concurrency: datasets.ConcurrencyOption = None,
-    budget: datasets.BudgetOption = None,
-    accept_changes: datasets.AcceptChangesOption = False,
+    *,
+    batch: datasets.BatchOptions,
 ) -> None:
     """Find the member at fault in an evaluation's wrong items.
 
@@ -64,7 +63,7 @@ def blame(
         if role not in how and any(path.startswith(f"the {role}") for path in source.info.setup["parts"]):
             raise UsageError(f"{name} was made with --{role}, whose code is not stored. Pass --{role} again.")
     how |= {"fix": _fix(work, fix), "model": work.target.model(model), "scorer": _scorer(work, source, scorer, score)}
-    how |= datasets.batch_options(work, budget, concurrency, accept_changes)
+    how |= batch.keywords(work)
     _restore_protocol(work, source)
     report = evaluation.blame(source, threshold=threshold, samples=samples, seed=seed, allow_writes=allow_writes, **how)
     work.out.result(report.to_dict(), str(report))

@@ -1,9 +1,10 @@
 """What `eval`, `blame` and `optimize` share: their options, their scorers, and their progress."""
 
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from teamtape.cli import options
-from teamtape.cli.options import UsageError, Word, Words, argument, flag
+from teamtape.cli.options import OptionGroup, PermissionOption, UsageError, Word, Words, argument, flag
 from teamtape.cli.work import Work
 from teamtape.team.config.imports import import_object, is_import_path
 from teamtape.team.config.nodes import Node
@@ -16,43 +17,56 @@ IMPORTED = ("user", "environment")
 _SCORERS = ("contains", "exact_match", "number", "regex")
 
 DatasetArgument = Annotated[Words, argument("[TEAM] DATASET", "Rows in JSON Lines, JSON, CSV, TSV, Parquet or xlsx.")]
-InputOption = Annotated[Word, flag("--input COLUMN", "The question's column. By default input.")]
-TargetOption = Annotated[Word, flag("--target COLUMN", "The right answer's column. By default target.")]
-IdOption = Annotated[Word, flag("--id COLUMN", "The rows' ids. By default a row is known by its content.")]
-EncodingOption = Annotated[Word, flag("--encoding NAME", "The data set's, if it is not Unicode.")]
 ScoreOption = Annotated[Word, flag("--score NAME", "Which score, if there are several.")]
-ReuseOption = Annotated[Words, flag("--reuse EVAL", "Take its replies to identical requests. Repeatable.")]
-ReuseAllOption = Annotated[bool, flag("--reuse-all", "Reuse every evaluation in the database.")]
 PlayerOption = Annotated[Word, flag("--user MODULE:NAME", "An Agent or a function that plays the user.")]
-MaxTurnsOption = Annotated[int | None, flag("--max-turns N", "The most turns of each conversation.", min=1)]
-StopOnOption = Annotated[Word, flag("--stop-on TEXT", "End a conversation when the user writes this.")]
 EnvironmentOption = Annotated[
     Word, flag("--environment MODULE:NAME", "A function of the row that makes what an item's tools share.")
 ]
-RepeatsOption = Annotated[int | None, flag("--repeats N", "Runs for each row. By default 1.", min=1)]
-ConcurrencyOption = Annotated[int | None, flag("--concurrency N", "Runs at once. By default 50.", min=1)]
-BudgetOption = Annotated[Words, flag("--budget NAME=VALUE", "A limit on all runs together, as in max_cost=5.")]
 RetryFailedOption = Annotated[bool, flag("--retry-failed", "Also run again the items that failed.")]
-AcceptChangesOption = Annotated[bool, flag("--accept-changes", "Go on although the team changed.")]
+
+
+@dataclass
+class RowOptions(OptionGroup):
+    """How a data set's rows are read and run."""
+
+    input: Annotated[Word, flag("--input COLUMN", "The question's column. By default input.")] = None
+    target: Annotated[Word, flag("--target COLUMN", "The right answer's column. By default target.")] = None
+    id: Annotated[Word, flag("--id COLUMN", "The rows' ids. By default a row is known by its content.")] = None
+    encoding: Annotated[Word, flag("--encoding NAME", "The data set's, if it is not Unicode.")] = None
+    repeats: Annotated[int | None, flag("--repeats N", "Runs for each row. By default 1.", min=1)] = None
+    reuse: Annotated[Words, flag("--reuse EVAL", "Take its replies to identical requests. Repeatable.")] = None
+    reuse_all: Annotated[bool, flag("--reuse-all", "Reuse every evaluation in the database.")] = False
+    user: PlayerOption = None
+    max_turns: Annotated[int | None, flag("--max-turns N", "The most turns of each conversation.", min=1)] = None
+    stop_on: Annotated[Word, flag("--stop-on TEXT", "End a conversation when the user writes this.")] = None
+    environment: EnvironmentOption = None
+    permission: PermissionOption = None
+
+    def keywords(self, work: Work) -> dict[str, Any]:
+        if self.reuse and self.reuse_all:
+            raise UsageError("Pass --reuse or --reuse-all, and not both.")
+        values = asdict(self)
+        values["permissions"] = values.pop("permission")
+        values["reuse"] = values.pop("reuse_all") or self.reuse
+        return with_imports(work, {"target": "target"} | given(values))
+
+
+@dataclass
+class BatchOptions(OptionGroup):
+    concurrency: Annotated[int | None, flag("--concurrency N", "Runs at once. By default 50.", min=1)] = None
+    budget: Annotated[Words, flag("--budget NAME=VALUE", "A limit on all runs together, as in max_cost=5.")] = None
+    accept_changes: Annotated[bool, flag("--accept-changes", "Go on although the team changed.")] = False
+
+    def keywords(self, work: Work) -> dict[str, Any]:
+        return given(asdict(self) | {"budget": options.limits("--budget", self.budget), "progress": _progress(work)})
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def batch_options(work: Work, budget: Words, concurrency: int | None, accept_changes: bool) -> dict[str, Any]:
-    chosen = {"budget": options.limits("--budget", budget), "concurrency": concurrency}
-    return given(chosen | {"accept_changes": accept_changes, "progress": _progress(work)})
-
-
 def with_imports(work: Work, values: dict[str, Any]) -> dict[str, Any]:
     return values | {each: import_object(values[each], work.target.folder) for each in IMPORTED if each in values}
-
-
-def reused(reuse: Words, reuse_all: bool) -> Words | bool:
-    if reuse and reuse_all:
-        raise UsageError("Pass --reuse or --reuse-all, and not both.")
-    return reuse_all or reuse
 
 
 def take_dataset(work: Work, words: Words, wanted: bool, usage: str) -> str:

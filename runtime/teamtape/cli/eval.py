@@ -1,6 +1,7 @@
 """`eval`: running a team on a data set."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,11 +14,11 @@ from teamtape.cli.options import (
     InstructionsOption,
     LimitOption,
     ModelOption,
-    PermissionOption,
     UsageError,
     Word,
     Words,
     flag,
+    flag_of,
 )
 from teamtape.cli.work import Work, limit_behind
 from teamtape.stores.evaluation_records import BUDGET, PAUSED
@@ -32,9 +33,8 @@ def evaluate(
     work: Work,
     words: datasets.DatasetArgument = None,
     name: Annotated[Word, flag("--name NAME", "What to store it as. By default the data set's name.")] = None,
-    input: datasets.InputOption = None,
-    target: datasets.TargetOption = None,
-    id: datasets.IdOption = None,
+    *,
+    rows: datasets.RowOptions,
     scorer: Annotated[
         Words, flag("--scorer NAME", "contains (the default), exact_match, number, regex or module:name. Repeatable.")
     ] = None,
@@ -43,46 +43,32 @@ def evaluate(
     ] = None,
     instructions: InstructionsOption = None,
     model: ModelOption = None,
-    reuse: datasets.ReuseOption = None,
-    reuse_all: datasets.ReuseAllOption = False,
     force: Annotated[Words, flag("--force MEMBER", "Reuse nothing for this member. Repeatable.")] = None,
     trust: Annotated[Words, flag("--trust MEMBER", "Reuse this member whole, tools and all. Repeatable.")] = None,
     offline: Annotated[bool, flag("--offline", "Make no model call. An item that needs one fails.")] = False,
-    user: datasets.PlayerOption = None,
-    max_turns: datasets.MaxTurnsOption = None,
-    stop_on: datasets.StopOnOption = None,
-    environment: datasets.EnvironmentOption = None,
     protocol: Annotated[Word, flag("--protocol NAME", "Run the members under this protocol.")] = None,
-    repeats: datasets.RepeatsOption = None,
-    concurrency: datasets.ConcurrencyOption = None,
-    budget: datasets.BudgetOption = None,
+    batch: datasets.BatchOptions,
     limit: LimitOption = None,
-    permission: PermissionOption = None,
     retry_failed: datasets.RetryFailedOption = False,
-    accept_changes: datasets.AcceptChangesOption = False,
-    encoding: datasets.EncodingOption = None,
     file: Annotated[Path | None, flag("--output -o FILE", "Write items to .jsonl or .csv.")] = None,
 ) -> None:
     """Run a team on each row of a data set, and score it.
 
     The same command again finishes what is missing, and repeats nothing.
     """
-    for_rows: dict[str, Any] = {"input": input, "target": target, "id": id, "protocol": protocol, "repeats": repeats}
-    for_rows |= {"reuse": datasets.reused(reuse, reuse_all), "force": force, "trust": trust, "offline": offline or None}
-    for_rows |= {"user": user, "max_turns": max_turns, "stop_on": stop_on, "environment": environment}
-    for_rows = datasets.given(for_rows | {"encoding": encoding, "permissions": permission})
+    own = datasets.given({"protocol": protocol, "force": force, "trust": trust, "offline": offline or None})
     dataset = datasets.take_dataset(work, words, regenerate is None, _USAGE)
-    _check_choice(regenerate, name, for_rows, bool(instructions or model), file)
+    _check_choice(regenerate, name, asdict(rows) | own, bool(instructions or model), file)
     from teamtape import evaluation
     from teamtape.evaluation.datasets.rows import MissingColumnError
 
-    shared = datasets.batch_options(work, budget, concurrency, accept_changes)
+    shared = batch.keywords(work)
     shared |= {"limits": work.limits(limit), "retry_failed": retry_failed}
     shared |= {"name": name or Path(dataset).stem, "team": work.target.team}
     if regenerate is None:
-        rows = datasets.with_imports(work, {"target": "target", **for_rows})
+        shared |= rows.keywords(work) | own
         try:
-            done = evaluation.evaluate(dataset=dataset, scorers=datasets.scorers_named(work, scorer), **rows, **shared)
+            done = evaluation.evaluate(dataset=dataset, scorers=datasets.scorers_named(work, scorer), **shared)
         except MissingColumnError as error:
             raise datasets.missing_column(error) from None
     else:
@@ -102,11 +88,8 @@ def _check_choice(
 ) -> None:
     if source is None and rewrites:
         raise UsageError("--instructions and --model are for --regenerate, which names the evaluation to start from.")
-    if source is not None and for_rows:
-        first = min(for_rows)
-        flag = first.replace("permissions", "permission").replace("_", "-")
-        flag += "-all" if first == "reuse" and for_rows[first] is True else ""
-        raise UsageError(f"--regenerate takes its rows and runs from {source}. Drop --{flag}.")
+    if source is not None and (unused := [each for each, value in for_rows.items() if value not in (None, False)]):
+        raise UsageError(f"--regenerate takes its rows and runs from {source}. Drop {flag_of(min(unused))}.")
     if source is not None and name is None:
         raise UsageError("--regenerate makes a new evaluation. Give it a --name.")
     if file and (file.suffix.lower() not in (".jsonl", ".csv") or file.exists()):

@@ -7,14 +7,24 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from teamtape.cli.options import DbOption, Exit, InlineOption, JsonOption, QuietOption, TableOption, TeamOption
+from teamtape.cli.options import (
+    DbOption,
+    Exit,
+    InlineOption,
+    JsonOption,
+    OptionGroup,
+    QuietOption,
+    TableOption,
+    TeamOption,
+)
 
 _HELP = """Run teams of LLM agents, go back over their runs, and see what they did and spent.
 
@@ -90,7 +100,7 @@ def _shared(
 def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     """A command that declares `work`, or `target` and `out`, gets the flags from which those are made."""
     own, shared = dict(inspect.signature(command).parameters), dict(inspect.signature(_shared).parameters)
-    if "target" in own and own["target"].default is inspect.Parameter.empty:
+    if "target" in own and own["target"].default is Parameter.empty:
         del own["target"], own["out"], shared["inline"], shared["quiet"]
     elif own.pop("work", None) is None:
         return command
@@ -107,9 +117,30 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
         with working(target, out, given.pop("inline")) as work:
             return command(work, **given)
 
-    parameters = own | shared
-    call.__doc__, call.__annotations__ = command.__doc__, {name: each.annotation for name, each in parameters.items()}
-    vars(call)["__signature__"] = inspect.Signature(list(parameters.values()))
+    return _declaring(call, command, (own | shared).values())
+
+
+def _with_groups_spread(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter that is an `OptionGroup` becomes a flag for each of its fields."""
+    own = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in own.items() if each.annotation in OptionGroup.__subclasses__()}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def call(*args: Any, **given: Any) -> None:
+        made = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        command(*args, **given, **made)
+
+    spread = [field for name, each in own.items() for field in fields.get(name, {name: each}).values()]
+    return _declaring(call, command, spread) if groups else command
+
+
+def _declaring(
+    call: Callable[..., None], command: Callable[..., None], parameters: Iterable[Parameter]
+) -> Callable[..., None]:
+    """Typer reads a command's flags from its signature, and its help from its docstring."""
+    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in parameters]
+    call.__doc__, call.__annotations__ = command.__doc__, {each.name: each.annotation for each in parameters}
+    vars(call)["__signature__"] = inspect.Signature(parameters)
     return call
 
 
@@ -126,7 +157,7 @@ def _application(first_word: str) -> typer.Typer:
     # Importing a command and building its parser take time, so only the one that is called for is built.
     for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
         command = pkgutil.resolve_name(f"teamtape.cli.{_COMMANDS[name]}:{_FUNCTIONS.get(name, name)}")
-        app.command(name)(_with_shared_options(command))
+        app.command(name)(_with_shared_options(_with_groups_spread(command)))
     return app
 
 

@@ -1,7 +1,6 @@
 """`optimize`: racing variants of a team's file."""
 
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from teamtape.cli import datasets
-from teamtape.cli.options import Exit, LimitOption, PermissionOption, UsageError, Word, flag
+from teamtape.cli.options import Exit, LimitOption, UsageError, Word, flag, flag_of
 from teamtape.cli.work import Work
 from teamtape.schema.errors import ConfigurationError
 from teamtape.team.config.building import team_from_nodes
@@ -19,7 +18,6 @@ from teamtape.team.config.spaces import Overrides, overridden, read_space
 from teamtape.team.team import Team
 
 _USAGE = "Give one data set, as in: teamtape optimize questions.jsonl --space space.yaml"
-_LEADING_KEYWORD = re.compile(r"^(holdout|cost_weight)[= ]")
 
 
 def optimize(
@@ -35,23 +33,11 @@ def optimize(
     cost_weight: Annotated[float, flag("--cost-weight X", "How much score one unit of cost is worth.")] = 0,
     holdout: Annotated[float, flag("--holdout SHARE", "The share of rows kept for confirming the winner.")] = 0.25,
     seed: Annotated[int, flag("--seed N", "Shuffles the rows.")] = 0,
-    input: datasets.InputOption = None,
-    target: datasets.TargetOption = None,
-    id: datasets.IdOption = None,
-    reuse: datasets.ReuseOption = None,
-    reuse_all: datasets.ReuseAllOption = False,
-    user: datasets.PlayerOption = None,
-    max_turns: datasets.MaxTurnsOption = None,
-    stop_on: datasets.StopOnOption = None,
-    environment: datasets.EnvironmentOption = None,
-    repeats: datasets.RepeatsOption = None,
-    concurrency: datasets.ConcurrencyOption = None,
-    budget: datasets.BudgetOption = None,
+    *,
+    rows: datasets.RowOptions,
+    batch: datasets.BatchOptions,
     limit: LimitOption = None,
-    permission: PermissionOption = None,
     retry_failed: datasets.RetryFailedOption = False,
-    accept_changes: datasets.AcceptChangesOption = False,
-    encoding: datasets.EncodingOption = None,
 ) -> None:
     """Find the settings that give the best score for their cost.
 
@@ -68,13 +54,9 @@ def optimize(
     from teamtape import evaluation
     from teamtape.evaluation.datasets.rows import MissingColumnError
 
-    how: dict[str, Any] = {"input": input, "target": "target" if target is None else target, "id": id}
-    how |= {"user": user, "max_turns": max_turns, "stop_on": stop_on, "environment": environment, "repeats": repeats}
-    how |= {"reuse": datasets.reused(reuse, reuse_all), "encoding": encoding, "permissions": permission}
-    how |= {"scorers": datasets.scorers_named(work, [scorer] if scorer else None), "scorer": score}
+    how = rows.keywords(work) | batch.keywords(work) | datasets.given({"scorer": score})
+    how |= {"scorers": datasets.scorers_named(work, [scorer] if scorer else None), "limits": work.limits(limit)}
     how |= {"cost_weight": cost_weight, "holdout": holdout, "seed": seed, "retry_failed": retry_failed}
-    how |= {"limits": work.limits(limit), **datasets.batch_options(work, budget, concurrency, accept_changes)}
-    how = datasets.with_imports(work, datasets.given(how))
     try:
         found = evaluation.optimize(
             build, dataset, name=name or f"{Path(dataset).stem}-{space.stem}", space=candidates, **how
@@ -82,8 +64,10 @@ def optimize(
     except MissingColumnError as error:
         raise datasets.missing_column(error) from None
     except ConfigurationError as error:
-        problem = _LEADING_KEYWORD.sub(lambda word: f"--{word[1].replace('_', '-')} ", error.problem)
-        raise error if problem == error.problem else ConfigurationError(problem, advice=error.advice) from None
+        if error.option not in ("holdout", "cost_weight"):
+            raise
+        problem = error.problem.removeprefix(error.option).removeprefix("=").lstrip()
+        raise ConfigurationError(f"{flag_of(error.option)} {problem}", advice=error.advice) from None
     work.out.result(found.to_dict(), str(found))
     if not found.complete:
         work.out.note("To go on, repeat this command, with a larger --budget if that was spent.")

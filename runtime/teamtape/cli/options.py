@@ -19,6 +19,10 @@ class Exit(IntEnum):
     interrupted = 130
 
 
+class OptionGroup:
+    """A dataclass of flags that several commands share. A command declares it as one parameter."""
+
+
 class UsageError(ValueError):
     """The command cannot be carried out as it was given."""
 
@@ -27,6 +31,10 @@ def flag(usage: str, help: str, **more: Any) -> Any:
     """`usage` is its names, and then the word for its value if it takes one: `--session -s ID`."""
     *names, last = words = usage.split()
     return Option(*words, help=help, **more) if last[0] == "-" else Option(*names, metavar=last, help=help, **more)
+
+
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
 
 
 def argument(usage: str, help: str, **more: Any) -> Any:

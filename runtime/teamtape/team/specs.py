@@ -301,5 +301,7 @@ def check_prices(tree: SpecTree, *extra: Model | None, wanted_by: str = "max_cos
             forms = ("prices=Prices(input=..., output=...)", "prices: {input: ..., output: ...}")
             advice = Advice(*(f"Give it {form}, per million tokens." for form in forms))
             raise ConfigurationError(
-                f"{wanted_by} needs prices, and the model {model.id} has none, given or listed.", advice=advice
+                f"{wanted_by} needs prices, and the model {model.id} has none, given or listed.",
+                advice=advice,
+                option=wanted_by,
             )

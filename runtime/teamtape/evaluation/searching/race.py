@@ -57,7 +57,8 @@ def split(questions: dict[str, str], holdout: float) -> tuple[list[str], list[st
     if not cut or (holdout and len(places) - cut < 2):
         raise ConfigurationError(
             f"holdout={holdout:g} leaves {cut} rows to choose on and {len(places) - cut} to confirm on. "
-            "Give more rows, or another holdout."
+            "Give more rows, or another holdout.",
+            option="holdout",
         )
     return [id for _, id in places[:cut]], [id for _, id in places[cut:]]
 

@@ -348,10 +348,13 @@ def test_asking_and_going_back_in_the_page(inline, acting, visit, db):
     act(page, "Keep this answer", "Keep")
     assert db.get_runs()[1].status is RunStatus.regenerated
 
-    told = act(page, "Rerun step 2, weather-agent", "Rerun")
-    assert "Reuses travel-team (1), population-agent (3) Pays again for weather-agent (2)" in told
-    assert shown_run(page, db, 4).metrics.model_calls == 3
-    act(page, "Correct step 2, weather-agent", "Correct", Output="Sunny.")
+    told = act(page, "Rerun step 1, weather-agent", "Rerun")
+    assert "Reuses travel-team (0), population-agent (2) Pays again for weather-agent (1)" in told
+    run = shown_run(page, db, 4)
+    assert run.metrics.model_calls == 3
+    # The numbers are the ids that `rerun=`, `show` and `blame` use.
+    expect(page.locator(".decisions .count")).to_have_text([str(step.id) for step in run.steps[:-1]] + [""])
+    act(page, "Correct step 1, weather-agent", "Correct", Output="Sunny.")
     assert shown_run(page, db, 5).content.startswith("Sunny.")
     act(page, "Edit the question", "Ask again", Question="And in Rome?")
     assert "Rome is cloudy" in shown_run(page, db, 6).content
@@ -365,7 +368,7 @@ def test_asking_and_going_back_in_the_page(inline, acting, visit, db):
 def test_a_step_of_a_nested_team_is_corrected_by_its_path(inline, acting, visit, db):
     team = nested(db)
     page = visit(acting(team), team.run(QUESTION))
-    assert "Reuses planner (1), searcher (2.1)" in act(page, "Correct step 2.2, reader", "Correct", Output="Mine.")
+    assert "Reuses planner (0), searcher (1/0)" in act(page, "Correct step 1/1, reader", "Correct", Output="Mine.")
     assert shown_run(page, db, 2).member_responses[1].content == "Mine."
 
 
@@ -386,6 +389,24 @@ def test_settling_calls_in_the_page(inline, acting, visit, db, ledger):
     visit(site, agent.run("Pay.", permissions=["payments"]))
     act(page, "Reject", "Reject", Why="Too much.")
     assert "Too much." in shown_run(page, db, 2).content and ledger.entries() == [LARGE]
+
+
+@pytest.mark.slow
+def test_settling_calls_in_the_inbox(inline, acting, visit, db, ledger):
+    agent = cashier(db, ledger)
+    first, second = (agent.run(question, permissions=["payments"]) for question in ("Pay Ann.", "Pay Bob."))
+    page = visit(acting(agent))
+    page.get_by_role("link", name="Inbox").click()
+    waiting = page.get_by_role("article")
+    expect(waiting).to_contain_text(["Pay Bob.", "Pay Ann."])
+    act(page, "Approve or edit", "Approve", Arguments='{"cents": 7}')
+    expect(waiting).to_contain_text(["Pay Ann."])
+    wait_until(lambda: db.get_run(second.run_id).status is RunStatus.completed)
+    assert ledger.entries() == [7] and db.get_run(first.run_id).is_paused
+    expect(waiting).to_have_count(1)
+    act(page, "Reject", "Reject")
+    expect(page.get_by_text("Nothing waits for a person.")).to_be_visible()
+    assert ledger.entries() == [7]
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from teamtape.team.runnable import Runnable
 from teamtape.viewer.offers import Offers
 from teamtape.viewer.query import Query
 from teamtape.viewer.runs import run_view
+from teamtape.viewer.search import inbox_view
 from teamtape.viewer.sessions import find_run
 
 # Only what the page uses. The service could also delete a session.
@@ -84,11 +85,18 @@ class Mounted:
             wait(stack.aclose())
 
     def views(self) -> dict[str, Callable[[Tapes, Query], Awaitable[Json]]]:
-        return {"run": self._run_view, "preview": self.offers.preview, "asking": self.offers.of_session}
+        offers = {"preview": self.offers.preview, "asking": self.offers.of_session}
+        return {"run": self._run_view, "inbox": self._inbox_view, **offers}
 
     async def _run_view(self, tapes: Tapes, query: Query) -> Json:
-        view = await run_view(tapes, query)
-        return view | {"actions": await self.offers.of_run(tapes, view["id"], view["session"], view["status"])}
+        return await self._with_offers(tapes, await run_view(tapes, query))
+
+    async def _inbox_view(self, tapes: Tapes, query: Query) -> Json:
+        view = await inbox_view(tapes, query)
+        return view | {"runs": [await self._with_offers(tapes, run) for run in view["runs"]]}
+
+    async def _with_offers(self, tapes: Tapes, run: Json) -> Json:
+        return run | {"actions": await self.offers.of_run(tapes, run["id"], run["session"], run["status"])}
 
     def answer(self, request: Request, path: str) -> Response:
         """For a request whose token and Host are already checked."""

@@ -140,7 +140,7 @@ function fates(steps) {
   const told = FATES.map(([fate, label]) => {
     const names = steps
       .filter((step) => step.fate === fate)
-      .map((step) => `${step.member} (${step.path.map((id) => id + 1).join(".")})`);
+      .map((step) => `${step.member} (${step.path.join("/")})`);
     const more = names.length > LISTED ? `, and ${names.length - LISTED} more` : "";
     return [label, names.slice(0, LISTED).join(", ") + more || (fate === "reused" && "Nothing")];
   });

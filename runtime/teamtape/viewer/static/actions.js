@@ -39,15 +39,13 @@ export function stepActions(run, step) {
   if (!offers(run, "steps") || step.kind !== "ask") return null;
   const path = pathOf(run, step);
   if (run.actions.fixed_steps.includes(path[0])) return null;
-  const about = `step ${numbered(path)}, ${step.member}`;
+  const about = `step ${path.join("/")}, ${step.member}`;
   return h(
     "div.actions.quiet",
     opener("Rerun", () => forms.rerun(run, path, about), { "aria-label": `Rerun ${about}` }),
     opener("Correct", () => forms.correct(run, path, about), { "aria-label": `Correct ${about}` }),
   );
 }
-
-const numbered = (path) => path.map((id) => id + 1).join(".");
 
 /** The ids that lead to a step. A nested team's decisions follow the ask that started it. */
 function pathOf(run, step) {

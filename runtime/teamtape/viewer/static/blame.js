@@ -3,8 +3,8 @@
 import { read } from "./api.js";
 import { h } from "./dom.js";
 import { counted, moment, number } from "./format.js";
-import { choices, crumbs, empty, figures, line, pager, section, spendFigures, table } from "./parts.js";
-import { TOP, evaluationHref, facts, itemHref, itemLabel, named, notes, pairs, spendApart } from "./results.js";
+import { choices, crumbs, empty, facts, figures, line, pager, section, spendFigures, table } from "./parts.js";
+import { TOP, evaluationHref, itemHref, itemLabel, named, notes, pairs, spendApart } from "./results.js";
 import { href, runHref } from "./route.js";
 import { scored } from "./scores.js";
 
@@ -13,13 +13,12 @@ const blameHref = (blame, member) => href("blame", { name: blame.evaluation, rep
 export async function blamePage({ name, report, member, page }) {
   const view = await read("blame", { name, report, member, page });
   const blamed = view.members.filter((each) => each.items).map((each) => each.name);
-  const spend = spendFigures(view.metrics).filter((figure) => figure && figure[0] !== "Time");
   const body = [
     crumbs([TOP, [name, evaluationHref(name)]], "blame"),
     h(
       "header.title.roomy",
       h("div", h("h1", `Who is at fault in ${name}`), facts([extent(view), moment(view.updated_at)])),
-      figures([...spend, spendApart("Judges and users", view.other_metrics)]),
+      figures([...spendFigures(view.metrics), spendApart("Judges and users", view.other_metrics)]),
     ),
     notes(view.notes),
     section("Members", null, shares(view)),

@@ -3,7 +3,7 @@
 import { read } from "./api.js";
 import { h } from "./dom.js";
 import { cost, counted, number, shortId } from "./format.js";
-import { crumbs, figures, forkLabel, id, isAligned, line, marked, section, spendFigures, status, tag, text } from "./parts.js";
+import { crumbs, facts, forkLabel, id, isAligned, line, marked, runFigures, section, status, tag, text } from "./parts.js";
 import { href, runHref } from "./route.js";
 import { pathTo } from "./run.js";
 import { legend, timeline } from "./timeline.js";
@@ -69,7 +69,7 @@ function sideHeading(label, run) {
       h("span.muted", forkLabel(run.fork)),
     ),
     run.evaluation && scoring(run),
-    figures(spendFigures(run.metrics)),
+    runFigures(run.metrics),
     run.fork?.steering && h("div.text.steering", `“${run.fork.steering}”`),
   );
 }
@@ -78,11 +78,10 @@ function sideHeading(label, run) {
 function scoring({ evaluation, item }) {
   const score = ([name, value]) => `${name} ${value?.toLocaleString("en", SCORE_DIGITS) ?? "–"}`;
   return [
-    h(
-      "p.facts",
-      h("span", h("a", { href: href("evaluation", { name: evaluation }) }, evaluation)),
-      item && [`item ${item.id}`, ...item.scores.map(score)].map((fact) => h("span", fact)),
-    ),
+    facts([
+      h("a", { href: href("evaluation", { name: evaluation }) }, evaluation),
+      ...(item ? [`item ${item.id}`, ...item.scores.map(score)] : []),
+    ]),
     typeof item?.target === "string" && h("div.detail", h("span.muted", "target"), text(item.target)),
   ];
 }

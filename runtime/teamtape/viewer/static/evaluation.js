@@ -4,14 +4,13 @@ import { read } from "./api.js";
 import { blamePage, blameSection } from "./blame.js";
 import { h } from "./dom.js";
 import { counted, duration, moment, number } from "./format.js";
-import { choices, crumbs, empty, figures, line, pager, section, spendFigures, table } from "./parts.js";
+import { choices, crumbs, empty, facts, figures, line, pager, section, spendFigures, table } from "./parts.js";
 import {
   TOP,
   absence,
   compareForm,
   evaluationHref,
   expandable,
-  facts,
   itemHref,
   itemLabel,
   named,
@@ -75,9 +74,8 @@ function about(view) {
 }
 
 function spend(view) {
-  // Items run side by side, so the sum of their times is not how long it took.
   return figures([
-    ...spendFigures(view.metrics).filter((figure) => figure && figure[0] !== "Time"),
+    ...spendFigures(view.metrics),
     view.seconds !== null && ["Time", duration(view.seconds), view.state !== "complete" && "so far"],
     spendApart("Judges", view.judge_metrics),
     spendApart("Simulated users", view.user_metrics),

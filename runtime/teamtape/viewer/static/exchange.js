@@ -30,9 +30,7 @@ export function exchange(run, form) {
     words("No answer", run.status === "interrupted" ? SILENT : run.error, "bad"),
     words("So far", run.partial),
     run.warnings.map((warning) => words("Warning", warning, "warn")),
-    run.requirements.map((each) =>
-      entry("Waits for", [waitingCall(run, each), slot(requirementActions(run, each))], each.id),
-    ),
+    run.requirements.map((each) => entry("Waits for", waitingCall(run, each), each.id)),
   );
 }
 
@@ -65,5 +63,6 @@ export function waitingCall(run, call) {
       " or ",
       command("reject"),
     ),
+    slot(requirementActions(run, call)),
   ];
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { cost, counted, duration, number } from "./format.js";
-import { attachments, id, tag, text } from "./parts.js";
+import { attachments, facts, id, tag, text } from "./parts.js";
 import { runHref } from "./route.js";
 import { kindOf, outcomeOf } from "./timeline.js";
 
@@ -20,12 +20,7 @@ export function inspector(step) {
         h("h2", step.member, h("span.muted", ` · ${kindOf(step)}`)),
         step.reused && tag("reused"),
         step.outcome !== "done" && tag(outcomeOf(step), step.error ? "bad" : "warn"),
-        h(
-          "p.facts",
-          facts(step)
-            .filter(Boolean)
-            .map((fact) => h("span", fact)),
-        ),
+        facts(factsOf(step)),
       ),
       part("Error", step.error, "bad"),
       step.kind === "model" ? modelCall(step) : otherStep(step),
@@ -33,7 +28,7 @@ export function inspector(step) {
   );
 }
 
-function facts({ usage, ...step }) {
+function factsOf({ usage, ...step }) {
   return [
     step.label !== step.member && h("code", step.label),
     step.end > step.start && duration(step.end - step.start),

@@ -2,8 +2,8 @@
 
 import { read } from "./api.js";
 import { h } from "./dom.js";
-import { crumbs, figures, section, spendFigures, text } from "./parts.js";
-import { TOP, absence, evaluationHref, expandable, facts, itemHref, itemLabel, notes } from "./results.js";
+import { crumbs, facts, runFigures, section, text } from "./parts.js";
+import { TOP, absence, evaluationHref, expandable, itemHref, itemLabel, notes } from "./results.js";
 import { runHref } from "./route.js";
 import { plainScore } from "./scores.js";
 
@@ -20,7 +20,7 @@ export async function itemPage({ name, id, repeat }) {
         h("h1", `Item ${id}`),
         facts([item.run && runLink(item.run, talked ? "Its last run" : "Its run"), repeats(item)]),
       ),
-      item.run && figures(spendFigures(item.metrics)),
+      item.run && runFigures(item.metrics),
     ),
     item.cause && card("No answer", text(absence(item), item.finished ? "bad" : "muted")),
     talked

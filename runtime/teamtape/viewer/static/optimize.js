@@ -4,8 +4,8 @@ import { read } from "./api.js";
 import { scatter } from "./charts.js";
 import { h } from "./dom.js";
 import { brief, cost, counted, moment, number } from "./format.js";
-import { choices, crumbs, figures, section, spendFigures, table, tag } from "./parts.js";
-import { PRICES, TOP, evaluationHref, facts, named, notes, progress } from "./results.js";
+import { choices, crumbs, facts, figures, section, spendFigures, table, tag } from "./parts.js";
+import { PRICES, TOP, evaluationHref, named, notes, progress } from "./results.js";
 import { href } from "./route.js";
 import { score } from "./scores.js";
 
@@ -45,7 +45,7 @@ export async function searchPage({ name, price }) {
 
 function spend({ metrics, grid }) {
   return figures([
-    ...spendFigures(metrics).filter((figure) => figure && figure[0] !== "Time"),
+    ...spendFigures(metrics),
     ["The full grid", `≈ ${counted(grid.model_calls, "call")}`, grid.cost !== null && `cost ${cost(grid.cost)}`],
   ]);
 }

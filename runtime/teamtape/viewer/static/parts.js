@@ -111,6 +111,12 @@ export function text(value, tone) {
   return h("div.folded", start, h("details", h("summary", `All ${counted(value.length, "character")}`), whole));
 }
 
+export const facts = (all) =>
+  h(
+    "p.facts",
+    all.filter(Boolean).map((fact) => h("span", fact)),
+  );
+
 export function figures(entries) {
   const shown = entries.filter(Boolean);
   return h(
@@ -119,6 +125,9 @@ export function figures(entries) {
   );
 }
 
+export const runFigures = (metrics) => figures([...spendFigures(metrics), ["Time", duration(metrics.duration)]]);
+
+/** Without the time, since that of runs which work side by side does not add up. */
 export function spendFigures({ reused, ...paid }) {
   const more = (value, format = number) => value > 0 && `+ ${format(value)} reused`;
   return [
@@ -126,7 +135,6 @@ export function spendFigures({ reused, ...paid }) {
     ["Tool calls", number(paid.tool_calls), more(reused.tool_calls)],
     ["Tokens", `${paid.estimated ? "≈ " : ""}${number(paid.total_tokens)}`, more(reused.total_tokens)],
     (paid.cost !== null || reused.cost !== null) && ["Cost", cost(paid.cost ?? 0), more(reused.cost, cost)],
-    ["Time", duration(paid.duration)],
   ];
 }
 

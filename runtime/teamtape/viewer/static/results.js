@@ -22,12 +22,6 @@ export const itemLabel = (item, repeats) => `${shortId(item.id)}${repeats > 1 ? 
 
 export const notes = (texts) => texts.filter(Boolean).map((note) => h("p.note", note));
 
-export const facts = (all) =>
-  h(
-    "p.facts",
-    all.filter(Boolean).map((fact) => h("span", fact)),
-  );
-
 /** A name in a table. It wraps, so that a long one leaves room for the other columns. */
 export const named = (...children) => h("div.naming", children);
 

@@ -6,7 +6,7 @@ import { h, slot } from "./dom.js";
 import { exchange } from "./exchange.js";
 import { cost, duration, moment, number, shortId } from "./format.js";
 import { inspector } from "./inspector.js";
-import { crumbs, figures, forkLabel, id, line, pager, section, spendFigures, status, tag, text } from "./parts.js";
+import { crumbs, facts, forkLabel, id, line, pager, runFigures, section, status, tag, text } from "./parts.js";
 import { changed, href, runHref } from "./route.js";
 import { allRunsLink, forkTree } from "./sessions.js";
 import { legend, timeline } from "./timeline.js";
@@ -79,31 +79,22 @@ export function pathTo(run) {
 
 function heading(run) {
   const source = run.fork && { id: run.fork.source, session: run.fork.session };
+  const beside = href("diff", { id: run.id, session: run.session });
   return h(
     "header.title.roomy",
     h(
       "div",
       h("div.named", h("h1", run.name), status(run), run.approved && verdictTag(true)),
-      h(
-        "p.facts",
-        h("span", id(run.id)),
-        run.protocol && h("span", run.protocol),
-        run.user && h("span", "user ", h("a", { href: href("runs", { user: run.user }) }, run.user)),
-        h("span", moment(run.created_at)),
-        source && [
-          h("span", `${forkLabel(run.fork)}, from `, h("a", { href: runHref(source) }, id(source.id))),
-          h(
-            "span",
-            h(
-              "a",
-              { href: href("diff", { id: run.id, session: run.session }), "data-diff": "" },
-              "Compare with source",
-            ),
-          ),
-        ],
-      ),
+      facts([
+        id(run.id),
+        run.protocol,
+        run.user && ["user ", h("a", { href: href("runs", { user: run.user }) }, run.user)],
+        moment(run.created_at),
+        source && [`${forkLabel(run.fork)}, from `, h("a", { href: runHref(source) }, id(source.id))],
+        source && h("a", { href: beside, "data-diff": "" }, "Compare with source"),
+      ]),
     ),
-    figures(spendFigures(run.metrics)),
+    runFigures(run.metrics),
   );
 }
 
@@ -145,7 +136,7 @@ function decision(run, step, current, hasRounds) {
       style: { "--depth": step.depth },
       "data-key": step.key,
     },
-    h("span.count", step.id >= 0 && step.id + 1),
+    h("span.count", step.id >= 0 && step.id),
     h("div.move", h("div", moves[step.kind]), !routine && h("small", notes.filter(Boolean).join(" · "))),
     h(
       "div.why",

@@ -4,7 +4,7 @@ import { read } from "./api.js";
 import { h } from "./dom.js";
 import { waitingCall } from "./exchange.js";
 import { moment } from "./format.js";
-import { empty, id, label, line, pager, status, table } from "./parts.js";
+import { empty, facts, id, label, line, pager, status, table } from "./parts.js";
 import { changed, href, runHref } from "./route.js";
 
 const STATUSES = ["running", "paused", "completed", "regenerated", "stopped", "cancelled", "error"];
@@ -68,15 +68,12 @@ export async function inboxPage({ page }) {
 }
 
 function waitingRun(run) {
-  const facts = [run.name, run.user && `user ${run.user}`, run.evaluation && `evaluation ${run.evaluation}`];
+  const whose = [run.name, run.user && `user ${run.user}`, run.evaluation && `evaluation ${run.evaluation}`];
   return h(
     "article.card.waiting",
     { "data-key": run.id },
     h("header", runLink(run), h("h2", line(run.input))),
-    h(
-      "p.facts",
-      [...facts, `asked ${moment(run.created_at)}`].map((fact) => fact && h("span", fact)),
-    ),
+    facts([...whose, `asked ${moment(run.created_at)}`]),
     run.requirements.map((each) => h("div", { "data-key": each.id }, waitingCall(run, each))),
   );
 }

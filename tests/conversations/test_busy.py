@@ -146,8 +146,49 @@ def test_interrupted_words_pass_the_hooks_before_they_stay_in_history(inline, se
     agent.submit("Queued.", session_id="s", if_busy="queue")
     assert "refused a message" in agent.run("Hi", session_id="s", if_busy="interrupt").warnings[0]
     agent.run("Bye", session_id="s")
-    kept = ["Card ####.", "Queued.", "Hi"]
+    note = "[This turn was interrupted, and has no answer.]"
+    kept = ["Card ####.", note, "Queued.", note, "Hi"]
     assert [lines(request) for request in server.requests] == [kept, [*kept, "About Hi", "Bye"]]
+
+    unguarded = Agent(model=http_model(server), add_history_to_context=True, num_history_runs=9, db=db)
+    assert "never reached" in unguarded.run("Again", session_id="s").warnings[0]
+    assert questions(server.requests[-1]) == ["Hi", "Bye", "Again"]
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        ("edit", ["A", "EDITED", "C", "END"]),
+        ("fork", ["A", "B", "C", "END"]),
+        ("fail", ["A", "B", "END"]),
+        ("fork_session", ["A", "B", "END"]),
+    ],
+)
+def test_a_question_interrupted_in_the_queue_stays_in_its_own_turn(runtime, server, db, ledger, hooked, then, expected):
+    def shout(run_input):
+        run_input.input_content = run_input.input_content.upper()
+
+    async def script(request):
+        if (question := request.messages[-1].content.lower()) == "a":
+            ledger.add("asked")
+            await ledger.await_at()
+        return "" if (question, then) == ("c", "fail") else "Fine."
+
+    server.script = script
+    options = {"add_history_to_context": True, "num_history_runs": 9, "pre_hooks": [shout] * hooked}
+    agent = Agent(model=http_model(server), db=db, **options)
+    agent.submit("a", session_id="s")
+    wait_until(ledger.entries)
+    queued, session = agent.submit("b", session_id="s", if_busy="queue"), "s"
+    third = agent.run("c", session_id="s", if_busy="interrupt")
+    ledger.open()
+    if then == "fork_session":
+        session = agent.fork_session("s", before_run_id=third.run_id)
+    elif then != "fail":
+        agent.continue_run(run_id=queued.run_id, **({"edit": "edited"} if then == "edit" else {"fork": True}))
+    assert agent.run("end", session_id=session).warnings == []
+    assert questions(server.requests[-1]) == [text if hooked else text.lower() for text in expected]
 
 
 def test_an_edit_of_a_question_that_never_left_the_queue_sees_the_turn_ahead(inline, agent, server, ledger):

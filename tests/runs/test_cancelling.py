@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import time
 
 import pytest
 
@@ -146,3 +147,15 @@ def test_ctrl_c_cancels_the_run(hanging, db, tmp_path, inline):
         _, err = process.communicate(timeout=60)
     assert err.strip().endswith("KeyboardInterrupt")
     assert db.get_run("r").status is RunStatus.cancelled
+
+
+@pytest.mark.parametrize("how", ["cancel_run", "interrupt"])
+def test_a_cancelled_run_took_until_it_was_cancelled(runtime, hanging, db, ledger, how):
+    team = travel_team(http_model(hanging), db)
+    team.submit(QUESTION, run_id="r", session_id="s")
+    wait_until(lambda: half_done(db))
+    recorded, since = db.get_run("r").metrics.duration, time.time()
+    wait_until(lambda: time.time() > since + 0.2)
+    team.cancel_run("r") if how == "cancel_run" else team.submit("Stop.", session_id="s", if_busy="interrupt")
+    assert db.get_run("r").metrics.duration > recorded + 0.19
+    ledger.open()

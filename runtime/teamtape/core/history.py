@@ -4,7 +4,7 @@ A run's history is read latest first, until its window is full or a summary cove
 put first the conversation that the caller gave, then a member's own runs, and last the top run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from teamtape.core import transcript
@@ -13,8 +13,8 @@ from teamtape.core.clipping import FEWEST_CHARS, chars_in, clipped, clipped_mess
 from teamtape.core.ids import SEPARATOR
 from teamtape.core.replay import ReplayedRuns, children, family, held_calls
 from teamtape.core.state import RunState, StepState
-from teamtape.schema.base import as_text
-from teamtape.schema.chat import Message, Text, Window
+from teamtape.schema.base import as_text, digest
+from teamtape.schema.chat import Message, Text, Window, content_of
 from teamtape.schema.events import Place, Replied, RunStatus
 from teamtape.schema.history import ContextLimit, EarlierTurn, History, TurnKey
 
@@ -41,7 +41,7 @@ class HistoryBuilder:
         if compaction and compaction.covers and self.summary is None:
             self.summary, place = _summary_turn(compaction), compaction.covers.place
             self._needs_summary = place is not None
-        for turn in reversed([*_given_turns(run, key[0]), *_own_turn(replay, run, key, place)]):
+        for turn in reversed([*_given_turns(run, key[0]), _own_turn(replay, run, key, place)]):
             if self.summary and turn.key <= self.summary.key:
                 return False
             if (fitting := self._fitting(turn)) is None:
@@ -107,7 +107,7 @@ def _is_unchecked(run: RunState) -> bool:
 def _given_turns(run: RunState, number: int) -> list[EarlierTurn]:
     """Each begins at a message of the user's."""
     groups: list[list[Message]] = []
-    for message in () if _is_unchecked(run) else transcript.given_messages(run):
+    for message in transcript.given_messages(run):
         if message.role == "user" or not groups:
             groups.append([])
         groups[-1].append(message)
@@ -116,14 +116,13 @@ def _given_turns(run: RunState, number: int) -> list[EarlierTurn]:
             key=(number, index - len(groups)),
             messages=tuple(group),
             inner=tuple(place for place, each in enumerate(group) if each.tool_calls or each.role == "tool"),
+            unchecked=int(_is_unchecked(run) and group[0].role == "user"),
         )
         for index, group in enumerate(groups)
     ]
 
 
-def _own_turn(replay: ReplayedRuns, run: RunState, key: TurnKey, covered: Place | None) -> list[EarlierTurn]:
-    if _is_unchecked(run):
-        return []
+def _own_turn(replay: ReplayedRuns, run: RunState, key: TurnKey, covered: Place | None) -> EarlierTurn:
     if answered := run.status is RunStatus.completed:
         lines = [entry for entry in transcript.entries(run) if not entry.steering]
     else:
@@ -136,15 +135,18 @@ def _own_turn(replay: ReplayedRuns, run: RunState, key: TurnKey, covered: Place 
     lines = uncovered(lines, covered)
     messages = [_question(run), *(entry.message for entry in lines)]
     inner = [index for index, entry in enumerate(lines, 1) if not (entry.heard or entry.answered)]
+    unchecked = 0
     if not answered:
-        messages += [
-            Message.of("user", each.text) for each in run.inbox.values() if not run.definition.outline.checks_input
-        ]
+        messages += [Message.of("user", each.text) for each in run.inbox.values()]
+        if _is_unchecked(run):
+            unchecked = sum(message.role == "user" for message in messages)
+        elif run.definition.outline.checks_input:
+            unchecked = len(run.inbox)
         messages.append(Message.of("assistant", _unanswered(replay, run)))
     elif inner and transcript.is_answer(messages[inner[-1]]):
         inner.pop()
     by = run.ended.by if answered and run.ended else None
-    return [EarlierTurn(key=key, messages=tuple(messages), inner=tuple(inner), by=by)]
+    return EarlierTurn(key=key, messages=tuple(messages), inner=tuple(inner), by=by, unchecked=unchecked)
 
 
 def _question(run: RunState) -> Message:
@@ -152,13 +154,6 @@ def _question(run: RunState) -> Message:
     if plain is None or run.input != run.started.input:  # What a pre-hook made of it is all that a model may see.
         return question
     return Message(role="user", parts=(Text(text=as_text(plain)), *question.parts[1:]))
-
-
-def unchecked_messages(run: RunState) -> list[Message]:
-    """The user's words that history leaves out of an unfinished run, since its pre-hooks have not seen them."""
-    asked = [*transcript.given_messages(run), transcript.question(run)] if _is_unchecked(run) else []
-    sent = run.inbox.values() if run.definition.outline.checks_input else ()
-    return [*asked, *(Message.of("user", each.text) for each in sent)]
 
 
 def uncovered(lines: list[transcript.Entry], covered: Place | None) -> list[transcript.Entry]:
@@ -202,9 +197,42 @@ def _summary_turn(compaction: StepState) -> EarlierTurn:
 # What a run is shown.
 
 
+def _unchecked_places(turn: EarlierTurn) -> list[int]:
+    return [index for index, each in enumerate(turn.messages) if each.role == "user"][-turn.unchecked :]
+
+
+def unchecked_messages(history: History) -> dict[str, Message]:
+    """By digest, the words of unfinished turns that no pre-hook has seen. A run sees those that pass its own."""
+    messages = (turn.messages[at] for turn in history.turns if turn.unchecked for at in _unchecked_places(turn))
+    return {_digest(message): message for message in messages}
+
+
+def _digest(message: Message) -> str:
+    return digest(*map(content_of, message.parts))
+
+
+def with_text(message: Message, text: str) -> Message:
+    attached = (part for part in message.parts if not isinstance(part, Text))
+    return message if text == message.content else Message(role=message.role, parts=(Text(text=text), *attached))
+
+
+def _checked(turn: EarlierTurn, passed: Mapping[str, str]) -> list[EarlierTurn]:
+    """With only what the pre-hooks let through. A turn goes if none of the user's words are left."""
+    kept = dict(enumerate(turn.messages))
+    for at in _unchecked_places(turn):
+        if (text := passed.get(_digest(kept[at]))) is None:
+            del kept[at]
+        else:
+            kept[at] = with_text(kept[at], text)
+    inner = tuple(place for place, at in enumerate(kept) if at in turn.inner)
+    checked = turn.model_copy(update={"messages": tuple(kept.values()), "inner": inner, "unchecked": 0})
+    return [checked] if any(each.role == "user" for each in checked.messages) else []
+
+
 def earlier_turns(run: RunState, history: History) -> list[EarlierTurn]:
     """All that comes before the question, with the run's own latest summary in place of what that covers."""
-    turns = list(history.turns)
+    passed = run.checks["pre"].earlier if "pre" in run.checks else {}
+    turns = [each for turn in history.turns for each in (_checked(turn, passed) if turn.unchecked else [turn])]
     if run.given and run.started.turn:
         turns += _given_turns(run, run.started.turn.number)
     if run.compactions and (compaction := run.compaction):

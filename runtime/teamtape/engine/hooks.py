@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from teamtape.core.edits import Answer
 from teamtape.core.forks import asks_the_same, steers_named_members
+from teamtape.core.history import unchecked_messages, with_text
 from teamtape.core.replay import ReplayedRuns
 from teamtape.core.report import output_of
 from teamtape.core.state import RunState, StepState, unfinished
@@ -16,15 +17,17 @@ from teamtape.core.structured import Mismatch
 from teamtape.engine.run import Run, describe, halting
 from teamtape.engine.spec import Hook
 from teamtape.schema.base import MAX_INPUT_CHARS, Json, as_text, digest
-from teamtape.schema.chat import Message, Text
+from teamtape.schema.chat import Image, Message
 from teamtape.schema.errors import ForgottenDependency, StopRun
 from teamtape.schema.events import NO_CHANGE, Checked, Ended, Heard, Instructed, RunStatus
+from teamtape.schema.files import File
 from teamtape.schema.messages import ReadRun
 from teamtape.schema.outputs import RunInput
 from teamtape.tools import call_by_name, declares, name_of, to_json
 from teamtape.tools.context import TrackedState
 
 HOOK_PARAMETERS = ("run_context", "session_state", "user_id", "metadata")
+_NOT_SHOWN = "History leaves out a message that never reached its run's pre-hooks, since this run has none to check it."
 
 
 class _HookFailed(Exception):
@@ -33,7 +36,11 @@ class _HookFailed(Exception):
 
 async def check_input(run: Run) -> Ended | None:
     state = run.state
-    if not run.spec.pre_hooks or "pre" in state.checks:
+    if not run.spec.pre_hooks:
+        if unchecked_messages(run.history) and _NOT_SHOWN not in state.warnings:
+            run.warnings.append(_NOT_SHOWN)
+        return None
+    if "pre" in state.checks:
         return None
     await run.journal.commit()
     run_input = RunInput(
@@ -41,12 +48,12 @@ async def check_input(run: Run) -> Ended | None:
         additional_instructions=state.steering,
         images=state.started.images,
         files=state.started.files,
-        messages=state.started.messages[state.started.carried :],
+        messages=state.started.messages,
     )
     try:
         fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
         question, wanted = to_json(run_input.input_content), to_json(run_input.additional_instructions)
-        fields["messages"] = await _passed_messages(run)
+        fields |= {"messages": await _passed_messages(run), "earlier": await _passed_history(run)}
     except (_HookFailed, ValueError) as failure:
         return unfinished("error", str(failure))
     steering, instructions = _steering_and_instructions(state, as_text(wanted) if wanted else None)
@@ -64,9 +71,9 @@ def _steering_and_instructions(state: RunState, wanted: str | None) -> tuple[str
     return wanted, None
 
 
-async def _passed(run: Run, text: str, *key: str) -> tuple[str, tuple[str, ...]]:
+async def _passed(run: Run, text: str, *key: str, **attached: Any) -> tuple[str, tuple[str, ...]]:
     """Other words of the user's pass the pre-hooks as a question does, or they would be a way around them."""
-    run_input = RunInput(input_content=text)
+    run_input = RunInput(input_content=text, **attached)
     fields = await _call_hooks(run, run.spec.pre_hooks, run.state.session_state(), *key, run_input=run_input)
     lost = ["What a pre-hook changes in session_state is kept only for the question, and not for other messages."]
     return as_text(to_json(run_input.input_content)), (*fields["warnings"], *lost * (fields["state"] is not NO_CHANGE))
@@ -77,19 +84,24 @@ async def _passed_messages(run: Run) -> tuple[Message, ...] | None:
     messages = []
     for number, message in enumerate(run.state.given):
         if message.role == "user" and message.content:
-            try:
-                text, warnings = await _passed(run, message.content, "given", str(number))
-            except StopRun as refusal:
-                if number >= run.state.started.carried:
-                    raise
-                run.warnings.append(f"A pre-hook refused a message of the run that this one interrupted: {refusal}")
-                continue
+            text, warnings = await _passed(run, message.content, "given", str(number))
             run.warnings += warnings
-            if text != message.content:
-                attached = tuple(part for part in message.parts if not isinstance(part, Text))
-                message = Message(role="user", parts=(Text(text=text), *attached))
+            message = with_text(message, text)
         messages.append(message)
     return None if tuple(messages) == run.state.given else tuple(messages)
+
+
+async def _passed_history(run: Run) -> dict[str, str]:
+    """A message that is refused is left out. If it stopped the run, it would stop every later turn too."""
+    passed = {}
+    for name, message in unchecked_messages(run.history).items():
+        images, files = ([part for part in message.parts if isinstance(part, kind)] for kind in (Image, File))
+        try:
+            passed[name], warnings = await _passed(run, message.content or "", name, images=images, files=files)
+        except (StopRun, _HookFailed) as refusal:
+            warnings = (f"A pre-hook refused a message of an earlier, unfinished turn, so it is left out: {refusal}",)
+        run.warnings += warnings
+    return passed
 
 
 async def hear(run: Run, step: StepState | None = None) -> Ended | None:

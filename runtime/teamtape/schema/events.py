@@ -131,6 +131,8 @@ class Fork(Record):
     """A step that failed is not asked again, so that the changes are all that differs."""
     heard: int | None = None
     """How many of the user's later messages it keeps, if not all."""
+    redoes: tuple[int, ...] = ()
+    """The members' steps that went on with the last of those. Each keeps only what it had done before it."""
     windowed: bool = False
     """A follow-up that keeps only its source's turn. It reads the turns before that as history."""
     amends: bool = False
@@ -199,8 +201,6 @@ class Started(Record):
     fork: Fork | None = None
     messages: tuple[Message, ...] = ()
     """The conversation that the caller gave before the question."""
-    carried: int = 0
-    """So many of those are from runs that it interrupted before their pre-hooks had seen them."""
     unsteered: Json = None
     """A member's input without this run's further instructions, for its history."""
     in_conversation: bool = False
@@ -247,6 +247,8 @@ class Plan(Record):
     summary: bool = False
     amends: bool = False
     """It answers in place of the step that it resumes, which had not seen all the user's messages."""
+    steering: str | None = None
+    """The end of `feedback`, if that is a rerun's steering for a leader's step."""
 
 
 class Decided(Record):
@@ -285,7 +287,7 @@ class Heard(Record):
 
 
 class Reopened(Record):
-    """The step that gave the answer goes on, since a message came that it has not seen."""
+    """The step that gave the answer goes on, with any asked beside it, since a message came that it has not seen."""
 
     t: Literal["reopened"] = "reopened"
     step: int
@@ -488,6 +490,8 @@ class Checked(Record):
     """What the pre-hooks added for the run's model and its members."""
     messages: tuple[Message, ...] | None = None
     """The conversation that the caller gave, if the pre-hooks changed it."""
+    earlier: dict[str, str] = Field(default_factory=dict)
+    """By digest, the text of each unchecked message of its history that the pre-hooks let through."""
     edits: tuple[Edit, ...] = ()
     """What the post-hooks set in a structured answer that its validators would change again."""
     warnings: tuple[str, ...] = ()

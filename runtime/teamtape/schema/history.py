@@ -19,6 +19,8 @@ class EarlierTurn(Record):
     cut_chars: int = 0
     by: str | None = None
     """The member who gave the answer."""
+    unchecked: int = 0
+    """So many of the user's messages, the last ones, never reached their run's pre-hooks."""
 
 
 class ContextLimit(Record):

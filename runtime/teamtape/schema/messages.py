@@ -383,6 +383,8 @@ class StepRequest(RunRequest[Outcome]):
     """Runs, each with a position on its tape. This one takes up the work of the first that exists."""
     amends: bool = False
     """That run had completed, and the team has its changes to the state."""
+    redoes: bool = False
+    """It keeps only what that run had done before the user's last message."""
     fork: Fork | None = None
     """Of the run that it draws on, unless it takes one up."""
     conversation: History = Field(default_factory=no_history)

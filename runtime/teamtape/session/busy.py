@@ -1,10 +1,8 @@
 """A question that comes while other runs of its session are under way or paused."""
 
-from teamtape.core.history import unchecked_messages
 from teamtape.core.replay import ReplayedRuns, children
 from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
-from teamtape.schema.chat import Message
 from teamtape.schema.events import RunStatus
 from teamtape.session.appends import selection
 from teamtape.stores.rows import LEASE_SECONDS, RunRow, SessionRow
@@ -29,21 +27,24 @@ async def end_run(tapes: Tapes, session: SessionRow, row: RunRow, events: list[e
     row.writer_record("").writer = ""
 
 
-async def interrupt(tapes: Tapes, session: SessionRow, row: RunRow, by: str, now: float) -> list[Message]:
-    """Cancel it. Unless its turn has an answer, the session keeps its question, finished work and state.
+async def with_duration(tapes: Tapes, row: RunRow, run: RunState, ended: ev.Ended, now: float) -> ev.Ended:
+    """The time since its last event counts only if its owner lives, and so was at work."""
+    if (run.started.turn and run.started.turn.queued) or await live_lease(tapes, row, now) is None:
+        return ended
+    return ended.model_copy(update={"duration": round(run.duration + max(0, now - run.last_active), 4)})
 
-    Returns the user's words that the next run must take over, since they have yet to pass the pre-hooks.
-    """
+
+async def interrupt(tapes: Tapes, session: SessionRow, row: RunRow, by: str, now: float) -> None:
+    """Cancel it. Unless its turn has an answer, the session keeps its question, finished work and state."""
     run = (replay := ReplayedRuns(await tapes.snapshot(session, row))).top
     assert run.started.turn is not None
-    ended = unfinished("cancelled", f"Run {by} interrupted it.")
+    ended = await with_duration(tapes, row, run, unfinished("cancelled", f"Run {by} interrupted it."), now)
     if set((await tapes.answers(session, row.turn)).values()) - {row.run_id}:
         await end_run(tapes, session, row, [ended], now)
-        return []
+        return
     kept = {"interrupted": True, "state": _changes_so_far(replay, run), "by": run.started.turn.previous}
     ended = ended.model_copy(update=kept)
     await end_run(tapes, session, row, [ended, await selection(tapes, session, row, ended)], now)
-    return unchecked_messages(run)
 
 
 def _changes_so_far(replay: ReplayedRuns, run: RunState) -> ev.Delta:

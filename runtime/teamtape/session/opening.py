@@ -12,7 +12,7 @@ from teamtape.core.replay import ReplayedRuns, family, requirements_of
 from teamtape.core.state import RunState, unfinished
 from teamtape.schema import events as ev
 from teamtape.schema.base import Json, digest
-from teamtape.schema.chat import Message, content_of
+from teamtape.schema.chat import content_of
 from teamtape.schema.codec import json_text
 from teamtape.schema.errors import Advice, RunNotContinuableError, SessionBusyError
 from teamtape.schema.events import RunStatus, read_definition
@@ -102,7 +102,7 @@ class _Opening:
         if command.base and (base := await tapes.run(command.base)):
             fork = forks.drawing_on(command, command.base, await tapes.end_of(base))
         opening = opening_of(command.input)
-        queued, carried = await self._make_way(session, command)
+        queued = await self._make_way(session, command)
         if session is None:
             opened = ev.SessionOpened(session_id=command.session_id, user_id=command.user_id)
             session = tapes.open_session(new_session_key(), opened, self.now)
@@ -125,8 +125,7 @@ class _Opening:
         started = ev.Started(
             definition=self.request.definition,
             input=opening["input"],
-            messages=(*carried, *opening["messages"]),
-            carried=len(carried),
+            messages=opening["messages"],
             images=opening["images"] + command.images,
             files=opening["files"] + command.files,
             state=self._state(session, command.state),
@@ -136,17 +135,17 @@ class _Opening:
         )
         return await self._begin(session, started)
 
-    async def _make_way(self, session: SessionRow | None, command: Start) -> tuple[bool, list[Message]]:
-        """Returns whether the run must queue, and the messages that it takes over."""
+    async def _make_way(self, session: SessionRow | None, command: Start) -> bool:
+        """Returns whether the run must queue."""
         if session is None or command.if_busy == "parallel":
-            return False, []
-        running, carried = await busy.running_in(self.tapes, session), []
+            return False
+        running = await busy.running_in(self.tapes, session)
         for row in running:
             if command.if_busy == "interrupt":
-                carried += await busy.interrupt(self.tapes, session, row, command.run_id, self.now)
+                await busy.interrupt(self.tapes, session, row, command.run_id, self.now)
             elif command.if_busy == "reject" and await self._live_lease(row) is not None:
                 raise SessionBusyError(f"Run {row.run_id} is under way in session {command.session_id!r}.")
-        return command.if_busy == "queue" and bool(running), carried
+        return command.if_busy == "queue" and bool(running)
 
     async def _previous(self, session: SessionRow, number: int) -> str | None:
         """The member who answered the turn before. By then, history shows the turns that have no answer too."""
@@ -205,12 +204,11 @@ class _Opening:
         opening = opening_of(command.follow_up[0]) if isinstance(command, Branch) and command.follow_up else {}
         if forks.is_follow_up(fork):
             turn |= {"number": session.turns + 1, "slot": 0, "previous": source.ended and source.ended.by}
-            changes |= opening | {"carried": 0, "state": json_text(source.session_state())}
+            changes |= opening | {"state": json_text(source.session_state())}
         else:
             turn["slot"] = slot
             # An edit changes the words, and keeps whatever else it does not give anew.
             changes |= {name: value for name, value in opening.items() if name == "input" or value}
-            changes |= {"carried": 0} if opening.get("messages") else {}
         return source.started.model_copy(update=changes | {"turn": source.started.turn.model_copy(update=turn)})
 
     async def _begin(self, session: SessionRow, started: ev.Started, *messages: ev.Sent) -> Opened:

@@ -11,7 +11,7 @@ from teamtape.schema.codec import json_text
 from teamtape.schema.errors import OverloadedError, RunNotContinuableError
 from teamtape.schema.events import RunStatus
 from teamtape.session.appends import is_fenced, owned_rows, selection
-from teamtape.session.busy import end_run
+from teamtape.session.busy import end_run, with_duration
 from teamtape.session.opening import new_session_key
 from teamtape.stores import drafts, history, reading
 from teamtape.stores.rows import RunRow, SessionRow
@@ -25,7 +25,7 @@ async def cancel(tapes: Tapes, request: m.Cancel, now: float) -> m.Done:
     if row.session != session.key or replay.top.status not in reading.UNDER_WAY:
         return m.Done(changed=False, snapshot=replay.snapshot)
     ended = unfinished("error", request.error) if request.error else unfinished("cancelled", "The caller cancelled it.")
-    await end_run(tapes, session, row, [ended], now)
+    await end_run(tapes, session, row, [await with_duration(tapes, row, replay.top, ended, now)], now)
     return m.Done(snapshot=await tapes.snapshot(session, row))
 
 

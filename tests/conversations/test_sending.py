@@ -10,7 +10,7 @@ from conversations.chatting import echo, lines
 from protocols.cases import CASES, QUESTION
 from support import heard_text, http_model, run_script, said, speaker, wait_until
 from teamtape import Agent, InputCheckError, Resource, RunContext, RunNotFoundError, RunStatus, Sequential, Team, tool
-from teamtape.protocols import Debate
+from teamtape.protocols import Ask, Debate, Finish
 from teamtape.testing import ScriptedModel, call
 
 
@@ -132,6 +132,45 @@ def test_a_runs_resource_opens_again_after_a_message_at_the_last_moment(inline, 
     assert (len(run.tools), closed, run.warnings) == (2, [True, True], [])
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("at", [0, 1], ids=["before its tool", "during its answer"])
+def test_going_back_to_a_message_redoes_what_a_member_did_after_it(runtime, server, db, ledger, nested, at):
+    def note(text: str, run_context: RunContext):
+        ledger.add(text)
+        run_context.session_state["notes"].append(text)
+
+    def script(request):
+        asked = [each.content for each in request.messages if each.role == "user"]
+        done = sum(each.role == "tool" for each in request.messages)
+        return call("note", text=asked[done]) if done < len(asked) else f"Take {len(server.requests)}"
+
+    clerk = Agent(name="clerk", tools=[note])
+    member = Team([clerk], name="inner", protocol="sequential") if nested else clerk
+    team = Team([member], protocol="handoff", model=http_model(server), session_state={"notes": []}, db=db)
+    server.script = sending_at(server, at, lambda: team.asend("r", "More"))(script)
+    run = team.run("Go", run_id="r")
+    again = team.continue_run(run, continue_from="last_user")
+    assert (again.content, again.metrics.model_calls) == (f"Take {len(server.requests)}", 2)
+    assert (ledger.entries(), again.session_state["notes"]) == (["Go", "More", "More"], ["Go", "More"])
+    steered = team.continue_run(again, continue_from="last_user", additional_instructions="Briefly")
+    assert steered.status is RunStatus.completed and "Briefly" in said(server.requests[-1])
+    assert ledger.entries().count("Go") == 1
+    assert team.continue_run(run, continue_from=len(run.messages)).content == run.content
+
+
+def test_every_voter_hears_a_late_message_and_the_votes_are_counted_again(runtime, server, db):
+    def script(request):
+        if "Tokyo" not in said(request):
+            return "Answer: France"
+        return "Answer: China" if speaker(request) == "a" else "Answer: Japan"
+
+    team = Team([Agent(name=name) for name in "abc"], protocol=Debate(rounds=0), model=http_model(server), db=db)
+    server.script = sending_at(server, 2, lambda: team.asend("r", "I meant Tokyo."))(script)
+    run = team.run("Where is Paris?", run_id="r")
+    assert (run.content, run.steps[-1].reason) == ("Answer: Japan", "The answer of b has 2 of 3 votes.")
+    assert run.metrics.model_calls == 6
+
+
 def test_a_fork_after_a_message_repeats_no_call_from_before_it(inline, server, db, ledger):
     def charge():
         ledger.add("charged")
@@ -162,9 +201,13 @@ def test_a_member_that_answers_again_does_not_undo_what_others_wrote(inline, ser
             return "Answer: yes"
         return call("note", text="again" if request.messages[-1].content == "More." else speaker(request))
 
+    class FirstOfTwo:
+        def decide(self, view):
+            return Finish(0) if len(view.steps) == 2 else [Ask(view.members[len(view.steps)])]
+
     first, second = (Agent(name=name, tools=[note]) for name in "ab")
     members = [Team([first], name="inner", protocol="sequential") if nested else first, second]
-    team = Team(members, protocol=Debate(rounds=0), model=http_model(server), session_state={"log": []}, db=db)
+    team = Team(members, protocol=FirstOfTwo(), model=http_model(server), session_state={"log": []}, db=db)
     server.script = sending_at(server, 3, lambda: team.asend("r", "More."))(script)
     run = team.run("Go.", run_id="r")
     assert (run.session_state, run.warnings) == ({"log": ["a", "b", "again"]}, [])

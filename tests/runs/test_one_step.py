@@ -80,6 +80,19 @@ def test_a_leaders_decision_can_be_redone_steered_or_replaced(runtime, server, d
     assert team.continue_run(said_so, regenerate=True).metrics.model_calls == 1
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_leaders_steering_stays_through_later_reruns_until_its_own_step_is_redone(runtime, server, db, nested):
+    team, path = travel_team(http_model(server), db), "0/" * nested
+    team = Team([team], protocol="sequential", db=db) if nested else team
+    steered = team.continue_run(team.run(QUESTION), rerun=f"{path}0", additional_instructions="Be formal.")
+    for _ in range(2):
+        before, steered = len(server.requests), team.continue_run(steered, rerun=f"{path}2")
+        assert since(server, before) == ["population-agent", "population-agent", "travel-team"]
+        assert "Be formal." in said(server.requests[-1])
+    team.continue_run(steered, rerun=f"{path}0")
+    assert "Be formal." not in said(server.requests[-1])
+
+
 def test_a_supervisors_decision_is_a_step(inline, db):
     def boss(brief):
         return {"action": "finish" if brief.steps else "delegate", "assignee": "a"}

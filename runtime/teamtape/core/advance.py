@@ -155,7 +155,8 @@ def _close(run: RunState, rules: Rules, steps: Sequence[Step]) -> Next:
 
 def _answer_again(run: RunState, step: StepState) -> Next:
     """Whoever gave the answer had not seen the user's latest message."""
-    if step is run.steps[-1] and step.group == step.id:
+    last = run.steps[run.steps[-1].group :]
+    if step.id >= last[0].id and (len(last) == 1 or all(each.is_member and each.plan.reviews is None for each in last)):
         return Reopened(step=step.id)
     # Later steps have used that answer, so it stays on the tape as it is.
     if not step.is_member:

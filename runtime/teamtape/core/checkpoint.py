@@ -45,6 +45,16 @@ def heard_before(source: RunState, index: int) -> int:
     return sum(entry.heard for entry in transcript.entries(source)[: index - len(transcript.preamble(source))])
 
 
+def steps_across(source: RunState, index: int) -> tuple[int, ...]:
+    """If the last of so many messages is one that the user sent, the members' steps that went on with it."""
+    kept = transcript.entries(source)[: index - len(transcript.preamble(source))]
+    if not (kept and kept[-1].heard):
+        return ()
+    count = sum(entry.heard for entry in kept)
+    begun = source.steps[: source.heard[count - 1].place[0]]
+    return tuple(step.id for step in begun if step.is_member and step.heard >= count)
+
+
 def _after_last_user(source: RunState, places: dict[int, Cut]) -> int:
     first = min(places)
     after = max((first + index for index, entry in enumerate(transcript.entries(source), 1) if entry.heard), default=0)

@@ -21,7 +21,7 @@ from teamtape.core.ids import SEPARATOR
 from teamtape.core.reuse import corrected
 from teamtape.core.state import CallState, Lookup, Origin, RunState, StepState
 from teamtape.core.structured import Mismatch
-from teamtape.core.targets import Children, changes_at, is_member, targets
+from teamtape.core.targets import Children, changes_at, is_member, same_turn, targets
 from teamtape.schema.base import Json, as_text
 from teamtape.schema.errors import Advice, RunNotContinuableError
 from teamtape.schema.events import NO_CHANGE, Change, Cut, Discarded, Fork, Place, Plan, RunStatus, Sent, Started
@@ -84,9 +84,7 @@ def _branch(command: "Branch", source: RunState, position: int, runs: Children) 
     if command.at == "edit":
         return Fork(mode="edit", base=base, position=position, message_index=len(transcript.preamble(source)) - 1)
     if command.at != "end":
-        index, cut = checkpoint.at_index(source, command.at)
-        heard = checkpoint.heard_before(source, index) if source.heard or source.inbox else None
-        return Fork(mode="branch", base=base, position=position, cut=cut, message_index=index, heard=heard)
+        return _at_checkpoint(source, position, command.at)
     end = len(transcript.messages(source)) if completed else None
     if not command.follow_up:
         return Fork(mode="branch", base=base, position=position, cut=Cut(steps=len(source.steps)), message_index=end)
@@ -97,6 +95,19 @@ def _branch(command: "Branch", source: RunState, position: int, runs: Children) 
             advice=Advice("fork=True and additional_instructions=.", "--fork and --instructions."),
         )
     return Fork(mode="follow_up", base=base, position=position, message_index=end)
+
+
+def _at_checkpoint(source: RunState, position: int, at: int | str) -> Fork:
+    index, cut = checkpoint.at_index(source, at)
+    return Fork(
+        mode="branch",
+        base=source.run_id,
+        position=position,
+        cut=cut,
+        message_index=index,
+        heard=checkpoint.heard_before(source, index) if source.heard or source.inbox else None,
+        redoes=checkpoint.steps_across(source, index),
+    )
 
 
 def _rerun(command: "Branch", source: RunState, position: int, runs: Children) -> Fork:
@@ -135,7 +146,8 @@ def _rerun(command: "Branch", source: RunState, position: int, runs: Children) -
 
 
 def _shown(name: str) -> str:
-    return f"step {name.removeprefix(SEPARATOR)}" if name.removeprefix(SEPARATOR).isdecimal() else name
+    numbers = [part.removeprefix(SEPARATOR) for part in name.split("/")]
+    return f"step {'/'.join(numbers)}" if all(map(str.isdecimal, numbers)) else name
 
 
 def drawing_on(command: "Start", base: str, position: int) -> Fork:
@@ -161,6 +173,9 @@ def member_fork(started: Started, ask: "StepRequest", runs: Runs) -> tuple[Start
     # Whatever is new in the brief, such as the error of the attempt before, follows the work that is kept.
     brief, asked = ask.brief, str(base.started.input)
     news = "\n\n".join(text for text in (brief.feedback, brief.instructions) if text and text not in asked)
+    if ask.redoes and base.heard and base.status is RunStatus.completed:
+        fork = _at_checkpoint(base, position, "last_user").model_copy(update={"steering": news or None})
+        return started.model_copy(update={"fork": fork, "input": base.started.input}), base
     last = base.steps[-1] if base.steps else None
     half_done = last and not last.is_member and not (last.result and last.result.error is None)
     cut = Cut(steps=len(base.steps), exchanges=len(last.exchanges) if last and half_done else None)
@@ -240,13 +255,21 @@ def _is_named(run: RunState, step: StepState, fork: Fork) -> bool:
 
 
 def steered(run: RunState, plan: Plan, number: int) -> Plan:
-    """A leader has no brief, so the steering for one of its steps goes into the plan, as feedback."""
-    if plan.member != SELF or not (steers_named_members(run.fork) and run.steering):
+    """A leader has no brief, so the steering for one of its steps goes into the plan, as feedback.
+
+    A later rerun steers that step again, or it could keep neither the step nor any that followed from it.
+    """
+    if plan.member != SELF or run.looks_up is None or run.looks_up.by_content:
         return plan
     step = StepState(number, len(run.steps), plan, Origin(run.run_id, number))
-    if steering_for(run, step) is None:
+    if _is_named(run, step, run.looks_up.fork):
+        steering = steering_for(run, step) if steers_named_members(run.fork) else None
+    else:
+        steering = old.plan.steering if (old := same_turn(run, step)) else None
+    if steering is None:
         return plan
-    return plan.model_copy(update={"feedback": "\n\n".join(filter(None, [plan.feedback, run.steering]))})
+    feedback = "\n\n".join(filter(None, [plan.feedback, steering]))
+    return plan.model_copy(update={"feedback": feedback, "steering": steering})
 
 
 # What a fork keeps.
@@ -291,7 +314,9 @@ def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
     for step in map(_without_changes, base.steps) if fork.amends else base.steps[: cut.steps]:
         origin = step.origin.pinned(fork)
         kept = cut.exchanges if step.id == cut.steps - 1 else None
-        if kept is None and not step.outstanding and (run.regenerating or not step.abandoned):
+        if step.id in fork.redoes:
+            run.steps.append(_taken_up(run, step, origin, None))
+        elif kept is None and not step.outstanding and (run.regenerating or not step.abandoned):
             run.steps.append(replace(step, origin=origin, _public=None))
         elif fork.mode == "regenerate":
             kept_step = StepState(step.id, step.group, step.plan, origin, step.exchanges[:kept], abandoned=True)
@@ -300,7 +325,8 @@ def _keep_steps(run: RunState, fork: Fork, base: RunState) -> None:
             run.steps.append(_taken_up(run, step, origin, kept))
         run.steps[-1].heard = min(step.heard, len(run.heard))
     if fork.mode == "branch" and cut == Cut(steps=len(base.steps)) and base.ended and run.steps:
-        run.finishing = base.finishing if fork.steering is None else None
+        decides_again = any(not base.steps[number].plan.amends for number in fork.redoes)
+        run.finishing = base.finishing if fork.steering is None and not decides_again else None
         if base.ended.stop_reason in ("error", "aborted") and fork.message_index is None:
             reopen_failures(run)
     run.inherited = next((step.id for step in run.steps if step.outstanding), len(run.steps))
@@ -330,9 +356,17 @@ def reopen_failures(run: RunState) -> None:
 
 
 def reopen_answer(run: RunState, number: int) -> None:
-    """The step goes on with the messages that it had not seen, and the protocol then decides again."""
-    step = run.steps[number]
-    seen = step.heard
+    """The step goes on with the messages that it had not seen, and the protocol then decides again.
+
+    So do those that were asked beside it, since the protocol chose among their answers.
+    """
+    for step in run.steps[run.steps[number].group :]:
+        if step.result and step.result.error is None and step.heard < len(run.heard):
+            _reopen(run, step)
+
+
+def _reopen(run: RunState, step: StepState) -> None:
+    number, seen = step.id, step.heard
     if step.origin.run_id != run.run_id:
         step = run.steps[number] = _taken_up(run, step, step.origin, None)
         run.inherited = min(run.inherited, number)

@@ -106,7 +106,7 @@ async def _work(run: Run) -> Ended:
             move = advance(state, rules, run.brief.input if run.brief else state.input)
             if isinstance(move, Ended):
                 return await check_output(run, move)
-            if state.steering and isinstance(move, Decided):
+            if state.looks_up and isinstance(move, Decided):
                 plans = (steered(state, plan, number) for number, plan in enumerate(move.plans, len(state.steps)))
                 move = Decided(plans=tuple(plans))
             if needs_grant(move):

@@ -84,6 +84,7 @@ async def _outcome(run: Run, step: StepState) -> Ended:
         attempt=step.reopened,
         resumes=tuple((origin.child, origin.position) for origin in resumes),
         amends=plan.amends or bool(step.resumes and state.fork and state.fork.amends),
+        redoes=bool(state.fork and step.id in state.fork.redoes),
         fork=fork_of_member(state, step),
         conversation=conversation_of(state, run.history) if joins_conversation(run, step) else NO_HISTORY,
         messages=tuple(

@@ -166,3 +166,15 @@ def test_reuse_needs_an_evaluation_in_the_same_database(inline, db, tmp_path):
         evaluate(agent, words("a"), name="other", reuse=base, db=SqliteDb(tmp_path / "other.db"))
     with pytest.raises(LookupError, match="no evaluation 'bass'"):
         evaluate(agent, words("a"), name="other", reuse="bass")
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_regeneration_of_the_same_request_and_its_source_each_give_their_own_replies(runtime, server, db, rebuilt):
+    numbers = itertools.count()
+    server.script = lambda request: str(next(numbers))
+    agent, rows = Agent(name="dice", model=http_model(server), db=db), [{"input": "Roll."}]
+    evaluate(agent, rows, name="base").regenerate(name="again")
+    if rebuilt:
+        db.rebuild_indexes()
+    reused = [evaluate(agent, rows, name=f"from {name}", reuse=name) for name in ("base", "again")]
+    assert ([each.items[0].content for each in reused], len(server.requests)) == (["0", "1"], 2)

@@ -198,3 +198,8 @@ def test_what_cannot_work_is_refused_before_anything_is_spent(inline, build, ser
     with pytest.raises(ConfigurationError, match=message):
         optimize(**given | options)
     assert server.requests == []
+
+
+def test_equal_candidates_tie_whichever_of_them_paid_for_the_calls_that_they_share():
+    marks = {0: {"row": halving.Mark(1, 0.1 + 0.2 + 0.3)}, 1: {"row": halving.Mark(1, 0.1 + (0.2 + 0.3))}}
+    assert (halving.ranked(marks, ["row"], 0), halving.frontier(marks)) == ([0, 1], [0, 1])

@@ -20,8 +20,10 @@ from teamtape.stores.sql import Connection, fetch_in
 if TYPE_CHECKING:  # Reading a tape needs no messages.
     from teamtape.schema.messages import Reuse
 
+# A regenerated evaluation shares its source's sessions, and may repeat a request. The row stays the source's.
 _SAVE = """INSERT INTO {t}_replies (key, session, top, position, batch, endpoint, kind) VALUES (?,?,?,?,?,?,?)
-    ON CONFLICT (key, session) DO UPDATE SET top = excluded.top, position = excluded.position, kind = excluded.kind"""
+    ON CONFLICT (key, session) DO UPDATE SET top = excluded.top, position = excluded.position, kind = excluded.kind
+    WHERE {t}_replies.batch = excluded.batch"""
 _RELEASE = "DELETE FROM {t}_replies WHERE key = ? AND session = ? AND kind = 'claim'"
 _FIND = """SELECT r.key, r.session, r.top, r.position, r.batch, r.endpoint, r.kind, e.data FROM (SOME) found
     JOIN {t}_replies r ON r.key = found.key AND r.session = found.session
@@ -100,6 +102,8 @@ class ReplyIndex:
 
     def note(self, run: RunRow, event: Replied | AttemptFailed, position: int) -> None:
         assert event.key is not None and run.batch is not None
+        if (first := self._unsaved.get((event.key, run.session))) and first.batch != run.batch:
+            return
         entry = Entry(event.key, run.session, run.top, position, run.batch, event.endpoint, "failure")
         if isinstance(event, Replied):
             self._unsaved[event.key, run.session] = entry._replace(kind="copy" if event.reused else "paid")

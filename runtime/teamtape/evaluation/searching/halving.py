@@ -39,7 +39,8 @@ def rounds(candidates: int, rows: int) -> list[Round]:
 def mean_of(marks: Marks, ids: Sequence[str]) -> Mark | None:
     if not (found := [marks[id] for id in ids if id in marks]):
         return None
-    return Mark(*(math.fsum(values) / len(found) for values in zip(*found, strict=True)))
+    # A cost's last digits depend on which of its calls were reused, and must not tell equal candidates apart.
+    return Mark(*(float(f"{math.fsum(values) / len(found):.12g}") for values in zip(*found, strict=True)))
 
 
 def ranked(marks: Mapping[int, Marks], ids: Sequence[str], cost_weight: float) -> list[int]:

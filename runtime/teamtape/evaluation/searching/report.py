@@ -136,7 +136,10 @@ class Search:
             )
             figures = ["-" if value is None else f"{value:.3g}" for value in (each.score, each.cost, each.model_calls)]
             rows.append([", ".join(marks), one_line(each.label)[:100], f"{each.rows:,}", *figures])
-        lines += [*columns(rows), self.verdict]
+        lines += columns(rows)
+        if others := len(self.trials) - len(listed):
+            lines.append(f"Not listed: {counted(others, 'candidate')} off the frontier.")
+        lines.append(self.verdict)
         if self.confirmation and self.cost_weight and (quality := self.confirmation.get(self.scorer)):
             lines.append(f"By {self.scorer} alone: {quality.sentence('the baseline', 'the winner')}")
         lines.append(f"Spent {spend_text(self.metrics)}. The full grid would take about {spend_text(self.grid)}.")

@@ -370,6 +370,23 @@ def test_a_step_of_a_nested_team_is_corrected_by_its_path(inline, acting, visit,
     page = visit(acting(team), team.run(QUESTION))
     assert "Reuses planner (0), searcher (1/0)" in act(page, "Correct step 1/1, reader", "Correct", Output="Mine.")
     assert shown_run(page, db, 2).member_responses[1].content == "Mine."
+    expect(page.locator(".title .facts")).to_contain_text("correction of step 1/1")
+
+
+@pytest.mark.slow
+def test_a_run_that_a_failure_stopped_says_that_more_will_run_and_can_be_resumed(inline, acting, visit, db, ledger):
+    def flaky(brief: Brief) -> str:
+        ledger.add("tried")
+        return "Done." if len(ledger.entries()) > 1 else str(1 / 0)
+
+    team = Team([flaky, Agent(name="last", model=ScriptedModel(["End."]))], protocol="sequential", db=db)
+    site, stopped = acting(team), team.run("Go.")
+    page = visit(site, stopped)
+    assert "Then pays for" in act(page, "Correct step 0, flaky", "Correct", Output="Mine.")
+    assert shown_run(page, db, 2).content == "End."
+    assert "Then pays for" not in act(page, "Rerun step 1, last", "Rerun")
+    act(visit(site, stopped), "Resume", "Resume")
+    wait_until(lambda: db.get_run(stopped.run_id).content == "End.")
 
 
 @pytest.mark.slow

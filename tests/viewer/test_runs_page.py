@@ -398,3 +398,24 @@ class TestLive:
             expect(page.locator(".named .status")).to_have_text("running")
         expect(page.locator(".answer")).to_contain_text("Hail.")
         expect(page.locator(".named .status")).to_have_text("completed")
+
+
+def test_an_edited_turn_is_headed_by_the_question_that_was_kept(page, db):
+    agent = Agent(model=ScriptedModel(["Fine."]), db=db)
+    agent.continue_run(agent.run("Paris", session_id="s"), edit="Tokyo")
+    page.goto("#/session?id=s")
+    expect(page.get_by_role("article").get_by_role("heading")).to_have_text("Tokyo")
+    expect(page.locator(".attempt")).to_contain_text(["Paris", "Tokyo"])
+
+
+def test_a_waiting_call_shows_what_its_turn_has_already_done(page, db):
+    agent = clerk(db)
+    paused = agent.run("Refund me.", session_id="s")
+    paused.requirements[0].confirm()
+    again = agent.continue_run(agent.continue_run(paused), continue_from="last_user")
+    for route in ("#/inbox", f"#/run?id={again.run_id}"):
+        page.goto(route)
+        expect(page.get_by_text(re.compile("Already done.*refund.*900", re.DOTALL))).to_be_visible()
+    page.goto(f"#/session?id={agent.fork_session('s')}")
+    expect(page.locator(".attempt")).to_have_count(1)
+    expect(page.get_by_role("link", name="All 2 runs")).to_have_count(0)

@@ -52,6 +52,14 @@ def of_change(
             changed[step.id] = own != "depends"
 
 
+def goes_further(replay: ReplayedRuns, path: tuple[int, ...]) -> bool:
+    """Whether a protocol on this path had not finished, so that a fork will take steps that its source lacks."""
+    runs = [replay.top]
+    for number in path[:-1]:
+        runs += filter(None, [replay.child(runs[-1].steps[number].origin)])
+    return any(run.finishing is None for run in runs)
+
+
 def is_regenerated_answer(run: RunState, step: StepState) -> bool:
     """A rerun decides again from the start, and no protocol comes to this step."""
     return run.regenerating and step.id >= next((each.id for each in run.steps if each.plan.summary), len(run.steps))

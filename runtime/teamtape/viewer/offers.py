@@ -48,13 +48,14 @@ class Offers:
         goes_on = works and is_own and self._has_its_model(found)
         if works and is_own and not goes_on and not is_finished:
             note = "It was forked with a model that the viewer was not given, so it cannot go on from here."
+        has_aborted = run.ended is not None and run.ended.stop_reason == "aborted"
         offered = {
             "regenerate": is_finished and tree and (tree.spec.model or self._models) and _has_material(found),
             "edit": works and status != "running",
             "steps": works and is_finished,
             "keep": run.status is RunStatus.completed and set(answers.values()) != {run_id},
             "settle": goes_on and status != "cancelled" and any(held_calls(replay, run)),
-            "resume": goes_on and status in ("interrupted", "error"),
+            "resume": goes_on and (status in ("interrupted", "error") or has_aborted),
             "cancel": is_own and not is_finished,
             "watch": status == "running",
         }
@@ -157,4 +158,5 @@ def _step(found: Found, given: str, fate: forecast.Fate) -> dict[str, Json]:
     result = step.result
     said = [{"name": move.name, "arguments": move.arguments} for move in result.moves] if result else []
     steps = list(forecast.of_change(replay, replay.top, path, fate))
-    return {"name": name, "steps": steps} | _editable(said or (result.output if result else None))
+    about = {"name": name, "steps": steps, "goes_further": forecast.goes_further(replay, path)}
+    return about | _editable(said or (result.output if result else None))

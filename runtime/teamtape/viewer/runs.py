@@ -51,7 +51,8 @@ async def run_view(tapes: Tapes, query: Query) -> Json:
 
 def requirement(waiting: Requirement) -> Json:
     about = waiting.model_dump(include={"id", "kind", "member", "tool_name", "reason"})
-    return about | {"arguments": shown(waiting.tool_args)}
+    earlier = [{"name": each.tool_name, "arguments": shown(each.tool_args)} for each in waiting.earlier]
+    return about | {"arguments": shown(waiting.tool_args), "earlier": earlier}
 
 
 def _sent(replay: ReplayedRuns) -> list[Json]:

@@ -96,7 +96,7 @@ async def read_turns(tapes: Tapes, session: SessionRow, first: int, last: int, p
             if is_shown(session, row, replay := ReplayedRuns(snapshot)):
                 about = await summary(tapes, Found(session, row, replay), output_of(replay))
                 runs.append(about | {"kept": row.run_id in kept.get(number, ())})
-        turns.append({"number": number, "total": len(attempts), "runs": runs})
+        turns.append({"number": number, "total": len(attempts) - len(some) + len(runs), "runs": runs})
     return turns
 
 

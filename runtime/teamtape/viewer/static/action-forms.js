@@ -136,7 +136,7 @@ export async function edit(run) {
   });
 }
 
-function fates(steps) {
+function fates({ steps, goes_further: goesFurther }) {
   const told = FATES.map(([fate, label]) => {
     const names = steps
       .filter((step) => step.fate === fate)
@@ -145,7 +145,8 @@ function fates(steps) {
     return [label, names.slice(0, LISTED).join(", ") + more || (fate === "reused" && "Nothing")];
   });
   const note = "The team decides again, so later steps may differ. A step that is paid for calls its tools again.";
-  return [...told, ["Note", note]];
+  const rest = "The steps that follow these, up to the answer. Members that have not worked yet may call their tools.";
+  return [...told, goesFurther && ["Then pays for", rest], ["Note", note]];
 }
 
 export async function rerun(run, path, label) {
@@ -153,7 +154,7 @@ export async function rerun(run, path, label) {
   return fork(run, about, {
     title: `Rerun ${label}`,
     fields: steeringField(),
-    told: fates(about.steps),
+    told: fates(about),
     button: "Rerun",
     keywords: (given) => ({ rerun: about.name, ...steeringOf(given) }),
   });
@@ -164,7 +165,7 @@ export async function correct(run, path, label) {
   return fork(run, about, {
     title: `Correct ${label}`,
     fields: textField("Output", about),
-    told: fates(about.steps),
+    told: fates(about),
     button: "Correct",
     keywords: (given) => ({ outputs: { [about.name]: textOf(given, about) } }),
   });

@@ -56,6 +56,7 @@ export function waitingCall(run, call) {
     h("code", call.tool_name),
     ` ${call.reason}`,
     text(call.arguments, "code"),
+    call.earlier.map(({ name, arguments: given }) => text(`Already done in this turn: ${name}(${given})`, "warn")),
     h(
       "p.muted",
       "Next: ",

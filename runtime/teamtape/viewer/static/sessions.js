@@ -80,13 +80,14 @@ function turnForm(session) {
 
 function turnCard(session, turn, alone) {
   const [first] = turn.runs;
+  const kept = turn.runs.findLast((run) => run.kept) ?? first;
   return h(
     "article.card.turn",
     { "aria-label": `Turn ${turn.number}`, "data-key": turn.number },
     h(
       "header",
       h("span.count", number(turn.number)),
-      h("h2", line(first?.input)),
+      h("h2", line(kept?.input)),
       first && h("span.muted", moment(first.created_at)),
     ),
     forkTree(turn.runs),
@@ -106,9 +107,11 @@ export function allRunsLink(session, turn) {
 /** Each run under the one that it was forked from. */
 export function forkTree(runs, currentId) {
   const ids = new Set(runs.map((run) => run.id));
+  const isEdited = new Set(runs.map((run) => run.input)).size > 1;
   const branch = (run, depth) => {
     const forks = runs.filter((other) => other.fork?.source === run.id).map((fork) => branch(fork, depth + 1));
-    return h("li", runRow(run, depth, run.id === currentId, runs.length > 1), forks.length > 0 && h("ul", forks));
+    const row = runRow(run, depth, { current: run.id === currentId, hasRivals: runs.length > 1, isEdited });
+    return h("li", row, forks.length > 0 && h("ul", forks));
   };
   return h(
     "ul.tree",
@@ -116,7 +119,7 @@ export function forkTree(runs, currentId) {
   );
 }
 
-function runRow(run, depth, current, hasRivals) {
+function runRow(run, depth, { current, hasRivals, isEdited }) {
   const { model_calls: paid, reused, duration: seconds } = run.metrics;
   return h(
     "a.attempt",
@@ -130,6 +133,7 @@ function runRow(run, depth, current, hasRivals) {
     ),
     h(
       "span.said",
+      isEdited && line(run.input, "muted"),
       run.fork?.steering && line(`“${run.fork.steering}”`, "steering"),
       run.answer === null ? line(run.error, "bad") : line(run.answer),
     ),

@@ -61,15 +61,25 @@ def install(repository, folder, how):
 
 
 @pytest.mark.timeout(400)
-def test_the_tutorial_works_as_written_from_the_wheel_on_ray(repository, tmp_path):
+def test_the_tutorial_works_as_written_from_the_wheel_on_ray(repository, tmp_path, server):
     python = install(repository, tmp_path, "wheel")
     (empty := tmp_path / "empty").mkdir()
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
-    script = "".join(blocks).replace("8000", str(free_port()))
+    tutorial = (ROOT / "docs/tutorial.md").read_text().replace("8000", str(free_port()))
     path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
-    printed = run("bash", "-ec", script, cwd=empty, PATH=path, no_proxy="127.0.0.1").stdout
-    for promised in ("0.667", r"weather-agent +12 +100%", "The winner is better", "Tokyo is rainy"):
+
+    def follow(fence):
+        script = "".join(re.findall(rf"^```{fence}\n(.*?)^```", tutorial, re.DOTALL | re.MULTILINE))
+        return run("bash", "-ec", script, cwd=empty, PATH=path, no_proxy="127.0.0.1").stdout
+
+    printed = follow("sh")
+    for promised in ("0.667", r"weather-agent +12 +100%", "Not listed: 2 c", "The winner is better", "Tokyo is rainy"):
         assert re.search(promised, printed)
+
+    team = (empty / "team.yaml").read_text().replace("  model: stand-in", "  model: local")
+    (empty / "team.yaml").write_text(team.replace("http://127.0.0.1:8080/v1", server.url))
+    (empty / ".env").write_text("OPENAI_API_KEY=for-openai-alone")
+    assert "real: travel-team on 36 items" in follow("console") and len(server.requests) == 37 * 6
+    assert "for-openai-alone" not in str([dict(headers) for headers in server.headers])
 
 
 @pytest.mark.parametrize("how", ["wheel", "git and uv run"])

@@ -73,7 +73,8 @@ def test_regenerating_with_a_model_whose_key_is_in_dotenv(teamtape, project):
     teamtape("run", QUESTION)
     with ModelServer(["Bonjour."], api_key="sk-from-dotenv") as server:
         file = Path("team.yaml")
-        file.write_text(file.read_text().replace("http://127.0.0.1:8080/v1", f"{server.url}\n    api_key_env: MY_KEY"))
+        text = file.read_text().replace("http://127.0.0.1:8080/v1", server.url)
+        file.write_text(text.replace('api_key: ""', "api_key_env: MY_KEY"))
         assert "MY_KEY, which is not set" in teamtape("regenerate", "--model", "local", code=2).err
         Path(".env").write_text("MY_KEY=sk-from-dotenv\r\n", encoding="utf-16")
         assert teamtape("regenerate", "--model", "local").out == "Bonjour.\n"

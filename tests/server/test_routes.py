@@ -31,7 +31,8 @@ def test_running_going_back_and_sessions(runtime, serve, db):
     *events, (_, _, rerun) = http.events(f"{here}/continue", rerun="weather-agent")
     assert text_of(events, "weather-agent") == WEATHER and not text_of(events, "population-agent")
     assert [each["run_id"] for each in http.ok("GET", f"{RUNS}?limit=2&offset=1")] == [again["run_id"], run["run_id"]]
-    assert [each["run_id"] for each in http.ok("GET", f"{RUNS}?status=COMPLETED")] == [rerun["run_id"]]
+    for status in ("COMPLETED", "completed"):
+        assert [each["run_id"] for each in http.ok("GET", f"{RUNS}?status={status}")] == [rerun["run_id"]]
 
     assert http.ok("POST", f"{here}/select")["status"] == "COMPLETED"
     forked = http.ok("POST", "/sessions/s/fork", status=201)["session_id"]

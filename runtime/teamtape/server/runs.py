@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 from pydantic_core import to_json
 
 from teamtape.core.replay import ReplayedRuns, requirements_of
@@ -28,6 +28,7 @@ from teamtape_actors.client import Call
 
 Id = Annotated[str, Path(max_length=MAX_ID_CHARS)]
 InSession = Annotated[str | None, Query(description="A forked session that shows the run.")]
+Status = Annotated[RunStatus | None, BeforeValidator(str.upper), Query(description="In either case.")]
 Limit = Annotated[int, Query(ge=1, le=100)]
 Offset = Annotated[int, Query(ge=0, lt=2**31)]
 
@@ -150,7 +151,7 @@ def run_routes(service: Service, lifecycle: Lifecycle, models: Mapping[str, Mode
 
     @router.get("", response_model=list[TeamRunOutput])
     async def list_runs(
-        request: Request, name: str, status: RunStatus | None = None, limit: Limit = 20, offset: Offset = 0
+        request: Request, name: str, status: Status = None, limit: Limit = 20, offset: Offset = 0
     ) -> Response:
         """The caller's runs of this team, newest first."""
         db, user_id = service.team(name).db, caller_of(request).user_id

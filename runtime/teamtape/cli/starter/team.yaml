@@ -21,6 +21,7 @@ models:
     type: openai_chat
     id: my-model
     base_url: http://127.0.0.1:8080/v1
+    api_key: ""  # Sends no key. If the server needs one, write api_key_env: NAME in its place.
 
 team:
   name: travel-team

@@ -72,10 +72,15 @@ class Models:
         kind, options = _TYPES[_type_of(node)]
         kinds = parameters(options)
         scripted = kind is ScriptedModel
-        fields = node.fields(_keys_of(options, "script")) if scripted else node.fields(_keys_of(options), _KEY_ADVICE)
+        # An empty key is no secret, and is the way to send none.
+        keyless = ["api_key"] if (key := node.get("api_key")) and key.value == "" else []
+        if scripted:
+            fields = node.fields(_keys_of(options, "script"))
+        else:
+            fields = node.fields(_keys_of(options, *keyless), _KEY_ADVICE)
         variables = _variables(fields)
-        plain = {name: each for name, each in fields.items() if name in kinds and name != "fallbacks"}
-        keywords = self._reader.keywords(plain, kinds)
+        plain = {name: each for name, each in fields.items() if name in kinds and name not in ("fallbacks", *keyless)}
+        keywords = self._reader.keywords(plain, kinds) | dict.fromkeys(keyless, "")
         if "fallbacks" in fields:
             keywords["fallbacks"] = [self.model(each) for each in fields["fallbacks"].items()]
         if "script" in fields:

@@ -17,6 +17,8 @@ def narrate(run: RunState, event: ev.Event) -> Iterator[live.LiveEvent]:
         case ev.Reopened() if not run.steps[event.step].is_member:
             yield live.TextDiscarded(**who, reason=NEW_MESSAGE)
         case ev.Started() | ev.Resumed():
+            if run.definition.outline.kind == "function" and run.stops and run.stops[-1][1].status in ev.ANSWERED:
+                yield live.TextDiscarded(**who, reason=NEW_MESSAGE)
             yield live.RunStarted(**who)
         case ev.Decided():
             for plan in event.plans:

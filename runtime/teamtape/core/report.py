@@ -259,12 +259,14 @@ def metrics_of(replay: ReplayedRuns, run: RunState) -> out.Metrics:
     # Keyed, since a member that takes up an earlier attempt's work shows the same calls again.
     exchanges: dict[int, Exchange] = {}
     calls: dict[tuple[str, int, int], CallState] = {}
-    unanswered, reused_seconds = 0, run.reused_seconds
+    unanswered: dict[tuple[str, int], int] = {}
+    reused_seconds = run.reused_seconds
     reports: dict[int, tuple[str, UsageReported]] = {}
     for each in family(replay, run):
         reports |= {id(report): (each.run_id, report) for report in each.reported}
         for step in (*each.steps, *each.compactions):
-            unanswered += step.attempts if is_own(step.origin.run_id) else 0
+            if step.attempts and is_own(step.origin.run_id):
+                unanswered[step.origin.run_id, step.origin.step] = step.attempts
             for exchange in step.exchanges:
                 exchanges |= {id(exchange.replied): exchange} if exchange.replied.request else {}
                 calls |= {(call.run_id, call.step, call.number): call for call in exchange.calls}
@@ -283,7 +285,7 @@ def metrics_of(replay: ReplayedRuns, run: RunState) -> out.Metrics:
     all_tools = sum(call.attempts for call in calls.values())
     reused = out.Spend(**_sum(taken, 0), tool_calls=all_tools - own_tools, duration=reused_seconds)
     return out.Metrics(
-        **_sum(paid, unanswered),
+        **_sum(paid, sum(unanswered.values())),
         tool_calls=own_tools,
         duration=max(0, run.duration - run.reused_seconds),
         reused=reused,

@@ -53,7 +53,9 @@ async def check_input(run: Run) -> Ended | None:
     try:
         fields = await _call_hooks(run, run.spec.pre_hooks, state.session_state(0), run_input=run_input)
         question, wanted = to_json(run_input.input_content), to_json(run_input.additional_instructions)
-        fields |= {"messages": await _passed_messages(run), "earlier": await _passed_history(run)}
+        warnings = list(fields["warnings"])
+        fields |= {"messages": await _passed_messages(run, warnings), "earlier": await _passed_history(run, warnings)}
+        fields["warnings"] = tuple(dict.fromkeys(warnings))
     except (_HookFailed, ValueError) as failure:
         return unfinished("error", str(failure))
     steering, instructions = _steering_and_instructions(state, as_text(wanted) if wanted else None)
@@ -79,28 +81,28 @@ async def _passed(run: Run, text: str, *key: str, **attached: Any) -> tuple[str,
     return as_text(to_json(run_input.input_content)), (*fields["warnings"], *lost * (fields["state"] is not NO_CHANGE))
 
 
-async def _passed_messages(run: Run) -> tuple[Message, ...] | None:
+async def _passed_messages(run: Run, warnings: list[str]) -> tuple[Message, ...] | None:
     """The given conversation, if the pre-hooks change it."""
     messages = []
     for number, message in enumerate(run.state.given):
         if message.role == "user" and message.content:
-            text, warnings = await _passed(run, message.content, "given", str(number))
-            run.warnings += warnings
+            text, more = await _passed(run, message.content, "given", str(number))
+            warnings += more
             message = with_text(message, text)
         messages.append(message)
     return None if tuple(messages) == run.state.given else tuple(messages)
 
 
-async def _passed_history(run: Run) -> dict[str, str]:
+async def _passed_history(run: Run, warnings: list[str]) -> dict[str, str]:
     """A message that is refused is left out. If it stopped the run, it would stop every later turn too."""
     passed = {}
     for name, message in unchecked_messages(run.history).items():
         images, files = ([part for part in message.parts if isinstance(part, kind)] for kind in (Image, File))
         try:
-            passed[name], warnings = await _passed(run, message.content or "", name, images=images, files=files)
+            passed[name], more = await _passed(run, message.content or "", name, images=images, files=files)
         except (StopRun, _HookFailed) as refusal:
-            warnings = (f"A pre-hook refused a message of an earlier, unfinished turn, so it is left out: {refusal}",)
-        run.warnings += warnings
+            more = (f"A pre-hook refused a message of an earlier, unfinished turn, so it is left out: {refusal}",)
+        warnings += more
     return passed
 
 

@@ -56,13 +56,16 @@ def _changes_so_far(replay: ReplayedRuns, run: RunState) -> ev.Delta:
 
 
 async def keep_unanswered(tapes: Tapes, session: SessionRow, before: int, now: float) -> None:
-    """Have history show each earlier turn that is paused, or whose owner has died, until it has an answer."""
+    """Have history show each earlier turn that is paused, or whose owner has died, until it has an answer.
+
+    One that has moved on since, as by a message, is selected again, so that no summary of it is used any more.
+    """
     for row in await tapes.under_way(session):
-        if (
-            row.turn < before
-            and await live_lease(tapes, row, now) is None
-            and not await tapes.answers(session, row.turn)
-        ):
+        if row.turn >= before or await live_lease(tapes, row, now) is not None:
+            continue
+        shown = next(iter(await tapes.turns(session, row.turn + 1, limit=1, first=row.turn)), None)
+        kept = shown.slots() if shown else {}
+        if not kept or (shown and kept == {row.slot: row.run_id} and shown.position < await tapes.end_of(row)):
             answered = await tapes.turns(session, row.turn, limit=1)
             by = answered[0].member if answered else None
             await tapes.append(

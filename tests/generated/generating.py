@@ -218,8 +218,7 @@ class _Actions(_Dice):
             others = [ask("queue") for _ in range(self.randint(1, 2))]
             others += [self._send(self.choice([action, *others]))] * self.chance(0.4)
         else:
-            # The model does not know where a question goes that is interrupted before its pre-hooks.
-            queues = kind == "interrupt" and not self._program.top.pre_hook and self.chance(0.4)
+            queues = kind == "interrupt" and self.chance(0.4)
             others = [*[ask("queue")] * queues, ask(kind)]
         return p.Meanwhile(*self.choice([*calls, calls[-1]])[:2], tuple(others))
 

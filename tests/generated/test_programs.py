@@ -16,7 +16,7 @@ from generated.running import Runner
 AT_ONCE = 16
 MORE_INLINE = 45
 """Inline is cheaper, so all seeds below this join the quick sample there."""
-FOUND_BY_THE_LONG_MODE = (64, 83, 141, 174, 177)
+FOUND_BY_THE_LONG_MODE = (64, 83, 141, 167, 169, 174, 177, 339, 352, 396, 402, 482)
 
 
 @pytest.fixture

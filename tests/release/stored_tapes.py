@@ -19,7 +19,7 @@ from teamtape.testing import ScriptedModel, call
 TAPES = Path(__file__).with_name("tapes")
 QUESTION = "What's the weather and population of Paris?"
 FORMAT_1_SESSIONS = ("travel", "forked", "refunds", "desk")
-SESSIONS = (*FORMAT_1_SESSIONS, "chat")
+SESSIONS = (*FORMAT_1_SESSIONS, "chat", "office")
 """Format 1 has the first four."""
 ROWS = [{"question": f"How is {city}?", "answer": city} for city in ("Paris", "Tokyo")]
 
@@ -90,6 +90,28 @@ def chat(db):
     agent.continue_run(agent.run("Queued.", session_id="chat", run_id="queued", if_busy="queue"), edit="Edited.")
 
 
+def gone_back(db):
+    """A member goes on with a message and redoes that, a leader is steered, and a queued question is interrupted."""
+
+    async def script(request):
+        if (said := request.messages[-1].content) == "Book.":
+            await team.asend("booked", "By the window.")
+        await asyncio.sleep(100 * (said == "Wait."))
+        return "Done."
+
+    def trim(run_input):
+        run_input.input_content = run_input.input_content.strip()
+
+    members = [Agent(name="booker", model=ScriptedModel(script))]
+    team = Team(members, name="office", protocol="handoff", pre_hooks=[trim], add_history_to_context=True, db=db)
+    team.continue_run(team.run("Book.", session_id="office", run_id="booked"), continue_from="last_user")
+    for question, if_busy in ("Wait.", "queue"), (" Queued. ", "queue"), ("Now.", "interrupt"):
+        last = team.submit(question, session_id="office", if_busy=if_busy)
+    team.wait_run(last.run_id)
+    travel = travel_team(db)
+    travel.continue_run(travel.run(QUESTION, session_id="office"), rerun=0, additional_instructions="Be formal.")
+
+
 def handed_over(db):
     """A server stops while its model writes, and the run is recovered."""
     app = create_app([agent := Agent(name="served", tools=[get_population], db=db)])
@@ -123,6 +145,7 @@ def record(db):
     desk(db).run("Write.", session_id="desk")
     reader(db).run("Read.", session_id="desk", files=[teamtape.File(content=b"%PDF-1.4", name="a.pdf")])
     chat(db)
+    gone_back(db)
     handed_over(db)
     team.run(QUESTION, session_id="deleted")
     team.fork_session("deleted", new_session_id="survivor")

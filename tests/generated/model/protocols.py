@@ -124,15 +124,19 @@ def graph(run: "Run") -> Work[Step]:
 
 
 def debate(run: "Run") -> Work[Step]:
-    names, votes = _names(run), []
-    for _ in range(1 + run.member.debate_rounds):
-        yield from run.delegate([Request(name, sees=votes) for name in names])
-        votes = _answered(list({step.member: step for step in run.steps}.values()))
-        names, camps = [step.member for step in votes], {}
+    yield from run.delegate([Request(name) for name in _names(run)])
+    return (yield from count_votes(run))
+
+
+def count_votes(run: "Run") -> Work[Step]:
+    while True:
+        votes, camps = _answered(list({step.member: step for step in run.steps}.values())), {}
         for step in votes:
             camps.setdefault(behaviour.vote(step.output), []).append(step)
-        if len(camps) == 1:
+        if len(camps) == 1 or not run.rounds_left:
             break
+        run.rounds_left -= 1
+        yield from run.delegate([Request(step.member, sees=votes) for step in votes])
     leading = [camp[0] for camp in camps.values() if len(camp) == max(map(len, camps.values()))]
     if len(leading) == 1 or not run.member.leader_breaks_ties:
         return leading[0]

@@ -75,6 +75,8 @@ class Turn:
     """The member whose output became the answer."""
     number: int = 0
     """Of a top run's turn in the session."""
+    is_unchecked: bool = False
+    """It has words of the user's that the reader's pre-hook has yet to see."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Request:
     by_leader: bool = False
     again: "Step | None" = None
     """Its answer that missed a message."""
+    in_place: bool = False
+    """That answer is withdrawn, with all the writes that led to it."""
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from generated import behaviour
 from generated.behaviour import line
 from generated.model.calls import call_function, call_tools
-from generated.model.protocols import PROTOCOLS, latest
+from generated.model.protocols import PROTOCOLS, count_votes, latest
 from generated.model.records import (
     GIVEN,
     MEMBER,
@@ -80,6 +80,10 @@ class Run:
         """The members that are being asked, and the steps of those that have finished."""
         self._asked: Sequence[Request] = ()
         self._is_delegating = False
+        self._before_batch = Checkpoint(0, {}, [])
+        self._has_handed_in = False
+        """Its team already has its writes up to an earlier answer."""
+        self.rounds_left = getattr(self.member, "debate_rounds", 0)
         self._replying: Step | None = None
         self.own_results: list[str] = []
         self.lines: list[str] = []
@@ -118,10 +122,14 @@ class Run:
 
     @property
     def unfinished_turn(self) -> Turn:
-        unheard = [] if self.member.pre_hook else [line("user", text) for text in self.inbox[self.received :]]
+        if not self.is_checked:
+            run = copy.copy(self)
+            run.is_checked, run.question, run.given = True, self._edited(self.question), self._edited_conversation()
+            return replace(run.unfinished_turn, is_unchecked=True)
+        unheard = [line("user", self._edited(text)) for text in self.inbox[self.received :]]
         ending = [*unheard, line("assistant", self.members_results)]
         lines = [*self.unsteered, *self._open_lines(), *(line("user", text) for text in self.heard[self._in_lines :])]
-        return self._turn(lines, ending, self.members_turns + self._turns_in_batch)
+        return replace(self._turn(lines, ending, self.members_turns + self._turns_in_batch), is_unchecked=bool(unheard))
 
     def _turn(self, lines: list[str], ending: list[str], members: list[tuple[str, Turn]]) -> Turn:
         asked = self.question if self.member.pre_hook == "edit" else self.uninstructed or self.question
@@ -213,7 +221,8 @@ class Run:
         """No answer stands that has missed a message."""
         while True:
             self._steer()
-            if not (rewrites := self.member.schema and not isinstance(chosen.output, dict)):
+            rewrites = self.member.schema and not isinstance(chosen.output, dict)
+            if not rewrites and chosen.heard >= len(self.heard):
                 yield from self._review(chosen, may_ask=False)
             # A message that the team first hears of when it rewrites the answer goes only to that.
             is_late = rewrites and self.member.protocol != "hierarchical" and chosen.heard >= len(self.heard)
@@ -227,7 +236,9 @@ class Run:
             yield from self._review(chosen)
             if not self._has_missed(chosen):
                 break
-        self._hear()
+        if self.member.post_hook != "refuse":
+            self._hear()
+        self._before_post_hook = dict(self.writes)
         self._post_hook(chosen.output)
         self.own_warnings += [("not kept", step.member) for step in self.steps if step.lost_writes]
         self.wrote_answer, self.chosen = chosen.member == SELF, chosen
@@ -238,8 +249,9 @@ class Run:
         if self.member.pre_hook and self.brief.history:
             self.brief = replace(self.brief, history={})
             self.own_warnings.append(("not shown", name))
-        if self.given:
-            self.given = tuple(line("user", self._hooked(each)) if "user:" in each else each for each in self.given)
+        if self.given or any(turn.is_unchecked for turn in self._history().values()):
+            self._hooked("")
+            self.given = self._edited_conversation()
         if self.member.pre_hook == "edit":
             self.question += f" #pre.{name}"
             self.brief = Brief(self.question)
@@ -251,7 +263,13 @@ class Run:
     def _hooked(self, text: str) -> str:
         """A message of the user's other than the question."""
         self.own_warnings += [("hook's change", "pre")] * (self.member.pre_hook == "write")
+        return self._edited(text)
+
+    def _edited(self, text: str) -> str:
         return text + f" #pre.{self.member.name}" * (self.member.pre_hook == "edit")
+
+    def _edited_conversation(self) -> Shown:
+        return tuple(line("user", self._edited(each)) if "user:" in each else each for each in self.given)
 
     def _post_hook(self, output: Any) -> None:
         name = self.member.name
@@ -378,7 +396,12 @@ class Run:
         return max([self._supervised, *counts])
 
     def _has_missed(self, step: Step) -> bool:
-        self._receive()
+        """A run learns of a message when it starts a call or completes. One that its post-hook refuses does neither."""
+        reviewer = getattr(self.member, "reviewer", None)
+        if self.member.post_hook != "refuse" or (
+            reviewer and not (self.steps and self.steps[-1].member == reviewer.name)
+        ):
+            self._receive()
         return step.heard < len(self.heard)
 
     def _withdraw(self, step: Step) -> None:
@@ -392,35 +415,67 @@ class Run:
             self.shared.outcome.streamed.remove(text)
 
     def _is_alone(self, step: Step) -> bool:
-        """A debater's answer was one of several, and stays."""
+        """A debate withdraws its answers by itself, when it votes again."""
         return step.member == SELF or self.member.protocol != "debate"
 
     def _answer_again(self, step: Step) -> Work[Step]:
-        """An answer that somebody has looked at, or that was one of several, stays in the transcript."""
+        """An answer that somebody has looked at stays in the transcript."""
         if step.member == SELF:
             if len(self.lineage) == 1:  # The reviewer has seen it, so it is written afresh.
                 self._withdraw(step)
                 self._sent_back_at = None
             return (yield from self.reply(summary=True))
-        request = replace(step.request, again=step)
+        if self.member.protocol == "debate" and step in self.steps[self._before_batch.steps :]:
+            yield from self._ask_batch_again()
+            return (yield from count_votes(self))
+        request = replace(step.request, again=step, in_place=False)
         is_latest = step is self.steps[-1] and self.member.protocol != "hierarchical"
         if is_latest and self.lines[-2:] == [line("calls"), line("tool", step.said)]:
-            self._withdraw(step)  # The call stays, and gets the new result.
-            del self.lines[-1], self.checkpoints[-1]
-            [again] = yield from self.ask([request])
-            self.report(again.said)
+            [again] = yield from self._ask_batch_again()
         else:
             [again] = yield from self.delegate([replace(request, by_leader=False)])
         if not again.ok:
             raise Failure("aborted", again.error)
         return again
 
-    def going_on(self, shared: Shared, state: State, messages: Sequence[str]) -> "Run":
+    def _ask_batch_again(self) -> Work[list[Step]]:
+        """The calls stay in the transcript, and get the new results."""
+        first, writes, warnings = self._before_batch
+        old, self.steps, self.writes, self.warnings = (
+            self.steps[first:],
+            self.steps[:first],
+            dict(writes),
+            list(warnings),
+        )
+        for step in old:
+            if step.ok and self._has_missed(step):
+                self._withdraw(step)
+        del self.lines[-len(old) :], self.checkpoints[-1]
+        in_place = not self._has_handed_in
+        steps = yield from self.ask([replace(step.request, again=step, in_place=in_place) for step in old])
+        self.report(*(step.said for step in steps))
+        return steps
+
+    def going_on(self, shared: Shared, state: State, messages: Sequence[str], in_place: bool) -> "Run":
         """A member's run, after its answer has been withdrawn."""
         run = copy.copy(self)
         run.shared, run.checkpoints, run._batch = shared, list(self.checkpoints), {}
-        run.start, run.writes, run.inbox, run.warnings, run.own_warnings = state, {}, list(messages), [], []
-        run.lines, run.steps, run.heard, run.own_results = list(self.lines), list(self.steps), list(self.heard), []
+        run.lines, run.steps, run.heard, run.inbox = (
+            list(self.lines),
+            list(self.steps),
+            list(self.heard),
+            list(messages),
+        )
+        if in_place:
+            run.writes, run.warnings, run.own_warnings = (
+                dict(self._before_post_hook),
+                list(self.warnings),
+                list(self.own_warnings),
+            )
+            run.own_results = list(self.own_results)
+        else:
+            run.start, run.writes, run.warnings, run.own_warnings, run.own_results = state, {}, [], [], []
+            run._before_batch, run._has_handed_in = Checkpoint(self._before_batch.steps, {}, []), True
         return run
 
     def tell(self, text: Any) -> None:
@@ -455,6 +510,7 @@ class Run:
 
         self._receive()
         state, heard, self._asked = self.state, len(self.heard), requests
+        self._before_batch = Checkpoint(len(self.steps), dict(self.writes), list(self.warnings))
         steps = yield from together([asking(*each) for each in enumerate(requests, len(self.steps))])
         writes, clashes = merged(state, [step.writes for step in steps])
         self.steps, self._batch, self._asked = self.steps + steps, {}, ()
@@ -463,9 +519,11 @@ class Run:
         return steps
 
     def _ask(self, request: Request, place: int, state: State) -> Work[Step]:
+        if request.again and not (request.again.ok and self._has_missed(request.again)):
+            return request.again
         written = {key for step in self.steps for key in step.writes}
         key = (request.task, request.feedback, list(request.sees), state, written)
-        if step := self._taken(request.member, key, place):
+        if not request.again and (step := self._taken(request.member, key, place)):
             return step
         if request.member in self.back.corrections:
             output, replaced = self.back.corrections.pop(request.member)
@@ -480,7 +538,7 @@ class Run:
         run.earlier = [*self.earlier, *self.members_turns]
         run.is_one_of_several = self.is_one_of_several or len(self._asked) > 1
         if old := request.again and request.again.run:
-            run = old.going_on(self.shared, state, self.heard)
+            run = old.going_on(self.shared, state, self.heard, request.in_place)
         step, self._batch[place] = Step(member.name, key, run=run), run
         try:
             last = yield from (run.finish(old.chosen) if old else run.work())

@@ -74,7 +74,7 @@ class Session:
         turns = {place: top.run.turn for place, top in self.answers.items()}
         answered = {turn for turn, _ in turns}
         unfinished = [top for top in self.runs if top.is_shown_unanswered and top.turn not in answered]
-        turns |= {(top.turn, 0): top.run.unfinished_turn for top in unfinished if top.run.is_checked}
+        turns |= {(top.turn, 0): top.run.unfinished_turn for top in unfinished}
         return [replace(turns[place], number=place[0]) for place in sorted(turns)]
 
     def write(self, key: str, value: Any, turn: int) -> None:
@@ -255,7 +255,7 @@ class World:
             outcome.stops.append((top.limit.name, top.limit.first))
             top.limit = replace(top.limit, first=top.limit.first + top.limit.step)
         if not top.waits:
-            outcome.warnings += _unseen(run) if top.status != "COMPLETED" else []
+            outcome.warnings += _unseen(run) if top.status not in ("COMPLETED", "CANCELLED") else []
             outcome.state, outcome.warnings = run.state, sorted({*run.warnings, *run.own_warnings, *outcome.warnings})
         outcome.status = top.status
         outcome.waiting = sorted((held.member, held.call.tool.name, held.call.amount) for held in shared.held)

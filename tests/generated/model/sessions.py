@@ -302,7 +302,8 @@ def _going_back(source: Run, action: p.Fork) -> GoingBack:
 def _describe_answer(run: Run, outcome: p.Outcome) -> None:
     # The schema's validator adds 1 to the score, and the user must see it applied once.
     outcome.content = run.output | {"score": run.output["score"] + 1} if run.member.schema else run.output
-    chain = [each for turn in run.chain for each in (*turn.given, *turn.transcript)]
+    followed = run.chain[-1:] if run.member.history else run.chain  # The others are history.
+    chain = [each for turn in followed for each in (*turn.given, *turn.transcript)]
     outcome.messages = (*chain, *run.given, line("user", run.question), *run.lines, line("assistant", run.output))
     # An edited answer has no reasoning, which could hold what the hook removed.
     outcome.reasoning = ["#draft"] * (run.member.thinks and run.wrote_answer and run.member.post_hook != "edit")

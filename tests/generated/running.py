@@ -245,9 +245,7 @@ def _describe(run: RunOutput, outcome: p.Outcome, logged: Container[str]) -> Non
     if run.is_paused or "'tenant'" in (run.error or ""):
         return
     outcome.error, outcome.state = behaviour.marks(run.error), run.session_state
-    # If that cuts a mark, the requests show it.
-    warnings = [each for each in run.warnings if not each.startswith("The summariser of")]
-    outcome.warnings = sorted({_kind(each) if each in logged else ("not logged", each) for each in warnings})
+    outcome.warnings = sorted({_kind(each) if each in logged else ("not logged", each) for each in run.warnings})
     if run.status is RunStatus.completed:
         outcome.messages = as_shown(run.messages[1:])
         outcome.reasoning = behaviour.marks(run.messages[-1].reasoning)

@@ -428,7 +428,7 @@ class Run:
         if self.member.protocol == "debate" and step in self.steps[self._before_batch.steps :]:
             yield from self._ask_batch_again()
             return (yield from count_votes(self))
-        request = replace(step.request, again=step, in_place=False)
+        request = replace(step.request, again=step)
         is_latest = step is self.steps[-1] and self.member.protocol != "hierarchical"
         if is_latest and self.lines[-2:] == [line("calls"), line("tool", step.said)]:
             [again] = yield from self._ask_batch_again()
